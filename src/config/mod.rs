@@ -1,0 +1,5 @@
+//! Turns `config.toml` into validated settings.
+
+mod settings;
+
+pub use settings::*;

@@ -1,0 +1,77 @@
+//! What a `config.toml` means, once read and checked.
+
+use std::time::Duration;
+
+use crate::{
+    cloud::{Bucket, Shape},
+    gitlab::Server,
+    job::Secret,
+    pool::Policy,
+    protocol::{EngineSettings, JobSettings},
+};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub concurrent: u32,
+    pub check_interval: Duration,
+    pub log_level: tracing::Level,
+    pub log_format: LogFormat,
+    /// `host:port`, ready to bind.
+    pub listen_address: Option<String>,
+    pub shutdown_timeout: Duration,
+    /// `[machine.shutdown_drain] enabled`.
+    pub shutdown_drain: bool,
+    /// `[spotrunner] manager_id`, valid as a label's value.
+    pub manager_id: Option<String>,
+    /// Never empty.
+    pub runners: Vec<Runner>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    Runner,
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug)]
+pub struct Runner {
+    /// The name's slug, with `-2`, `-3` for repeats. Valid as a label's value.
+    pub id: String,
+    pub name: String,
+    pub server: Server,
+    pub token: Secret,
+    /// The start of the token, which names the runner in logs and unshared caches.
+    pub short_token: String,
+    pub limit: Option<u32>,
+    pub request_concurrency: u32,
+    pub strict_check_interval: bool,
+    pub job: JobSettings,
+    pub bucket: Option<Bucket>,
+    /// `None` runs jobs on the manager's own host.
+    pub pool: Option<Pool>,
+    /// `[runners.spotrunner] rerun = "always"`.
+    pub rerun: bool,
+    /// `[runners.spotrunner] max_wait`.
+    pub max_wait: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pool {
+    pub policy: Policy,
+    pub shape: Shape,
+    pub engine: EngineSettings,
+    /// `MachineName`: at most 44 characters of `[a-z0-9-]` around one `%s`, which becomes 19 more.
+    pub name_template: String,
+}
+
+impl Runner {
+    /// The executor's name as GitLab knows it.
+    pub fn executor(&self) -> &'static str {
+        match (&self.pool, &self.job.docker) {
+            (Some(_), _) => "docker+machine",
+            (None, Some(_)) => "docker",
+            (None, None) => "shell",
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! GitLab's runner API.
+
+mod server;
+
+pub use server::Server;

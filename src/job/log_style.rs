@@ -1,0 +1,33 @@
+//! The look of a job's log, which the manager's own lines share with the agent's.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LogStyle {
+    /// GitLab decides from the first line whether a log is stamped, so all lines are or none is.
+    pub timestamps: bool,
+    /// The log may show secrets, so GitLab must restrict who reads it.
+    pub debug_trace: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Plain,
+    Warning,
+    Error,
+}
+
+impl LogStyle {
+    /// `text` as whole lines of the runner's own stream.
+    pub fn lines(self, now: DateTime<Utc>, tone: Tone, text: &str) -> String {
+        let (colour, label, reset) = match tone {
+            Tone::Plain => ("", "", ""),
+            Tone::Warning => ("\x1b[0;33m", "WARNING: ", "\x1b[0;m"),
+            Tone::Error => ("\x1b[31;1m", "ERROR: ", "\x1b[0;m"),
+        };
+        let stamp = if self.timestamps { now.format("%Y-%m-%dT%H:%M:%S%.6fZ 00O ").to_string() } else { String::new() };
+        format!("{label}{text}").lines().map(|line| format!("{stamp}{colour}{line}{reset}\n")).collect()
+    }
+}

@@ -1,0 +1,8 @@
+//! The code behind the `spotrunner` and `spotrunner-agent` programs. It is not a library to build on.
+
+mod cloud;
+mod config;
+mod gitlab;
+mod job;
+mod pool;
+mod protocol;

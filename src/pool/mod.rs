@@ -1,0 +1,7 @@
+//! Pool decisions, as pure functions: no I/O, no clock, nothing of Google's.
+
+mod policy;
+mod schedule;
+
+pub use policy::{Idle, Placement, Policy, Reuse};
+pub use schedule::Schedule;

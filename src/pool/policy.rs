@@ -1,0 +1,74 @@
+//! What the operator asked of one pool.
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::Schedule;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub schedule: Schedule,
+    pub limit: Option<u32>,
+    pub max_builds: Option<u32>,
+    pub max_growth_rate: Option<u32>,
+    /// In order of preference; never empty.
+    pub placements: Vec<Placement>,
+    /// Standard VMs allowed in a Spot pool while Spot is not to be had.
+    pub on_demand_limit: u32,
+    /// At least [`Policy::SHORTEST_MAX_AGE`].
+    pub max_age: Duration,
+    pub reuse: Reuse,
+    /// Jobs can take over their builder: privileged containers, or Docker's socket mounted.
+    pub privileged: bool,
+}
+
+impl Policy {
+    pub const SHORTEST_MAX_AGE: Duration = Duration::from_secs(3600);
+    pub const DEFAULT_MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+}
+
+/// `IdleCount`, `IdleCountMin`, `IdleScaleFactor` and `IdleTime`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Idle {
+    pub count: u32,
+    pub count_min: u32,
+    pub scale_factor: f64,
+    pub time: Duration,
+}
+
+impl Idle {
+    /// How many spare builders to keep beside `busy` ones.
+    pub fn target(&self, busy: u32) -> u32 {
+        if self.scale_factor <= 0.0 {
+            return self.count;
+        }
+        let scaled = (f64::from(busy) * self.scale_factor) as u32;
+        scaled.max(self.count_min).max(1).min(self.count)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Placement {
+    pub zone: String,
+    pub machine_type: String,
+    pub spot: bool,
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = if self.spot { "Spot" } else { "standard" };
+        write!(formatter, "{kind} {} in {}", self.machine_type, self.zone)
+    }
+}
+
+/// Which jobs may follow each other on one builder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reuse {
+    Any,
+    /// A protected ref's job never follows a privileged job of an unprotected ref.
+    #[default]
+    Protect,
+    /// As `Protect`, and only within one project.
+    SameProject,
+}

@@ -1,0 +1,44 @@
+//! All that a builder is told: how to get ready, and one job.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{DockerSettings, EngineSettings, JobSettings, Seat, TlsPem};
+use crate::job::{LogStyle, Secret};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Preparation {
+    /// `None` where jobs run in the shell, so that there is nothing to prepare.
+    pub docker: Option<DockerSettings>,
+    pub engine: EngineSettings,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Assignment {
+    /// GitLab's answer to the job request, as received.
+    pub payload: Secret,
+    pub settings: JobSettings,
+    pub seat: Seat,
+    pub tls: TlsPem,
+    pub log_style: LogStyle,
+    /// What remains of the job's timeout. A span, since the two clocks may differ.
+    pub time_left: Duration,
+    /// How much log the manager already holds, which counts towards `output_limit`.
+    pub log_bytes_used: u64,
+    /// By sanitised cache key. `None` when the runner has no bucket.
+    pub cache_urls: Option<BTreeMap<String, CacheUrls>>,
+}
+
+/// Signed URLs for one cache object.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CacheUrls {
+    pub get: Secret,
+    /// Only for a key that the job may save.
+    pub put: Option<Secret>,
+    /// Signed into `put`, so they must be sent with it.
+    pub put_headers: BTreeMap<String, String>,
+}

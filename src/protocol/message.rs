@@ -1,0 +1,108 @@
+//! The messages. The manager opens any number of connections; each starts with the agent's `Hello`.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use super::{Assignment, Preparation};
+use crate::job::Outcome;
+
+pub const VERSION: u32 = 1;
+/// The agent sends something on every connection at least this often.
+pub const HEARTBEAT: Duration = Duration::from_secs(3);
+
+/// One attempt at one job. An agent holds at most one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RunId {
+    pub job: u64,
+    pub attempt: u32,
+}
+
+/// A step that must never happen twice, so the agent asks first and the manager records its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Grant {
+    Script,
+    Uploads,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cancel {
+    /// Stop the script, then run `after_script` and the on-failure uploads.
+    Graceful,
+    Abort,
+}
+
+/// Every message is safe to repeat.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ToAgent {
+    /// Make the builder fit for jobs. Answered by `Ready` or `NotReady`.
+    Prepare {
+        preparation: Box<Preparation>,
+    },
+    /// Begin the run unless it has begun already. Has no answer; `Attach` follows it.
+    Start {
+        run: RunId,
+        assignment: Box<Assignment>,
+    },
+    /// Send this connection the run's log from `offset`, any open `Ask`, and at last `Finished`.
+    /// Answered by `NoSuchRun` if the agent does not hold the run.
+    Attach {
+        run: RunId,
+        offset: u64,
+    },
+    Grant {
+        run: RunId,
+        grant: Grant,
+    },
+    Cancel {
+        run: RunId,
+        how: Cancel,
+    },
+    /// Abort the run that the agent holds, if any, clean up after it and wipe its spool.
+    /// Answered by `Ready` or `NotReady`; an agent started with `--once` then exits.
+    Release,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum FromAgent {
+    Hello {
+        protocol: u32,
+    },
+    Heartbeat,
+    Ready,
+    NotReady {
+        step: String,
+        cause: String,
+    },
+    /// Sent after the log that precedes it.
+    Ask {
+        run: RunId,
+        grant: Grant,
+    },
+    /// Sent after the whole log. Never sent for a failure once the VM is known to be going down.
+    Finished {
+        run: RunId,
+        outcome: Outcome,
+    },
+    NoSuchRun {
+        run: RunId,
+    },
+    /// The VM is being preempted or shut down. Sent at once on every connection, and after `Hello` on new ones.
+    GoingDown {
+        at: DateTime<Utc>,
+        preempted: bool,
+    },
+    /// The builder should get no more jobs. Sent like `GoingDown`.
+    Sick {
+        cause: String,
+    },
+    #[serde(other)]
+    Unknown,
+}

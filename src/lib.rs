@@ -1,8 +1,11 @@
 //! The code behind the `spotrunner` and `spotrunner-agent` programs. It is not a library to build on.
 
+mod cli;
 mod cloud;
 mod config;
 mod gitlab;
 mod job;
 mod pool;
 mod protocol;
+
+pub use cli::main;

@@ -1,0 +1,28 @@
+//! The command line: one file per subcommand.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::{Args, Parser, Subcommand};
+
+/// A GitLab runner that keeps a pool of Spot builders on Google Compute Engine.
+#[derive(Parser)]
+#[command(name = "spotrunner", version)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+#[derive(Args, Clone)]
+struct ConfigPath {
+    /// gitlab-runner's config.toml
+    #[arg(short = 'c', long = "config", env = "CONFIG_FILE", value_name = "FILE")]
+    #[arg(default_value = "/etc/gitlab-runner/config.toml")]
+    path: PathBuf,
+}
+
+pub fn main() -> ExitCode {
+    match CommandLine::parse().command {}
+}

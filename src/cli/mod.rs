@@ -1,5 +1,7 @@
 //! The command line: one file per subcommand.
 
+mod check;
+
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::{Args, Parser, Subcommand};
@@ -13,7 +15,10 @@ struct CommandLine {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Say what a config.toml will do, without going online
+    Check(check::Arguments),
+}
 
 #[derive(Args, Clone)]
 struct ConfigPath {
@@ -24,5 +29,7 @@ struct ConfigPath {
 }
 
 pub fn main() -> ExitCode {
-    match CommandLine::parse().command {}
+    match CommandLine::parse().command {
+        Command::Check(arguments) => check::run(arguments),
+    }
 }

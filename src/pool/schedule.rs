@@ -1,20 +1,104 @@
 //! The idle settings in force at a given moment.
 
-use chrono::{DateTime, Utc};
+use std::sync::Arc;
 
-use super::Idle;
+use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
+
+use super::{Idle, Period};
 
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
     otherwise: Idle,
+    sections: Arc<[Section]>,
+}
+
+/// One `[[runners.machine.autoscaling]]` table, or the `OffPeak*` keys.
+#[derive(Clone, Debug)]
+pub struct Section {
+    pub periods: Vec<Period>,
+    pub zone: Tz,
+    pub idle: Idle,
 }
 
 impl Schedule {
-    pub fn constant(idle: Idle) -> Self {
-        Self { otherwise: idle }
+    /// The last section that is active wins.
+    pub fn new(otherwise: Idle, sections: Vec<Section>) -> Self {
+        Self { otherwise, sections: sections.into() }
     }
 
-    pub fn at(&self, _now: DateTime<Utc>) -> Idle {
+    pub fn constant(idle: Idle) -> Self {
+        Self::new(idle, Vec::new())
+    }
+
+    pub fn at(&self, now: DateTime<Utc>) -> Idle {
+        self.sections.iter().rfind(|section| section.is_active(now)).map_or(self.otherwise, |section| section.idle)
+    }
+
+    pub fn otherwise(&self) -> Idle {
         self.otherwise
+    }
+
+    pub fn sections(&self) -> &[Section] {
+        &self.sections
+    }
+
+    pub fn largest_idle_count(&self) -> u32 {
+        self.sections.iter().map(|section| section.idle.count).fold(self.otherwise.count, u32::max)
+    }
+}
+
+impl Section {
+    fn is_active(&self, now: DateTime<Utc>) -> bool {
+        let wall_clock = now.with_timezone(&self.zone).naive_local();
+        self.periods.iter().any(|period| period.contains(wall_clock))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn helsinki(sections: &[(&str, u32)]) -> Schedule {
+        let section = |&(period, count): &(&str, u32)| Section {
+            periods: vec![period.parse().unwrap()],
+            zone: Tz::Europe__Helsinki,
+            idle: Idle { count, ..Idle::default() },
+        };
+        Schedule::new(Idle::default(), sections.iter().map(section).collect())
+    }
+
+    fn counts<const N: usize>(schedule: &Schedule, times: [&str; N]) -> [u32; N] {
+        times.map(|time| schedule.at(time.parse().unwrap()).count)
+    }
+
+    #[test]
+    fn a_period_holds_from_its_first_second_to_its_last_in_winter_and_summer() {
+        let schedule = helsinki(&[("* * 10-15 * * mon-fri *", 1)]);
+        let winter =
+            ["2026-01-14T07:59:59.999Z", "2026-01-14T08:00:00Z", "2026-01-14T13:59:59.999Z", "2026-01-14T14:00:00Z"];
+        let summer = ["2026-07-15T06:59:59Z", "2026-07-15T07:00:00Z", "2026-07-15T12:59:59Z", "2026-07-15T13:00:00Z"];
+        assert_eq!(counts(&schedule, winter), [0, 1, 1, 0]);
+        assert_eq!(counts(&schedule, summer), [0, 1, 1, 0]);
+    }
+
+    #[test]
+    fn an_hour_that_the_clocks_skip_never_matches() {
+        let schedule = helsinki(&[("* * 2 * * * *", 2), ("* * 3 * * * *", 3), ("* * 4 * * * *", 4)]);
+        assert_eq!(counts(&schedule, ["2026-03-29T00:59:59Z", "2026-03-29T01:00:00Z"]), [2, 4]);
+    }
+
+    #[test]
+    fn an_hour_that_the_clocks_repeat_matches_both_times() {
+        let schedule = helsinki(&[("* * 3 * * * *", 1)]);
+        let times = ["2026-10-24T23:59:59Z", "2026-10-25T00:00:00Z", "2026-10-25T01:59:59Z", "2026-10-25T02:00:00Z"];
+        assert_eq!(counts(&schedule, times), [0, 1, 1, 0]);
+    }
+
+    #[test]
+    fn the_last_active_section_wins() {
+        let schedule = helsinki(&[("* * * * * * *", 9), ("* * 12 * * * *", 2)]);
+        assert_eq!(counts(&schedule, ["2026-01-14T09:00:00Z", "2026-01-14T10:00:00Z"]), [9, 2]);
+        assert_eq!(schedule.largest_idle_count(), 9);
     }
 }

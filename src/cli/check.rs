@@ -1,0 +1,85 @@
+//! `spotrunner check`: says what a config will do, without touching the network.
+
+mod description;
+mod week;
+
+use std::{io::Write, process::ExitCode};
+
+use chrono::{DateTime, Utc};
+use serde_json::{Value, json};
+
+use super::ConfigPath;
+use crate::config::{self, ConfigError, Loaded, Runner, Settings};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    config: ConfigPath,
+    /// The moment to describe, such as 2027-01-13T10:00:00+02:00 [default: now]
+    #[arg(long, value_name = "RFC3339", value_parser = moment)]
+    at: Option<DateTime<Utc>>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments) -> ExitCode {
+    let at = arguments.at.unwrap_or_else(Utc::now);
+    let loaded = config::load(&arguments.config.path);
+    let report = match &loaded {
+        _ if arguments.json => format!("{:#}\n", as_json(&loaded, at)),
+        Ok(loaded) => description::of(loaded, at),
+        Err(_) => String::new(),
+    };
+    if let Err(error) = &loaded {
+        error.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+        eprintln!("error: {error}");
+    }
+    let printed = std::io::stdout().write_all(report.as_bytes());
+    if loaded.is_ok() && printed.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn moment(text: &str) -> Result<DateTime<Utc>, String> {
+    let moment = DateTime::parse_from_rfc3339(text).map(|moment| moment.to_utc());
+    moment.map_err(|_| "write a date, time and offset, such as 2027-01-13T10:00:00+02:00".into())
+}
+
+fn as_json(loaded: &Result<Loaded, ConfigError>, at: DateTime<Utc>) -> Value {
+    match loaded {
+        Ok(Loaded { settings, warnings }) => json!({
+            "usable": true,
+            "at": at,
+            "concurrent": settings.concurrent,
+            "most_vms": most_vms(settings),
+            "runners": settings.runners.iter().map(|runner| runner_as_json(runner, settings, at)).collect::<Value>(),
+            "warnings": warnings,
+            "errors": [],
+        }),
+        Err(error) => json!({ "usable": false, "runners": [], "warnings": error.warnings, "errors": error.mistakes }),
+    }
+}
+
+fn runner_as_json(runner: &Runner, settings: &Settings, at: DateTime<Utc>) -> Value {
+    let mut entry =
+        json!({ "id": runner.id, "name": runner.name, "executor": runner.executor(), "limit": runner.limit });
+    if let Some(pool) = &runner.pool {
+        let idle = pool.policy.schedule.at(at);
+        entry["idle_count"] = json!(idle.count);
+        entry["idle_count_min"] = json!(idle.count_min);
+        entry["idle_scale_factor"] = json!(idle.scale_factor);
+        entry["idle_time_seconds"] = json!(idle.time.as_secs());
+        entry["most_vms"] = json!(most_vms_in(&pool.policy, settings));
+        entry["placements"] = json!(pool.policy.placements);
+    }
+    entry
+}
+
+fn most_vms_in(policy: &crate::pool::Policy, settings: &Settings) -> u32 {
+    policy.limit.unwrap_or(settings.concurrent + policy.schedule.largest_idle_count())
+}
+
+/// Pools share `concurrent`, but each keeps its builders for `IdleTime` after a burst, so their ceilings add up.
+fn most_vms(settings: &Settings) -> u64 {
+    let pools = settings.runners.iter().filter_map(|runner| runner.pool.as_ref());
+    pools.map(|pool| u64::from(most_vms_in(&pool.policy, settings))).sum()
+}

@@ -1,0 +1,130 @@
+//! Mistakes and warnings, each tied to its place in the file.
+
+use std::{
+    cell::RefCell,
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use serde::Serialize;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Finding {
+    file: String,
+    line: Option<usize>,
+    key: String,
+    message: String,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.file)?;
+        if let Some(line) = self.line {
+            write!(formatter, ":{line}")?;
+        }
+        if !self.key.is_empty() {
+            write!(formatter, ": {}", self.key)?;
+        }
+        write!(formatter, ": {}", self.message)
+    }
+}
+
+#[derive(Debug)]
+pub struct ConfigError {
+    pub mistakes: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+}
+
+impl ConfigError {
+    pub(super) fn whole_file(path: &Path, message: String) -> Self {
+        let mistake = Finding { file: path.display().to_string(), line: None, key: String::new(), message };
+        Self { mistakes: vec![mistake], warnings: Vec::new() }
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("the configuration cannot be used:")?;
+        self.mistakes.iter().try_for_each(|mistake| write!(formatter, "\n  {mistake}"))
+    }
+}
+
+impl std::error::Error for ConfigError {}
+
+/// One pass over one file.
+pub(super) struct Reading<'a> {
+    pub path: PathBuf,
+    environment: &'a dyn Fn(&str) -> Option<String>,
+    line_ends: Vec<usize>,
+    mistakes: RefCell<Vec<Finding>>,
+    warnings: RefCell<Vec<Finding>>,
+}
+
+impl<'a> Reading<'a> {
+    pub fn new(text: &str, path: &Path, environment: &'a dyn Fn(&str) -> Option<String>) -> Self {
+        let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        Self { path: path.into(), environment, line_ends, mistakes: RefCell::default(), warnings: RefCell::default() }
+    }
+
+    pub fn place(&'a self, offset: usize, key: String) -> Place<'a> {
+        Place { reading: self, offset, key }
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        (self.environment)(name).filter(|value| !value.is_empty())
+    }
+
+    /// The warnings, if there was no mistake.
+    pub fn finish(&self) -> Result<Vec<Finding>, ConfigError> {
+        let [mistakes, warnings] = [&self.mistakes, &self.warnings].map(|findings| {
+            let mut findings = findings.take();
+            findings.sort();
+            findings.dedup();
+            findings
+        });
+        if mistakes.is_empty() { Ok(warnings) } else { Err(ConfigError { mistakes, warnings }) }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Place<'a> {
+    pub reading: &'a Reading<'a>,
+    pub offset: usize,
+    pub key: String,
+}
+
+impl Place<'_> {
+    pub fn error(&self, message: impl Into<String>) {
+        self.reading.mistakes.borrow_mut().push(self.finding(message.into()));
+    }
+
+    pub fn warn(&self, message: impl Into<String>) {
+        self.reading.warnings.borrow_mut().push(self.finding(message.into()));
+    }
+
+    /// The value, or `None` with the mistake noted.
+    pub fn accept<T>(&self, result: Result<T, impl Into<String>>) -> Option<T> {
+        result.map_err(|message| self.error(message)).ok()
+    }
+
+    /// Only a warning, since a file is often checked on another machine than the one it is for.
+    pub fn expect_file(&self, path: &Path, consequence: &str) {
+        if let Err(error) = std::fs::File::open(path) {
+            self.warn(format!("{} cannot be read on this machine: {error}. {consequence}", path.display()));
+        }
+    }
+
+    fn finding(&self, message: String) -> Finding {
+        let line = self.reading.line_ends.partition_point(|&end| end < self.offset) + 1;
+        Finding { file: self.reading.path.display().to_string(), line: Some(line), key: self.key.clone(), message }
+    }
+}
+
+/// "; did you mean `…`?" if one of `known` is close to `written`, else nothing.
+pub(super) fn suggestion<'k>(written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
+    let letters = |name: &str| name.chars().take(64).collect::<String>().to_lowercase().replace(['_', '-'], "");
+    let written = letters(written);
+    let distances = known.into_iter().map(|name| (strsim::osa_distance(&written, &letters(name)), name));
+    let closest = distances.min().filter(|&(distance, _)| distance <= (written.len() / 4).clamp(1, 3));
+    closest.map(|(_, name)| format!("; did you mean `{name}`?")).unwrap_or_default()
+}

@@ -1,0 +1,269 @@
+//! Typed access to a TOML table, in any letter case. Keys that nobody asked for are reported when it is dropped.
+
+use std::{cell::RefCell, collections::BTreeMap, time::Duration};
+
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use super::findings::{Place, Reading, suggestion};
+
+const LARGEST_COUNT: i64 = 10_000_000;
+const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+
+pub(super) struct Table<'a> {
+    pub place: Place<'a>,
+    entries: Option<&'a DeTable<'a>>,
+    asked: RefCell<Vec<String>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Value<'a> {
+    pub place: Place<'a>,
+    value: &'a DeValue<'a>,
+}
+
+impl<'a> Table<'a> {
+    pub fn root(reading: &'a Reading<'a>, entries: &'a DeTable<'a>) -> Self {
+        Self { place: reading.place(0, String::new()), entries: Some(entries), asked: RefCell::default() }
+    }
+
+    pub fn get(&self, key: &str) -> Option<Value<'a>> {
+        self.asked.borrow_mut().push(key.into());
+        let mut spellings: Vec<_> = self.entries?.iter().filter(|(name, _)| same_key(name.get_ref(), key)).collect();
+        spellings.sort_by_key(|(name, _)| name.get_ref() != key);
+        let mut values = spellings.into_iter().map(|(name, value)| self.child(name.get_ref(), value));
+        let first = values.next()?;
+        values.for_each(|other| other.place.error(format!("this repeats {}; keep one of them", first.place.key)));
+        Some(first)
+    }
+
+    /// The key's place, or this table's if it is absent.
+    pub fn at(&self, key: &str) -> Place<'a> {
+        self.get(key).map_or_else(|| Place { key: self.path_to(key), ..self.place.clone() }, |value| value.place)
+    }
+
+    pub fn table(&self, key: &str) -> Table<'a> {
+        match self.get(key) {
+            Some(value) => value.table(),
+            None => Table { place: self.at(key), entries: None, asked: RefCell::default() },
+        }
+    }
+
+    pub fn tables(&self, key: &str) -> Vec<Table<'a>> {
+        let Some(value) = self.get(key) else { return Vec::new() };
+        if value.value.is_table() {
+            value.place.error(format!("this must be a list of tables; write [[{}]]", value.place.key));
+            return Vec::new();
+        }
+        value.items().iter().map(Value::table).collect()
+    }
+
+    pub fn text(&self, key: &str) -> Option<String> {
+        self.get(key)?.text().filter(|text| !text.is_empty())
+    }
+
+    pub fn parsed<T>(&self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        let text = self.text(key)?;
+        self.at(key).accept(parse(&text))
+    }
+
+    pub fn choice<T: Clone>(&self, key: &str, choices: &[(&str, T)]) -> Option<T> {
+        self.parsed(key, |text| choose(text, choices))
+    }
+
+    pub fn items(&self, key: &str) -> Vec<Value<'a>> {
+        self.get(key).map(|value| value.items()).unwrap_or_default()
+    }
+
+    pub fn texts(&self, key: &str) -> Vec<String> {
+        self.get(key).map(|value| value.texts()).unwrap_or_default()
+    }
+
+    pub fn switch(&self, key: &str) -> Option<bool> {
+        self.get(key)?.switch()
+    }
+
+    pub fn is_on(&self, key: &str) -> bool {
+        self.switch(key).unwrap_or(false)
+    }
+
+    pub fn integer(&self, key: &str) -> Option<i64> {
+        self.get(key)?.integer()
+    }
+
+    pub fn count(&self, key: &str) -> Option<u32> {
+        let number = self.integer(key)?;
+        let in_range = (0..=LARGEST_COUNT).contains(&number).then_some(number as u32);
+        self.at(key).accept(in_range.ok_or_else(|| format!("write a number from 0 to {LARGEST_COUNT}")))
+    }
+
+    /// For keys where zero or less means "not set".
+    pub fn positive(&self, key: &str) -> Option<u32> {
+        self.integer(key).filter(|&number| number > 0).and_then(|_| self.count(key))
+    }
+
+    pub fn bytes(&self, key: &str) -> Option<u64> {
+        self.integer(key).filter(|&number| number > 0).map(i64::unsigned_abs)
+    }
+
+    pub fn number(&self, key: &str) -> Option<f64> {
+        let value = self.get(key)?;
+        let number = match value.value {
+            DeValue::Float(float) => float.as_str().parse().ok(),
+            DeValue::Integer(_) => Some(value.integer()? as f64),
+            _ => None,
+        };
+        value.expect(number.filter(|number| number.is_finite() && *number >= 0.0), "a number of 0 or more, such as 1.5")
+    }
+
+    /// A Go duration, or a number of nanoseconds. Zero means "not set".
+    pub fn duration(&self, key: &str) -> Option<Duration> {
+        let value = self.get(key)?;
+        let nanoseconds = match value.value {
+            DeValue::String(text) if text.is_empty() => return None,
+            DeValue::String(text) => go_duration(text),
+            DeValue::Integer(_) => Some(value.integer()?),
+            _ => None,
+        };
+        let span = nanoseconds.and_then(|count| count.try_into().ok()).map(Duration::from_nanos);
+        let span = value.expect(span.filter(|span| *span <= LONGEST), r#"a duration such as "90s" or "1h30m""#)?;
+        if value.value.is_integer() && !span.is_zero() && span < Duration::from_millis(1) {
+            value.place.warn(format!(r#"a bare number counts nanoseconds; for seconds, write "{}s""#, span.as_nanos()));
+        }
+        Some(span).filter(|span| !span.is_zero())
+    }
+
+    /// A table whose keys are the user's own and keep their case.
+    pub fn map<T>(&self, key: &str, read: impl Fn(&Value<'a>) -> Option<T>) -> BTreeMap<String, T> {
+        let table = self.table(key);
+        let entry = |(name, value): (&Spanned<std::borrow::Cow<'a, str>>, _)| {
+            Some((name.get_ref().to_string(), read(&table.child(name.get_ref(), value))?))
+        };
+        let map = table.entries.into_iter().flatten().filter_map(entry).collect();
+        table.skip();
+        map
+    }
+
+    /// The key, unless it holds only what `register` and templates leave behind: zero, false, or nothing.
+    pub fn in_use(&self, key: &str) -> Option<Place<'a>> {
+        self.get(key).filter(|value| !is_blank(value.value)).map(|value| value.place)
+    }
+
+    pub fn without_effect(&self, keys: &[&str], reason: &str) {
+        keys.iter().filter_map(|key| self.in_use(key)).for_each(|place| place.warn(format!("has no effect: {reason}")));
+    }
+
+    /// For restrictions, which must not be dropped with only a warning.
+    pub fn refuse(&self, keys: &[&str], fix: &str) {
+        keys.iter()
+            .filter_map(|key| self.in_use(key))
+            .for_each(|place| place.error(format!("is not supported; {fix}")));
+    }
+
+    /// For keys that only record something.
+    pub fn tolerate(&self, keys: &[&str]) {
+        self.asked.borrow_mut().extend(keys.iter().map(ToString::to_string));
+    }
+
+    /// Leaves the remaining keys unreported, when the whole table has been.
+    pub fn skip(mut self) {
+        self.entries = None;
+    }
+
+    fn path_to(&self, key: &str) -> String {
+        let key: String = key.escape_debug().take(64).collect();
+        if self.place.key.is_empty() { key } else { format!("{}.{key}", self.place.key) }
+    }
+
+    fn child(&self, key: &str, value: &'a Spanned<DeValue<'a>>) -> Value<'a> {
+        Value { place: self.place.reading.place(value.span().start, self.path_to(key)), value: value.get_ref() }
+    }
+}
+
+impl Drop for Table<'_> {
+    fn drop(&mut self) {
+        let asked = self.asked.take();
+        for (name, value) in self.entries.into_iter().flatten() {
+            if !asked.iter().any(|key| same_key(name.get_ref(), key)) {
+                let hint = suggestion(name.get_ref(), asked.iter().map(String::as_str));
+                self.child(name.get_ref(), value).place.warn(format!("is not a known key, and is ignored{hint}"));
+            }
+        }
+    }
+}
+
+impl<'a> Value<'a> {
+    pub fn text(&self) -> Option<String> {
+        self.expect(self.value.as_str().map(String::from), "text in quotes")
+    }
+
+    pub fn switch(&self) -> Option<bool> {
+        self.expect(self.value.as_bool(), "true or false, without quotes")
+    }
+
+    pub fn texts(&self) -> Vec<String> {
+        self.items().iter().filter_map(Value::text).filter(|text| !text.is_empty()).collect()
+    }
+
+    pub fn items(&self) -> Vec<Value<'a>> {
+        let array = self.expect(self.value.as_array(), "a list in square brackets");
+        let item = |item: &'a Spanned<DeValue<'a>>| Value {
+            place: Place { offset: item.span().start, ..self.place.clone() },
+            value: item.get_ref(),
+        };
+        array.into_iter().flat_map(|array| array.iter()).map(item).collect()
+    }
+
+    pub fn one_or_more(&self) -> Vec<Value<'a>> {
+        if self.value.is_str() { vec![self.clone()] } else { self.items() }
+    }
+
+    fn integer(&self) -> Option<i64> {
+        let integer =
+            self.value.as_integer().and_then(|digits| i64::from_str_radix(digits.as_str(), digits.radix()).ok());
+        self.expect(integer, "a whole number, without quotes")
+    }
+
+    fn table(&self) -> Table<'a> {
+        let entries = self.expect(self.value.as_table(), &format!("one table, headed [{}]", self.place.key));
+        Table { place: self.place.clone(), entries, asked: RefCell::default() }
+    }
+
+    /// Never quotes the value, which may be a secret.
+    fn expect<T>(&self, found: Option<T>, wanted: &str) -> Option<T> {
+        self.place.accept(found.ok_or_else(|| format!("this {} does not fit; write {wanted}", self.value.type_str())))
+    }
+}
+
+pub(super) fn choose<T: Clone>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    chosen.map(|(_, value)| value.clone()).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
+        format!("{text:?} is not a choice here; write one of {}", names.join(", "))
+    })
+}
+
+fn go_duration(text: &str) -> Option<i64> {
+    // The crate slices by character count and adds without checking, so it gets only short ASCII numbers.
+    let text = text.replace(['µ', 'μ'], "u");
+    let digits = text.bytes().filter(u8::is_ascii_digit).count();
+    (text.is_ascii() && digits <= 12).then(|| go_parse_duration::parse_duration(&text).ok())?
+}
+
+fn same_key(written: &str, key: &str) -> bool {
+    written.eq_ignore_ascii_case(key)
+}
+
+fn is_blank(value: &DeValue<'_>) -> bool {
+    match value {
+        DeValue::String(text) => text.is_empty(),
+        DeValue::Integer(integer) => integer.as_str() == "0",
+        DeValue::Float(float) => float.as_str().parse() == Ok(0.0),
+        DeValue::Boolean(on) => !on,
+        DeValue::Datetime(_) => false,
+        DeValue::Array(items) => items.iter().all(|item| is_blank(item.get_ref())),
+        DeValue::Table(table) => table.values().all(|item| is_blank(item.get_ref())),
+    }
+}

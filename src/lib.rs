@@ -7,5 +7,8 @@ mod gitlab;
 mod job;
 mod pool;
 mod protocol;
+#[cfg(feature = "sandbox")]
+#[doc(hidden)]
+pub mod sandbox;
 
 pub use cli::main;

@@ -1,0 +1,72 @@
+//! Google's two shapes of error: a refused call, and an operation that failed.
+
+use axum::{
+    Json,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+
+use super::Call;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Unavailable,
+    RateLimited,
+    MissingPermission,
+    /// The call takes effect, but its answer is lost.
+    LoseAnswer,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Failure {
+    status: StatusCode,
+    reason: &'static str,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, reason: &'static str, message: impl Into<String>) -> Self {
+        Self { status, reason, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid", message)
+    }
+
+    pub fn not_found(resource: &str) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "notFound", format!("The resource '{resource}' was not found"))
+    }
+
+    pub fn rate_limited() -> Self {
+        Self::new(StatusCode::FORBIDDEN, "rateLimitExceeded", "Rate Limit Exceeded")
+    }
+
+    pub fn planted(fault: Fault, call: Call) -> Option<Self> {
+        Some(match fault {
+            Fault::Unavailable => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, "backendError", "Internal error. Please try again.")
+            }
+            Fault::RateLimited => Self::rate_limited(),
+            Fault::MissingPermission => Self::new(
+                StatusCode::FORBIDDEN,
+                "forbidden",
+                format!("Required 'compute.{}' permission", call.permission()),
+            ),
+            Fault::LoseAnswer => return None,
+        })
+    }
+
+    pub fn put_in(&self, operation: &mut Value) {
+        operation["httpErrorStatusCode"] = json!(self.status.as_u16());
+        operation["error"] = json!({ "errors": [{ "code": self.reason, "message": self.message }] });
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let errors = json!([{ "domain": "global", "reason": self.reason, "message": self.message }]);
+        let error = json!({ "code": self.status.as_u16(), "message": self.message, "errors": errors });
+        (self.status, Json(json!({ "error": error }))).into_response()
+    }
+}

@@ -1,0 +1,98 @@
+//! Why Compute Engine refuses to make a VM.
+
+use axum::http::StatusCode;
+use serde_json::Value;
+
+use super::{Conditions, Project, Vm, failures::Failure};
+
+/// Mistakes that are the caller's alone.
+pub(super) fn check_form(body: &Value, zone: &str) -> Result<(), Failure> {
+    let text = |pointer| body.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+    let list = |pointer| body.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
+    let is_label = |text: &str| {
+        text.len() <= 63 && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
+    };
+    let is_name = |text: &str| {
+        is_label(text) && text.starts_with(char::is_alphabetic) && !text.contains('_') && !text.ends_with('-')
+    };
+    let mut labels = body["labels"].as_object().into_iter().flatten();
+    let scheduling = &body["scheduling"];
+    let is_spot = scheduling["provisioningModel"] == "SPOT";
+    let run_limit = text("/scheduling/maxRunDuration/seconds").parse::<u64>().ok();
+    let disk_type = text("/disks/0/initializeParams/diskType");
+    let rules = [
+        ("name", is_name(text("/name"))),
+        ("machineType", text("/machineType").contains(&format!("zones/{zone}/machineTypes/"))),
+        ("labels", labels.all(|(key, value)| is_label(key) && value.as_str().is_some_and(is_label))),
+        ("tags.items", list("/tags/items").all(|tag| tag.as_str().is_some_and(is_name))),
+        ("disks[0].boot", body["disks"][0]["boot"] == true),
+        (
+            "disks[0].initializeParams.sourceImage",
+            text("/disks/0/initializeParams/sourceImage").contains("global/images/"),
+        ),
+        (
+            "disks[0].initializeParams.diskType",
+            disk_type.is_empty() || disk_type.contains(&format!("zones/{zone}/diskTypes/")),
+        ),
+        ("networkInterfaces", list("/networkInterfaces").count() == 1),
+        (
+            "metadata.items",
+            list("/metadata/items").all(|item| item["value"].as_str().is_some_and(|value| value.len() <= 256 * 1024)),
+        ),
+        ("scheduling.automaticRestart", !(is_spot && scheduling["automaticRestart"] == true)),
+        ("scheduling.onHostMaintenance", !(is_spot && scheduling["onHostMaintenance"] == "MIGRATE")),
+        ("scheduling.preemptible", run_limit.is_none() || scheduling["preemptible"] != true),
+        ("scheduling.maxRunDuration", run_limit.is_none_or(|seconds| (30..=120 * 86_400).contains(&seconds))),
+        (
+            "scheduling.instanceTerminationAction",
+            run_limit.is_none() || scheduling["instanceTerminationAction"].is_string(),
+        ),
+    ];
+    match rules.iter().find(|(_, holds)| !holds) {
+        Some((field, _)) => Err(Failure::invalid(format!("Invalid value for field 'resource.{field}'."))),
+        None => Ok(()),
+    }
+}
+
+/// Things that do not exist, or do not go together.
+pub(super) fn check_references(vm: &Vm, conditions: &Conditions) -> Result<(), Failure> {
+    let is_unknown =
+        |name: &str| conditions.unknown.iter().any(|unknown| Some(unknown.as_str()) == name.rsplit('/').next());
+    let disk = &vm.body["disks"][0]["initializeParams"];
+    let (image, machine_type) = (disk["sourceImage"].as_str().unwrap_or_default(), vm.machine_type());
+    let series = machine_type.split('-').next().unwrap_or_default();
+    let platform = vm.body["minCpuPlatform"].as_str();
+    if is_unknown(image) {
+        Err(Failure::not_found(image))
+    } else if is_unknown(&vm.zone) || is_unknown(machine_type) {
+        Err(Failure::invalid(format!("Machine type with name '{machine_type}' does not exist in zone '{}'.", vm.zone)))
+    } else if platform
+        .is_some_and(|name| ["e2", "t2a", "t2d"].contains(&series) || series.ends_with('d') != name.starts_with("AMD"))
+    {
+        Err(Failure::invalid(format!("The minimum CPU platform is not supported for machine type {machine_type}.")))
+    } else if ["n4", "c4", "c4a"].contains(&series)
+        && disk["diskType"].as_str().is_some_and(|path| path.contains("/pd-"))
+    {
+        Err(Failure::invalid(format!("This disk type cannot be used by machine type {machine_type}.")))
+    } else {
+        Ok(())
+    }
+}
+
+/// Failures that only the operation reports.
+pub(super) fn check_supply(vm: &Vm, project: &Project) -> Result<(), Failure> {
+    let traits = [vm.zone.as_str(), vm.machine_type(), if vm.is_spot() { "SPOT" } else { "STANDARD" }];
+    let conditions = &project.conditions;
+    if conditions.sold_out.iter().any(|entry| entry.split_whitespace().all(|word| traits.contains(&word))) {
+        let message =
+            format!("The zone '{}' does not have enough resources available to fulfill the request.", vm.zone);
+        return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "ZONE_RESOURCE_POOL_EXHAUSTED", message));
+    }
+    match conditions.quota.filter(|&quota| project.existing().count() >= quota) {
+        Some(quota) => {
+            let message = format!("Quota 'CPUS' exceeded.  Limit: {}.0 in this region.", quota * 2);
+            Err(Failure::new(StatusCode::FORBIDDEN, "QUOTA_EXCEEDED", message))
+        }
+        None => Ok(()),
+    }
+}

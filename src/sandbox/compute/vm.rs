@@ -1,0 +1,94 @@
+//! One instance.
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Instant};
+
+use chrono::{DateTime, Utc};
+use serde_json::{Value, json};
+
+/// Beyond what a float holds exactly, as real ids are.
+const FIRST_ID: u64 = 7_300_000_000_000_000_001;
+
+#[derive(Clone, Debug)]
+pub struct Vm {
+    pub name: String,
+    pub id: u64,
+    pub project: String,
+    pub zone: String,
+    pub address: IpAddr,
+    /// As sent to `instances.insert`.
+    pub body: Value,
+    pub power: Power,
+    pub created_at: DateTime<Utc>,
+    pub preempted: bool,
+    /// By `namespace/key`.
+    pub guest_attributes: BTreeMap<String, String>,
+    pub console: String,
+    pub(super) index: usize,
+    pub(super) has_notice: bool,
+    pub(super) attribute_queries: Vec<Instant>,
+    /// Held while it boots or ends, so that the two never overlap.
+    pub(super) busy: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Power {
+    Staging,
+    Running,
+    Stopping,
+    Terminated,
+    Deleted,
+}
+
+impl Vm {
+    pub(super) fn new(index: usize, project: &str, zone: &str, body: Value, address: IpAddr) -> Self {
+        Self {
+            name: body["name"].as_str().unwrap_or_default().into(),
+            id: FIRST_ID + index as u64,
+            project: project.into(),
+            zone: zone.into(),
+            address,
+            body,
+            power: Power::Staging,
+            created_at: Utc::now(),
+            preempted: false,
+            guest_attributes: BTreeMap::new(),
+            console: String::new(),
+            index,
+            has_notice: false,
+            attribute_queries: Vec::new(),
+            busy: Arc::default(),
+        }
+    }
+
+    pub fn machine_type(&self) -> &str {
+        self.body["machineType"].as_str().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
+    }
+
+    pub fn is_spot(&self) -> bool {
+        self.body["scheduling"]["provisioningModel"] == "SPOT"
+    }
+
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.body["metadata"]["items"].as_array()?.iter().find(|item| item["key"] == key)?["value"].as_str()
+    }
+
+    pub(super) fn zone_link(&self) -> String {
+        format!("https://www.googleapis.com/compute/v1/projects/{}/zones/{}", self.project, self.zone)
+    }
+
+    pub(super) fn resource(&self) -> Value {
+        let mut resource = self.body.clone();
+        resource["kind"] = json!("compute#instance");
+        resource["id"] = json!(self.id.to_string());
+        resource["zone"] = json!(self.zone_link());
+        resource["status"] = json!(format!("{:?}", self.power).to_uppercase());
+        resource["creationTimestamp"] = json!(self.created_at.to_rfc3339());
+        if let Some(interface) = resource.pointer_mut("/networkInterfaces/0") {
+            interface["networkIP"] = json!(self.address);
+            if let Some(access) = interface.pointer_mut("/accessConfigs/0").filter(|_| self.power == Power::Running) {
+                access["natIP"] = json!(self.address);
+            }
+        }
+        resource
+    }
+}

@@ -1,0 +1,15 @@
+//! Runs the real `spotrunner` program against the stand-ins.
+
+// Each test binary uses its own part.
+#![allow(dead_code, unused_imports)]
+
+pub mod docker;
+mod https;
+mod manager;
+mod wait;
+mod world;
+
+pub use manager::{Manager, PROGRAM};
+pub use spotrunner::sandbox::gitlab::{Endpoint, Fault, GitLab, Job, Record, Status};
+pub use wait::{wait_for, wait_until, wait_until_within};
+pub use world::{TOKEN, World};

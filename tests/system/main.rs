@@ -1,0 +1,4 @@
+//! The real daemon, driven from outside.
+
+#[path = "../harness/mod.rs"]
+mod harness;

@@ -1,5 +1,6 @@
 //! The code behind the `spotrunner` and `spotrunner-agent` programs. It is not a library to build on.
 
+mod briefing;
 mod cli;
 mod cloud;
 mod config;

@@ -1,11 +1,22 @@
 //! A job's description and outcome. Depends on nothing else in the crate.
 
+mod flags;
+mod image_name;
+pub mod lexical_path;
 mod log_style;
 mod outcome;
+pub mod payload;
+mod refusal;
 mod secret;
 mod ticket;
+mod variables;
 
+pub use flags::feature_flags;
+pub use image_name::{ImageName, registry_scope};
 pub use log_style::{LogStyle, Tone};
 pub use outcome::{Failure, Outcome};
+pub use payload::Payload;
+pub use refusal::Refusal;
 pub use secret::Secret;
 pub use ticket::Ticket;
+pub use variables::{Variable, Variables, parse_boolean};

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{DockerSettings, EngineSettings, JobSettings, Seat, TlsPem};
-use crate::job::{LogStyle, Secret};
+use crate::job::{LogStyle, Secret, Variable};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -13,6 +13,7 @@ pub struct Preparation {
     /// `None` where jobs run in the shell, so that there is nothing to prepare.
     pub docker: Option<DockerSettings>,
     pub engine: EngineSettings,
+    pub helper_login: Option<RegistryLogin>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -30,6 +31,26 @@ pub struct Assignment {
     pub log_bytes_used: u64,
     /// By sanitised cache key. `None` when the runner has no bucket.
     pub cache_urls: Option<BTreeMap<String, CacheUrls>>,
+    /// The values of the job's `secrets:`.
+    pub secrets: Vec<Variable>,
+    /// By image name, and only for the images that the job uses.
+    pub registry_logins: BTreeMap<String, RegistryLogin>,
+    /// The content of each file that a `seccomp=` option names, by its path on the manager.
+    pub seccomp_profiles: BTreeMap<String, String>,
+    /// As PEM, the roots that the manager's machine trusts beyond the built-in ones.
+    pub manager_roots: String,
+    /// For the job's log.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RegistryLogin {
+    pub username: String,
+    pub password: Secret,
+    pub identity_token: Option<Secret>,
+    /// Where it was found, for the job's log.
+    pub source: String,
 }
 
 /// Signed URLs for one cache object.

@@ -4,11 +4,19 @@
 //! new agents. Unknown fields and unknown messages are skipped by both sides.
 
 mod assignment;
+mod cache_plan;
+mod job;
 mod message;
 mod settings;
+mod tls;
+mod volume_spec;
 mod wire;
 
 pub use assignment::*;
+pub use cache_plan::{CacheKey, CachePlan};
+pub use job::{GitStrategy, Job};
 pub use message::*;
 pub use settings::*;
+pub use tls::local_roots;
+pub use volume_spec::VolumeSpec;
 pub use wire::{Frame, LARGEST_LOG_FRAME, Wire, WireError};

@@ -1,0 +1,175 @@
+//! Which cache objects a job reads and writes. The manager signs URLs for exactly these.
+
+use std::collections::BTreeMap;
+
+use sha2::{Digest, Sha256};
+
+use super::{Assignment, Job};
+use crate::job::{Refusal, lexical_path::rooted, payload::Cache};
+
+/// GitLab allows four caches with five fallback keys each.
+const MOST_KEYS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CacheKey {
+    /// As the log shows it.
+    pub label: String,
+    /// The object's name after `project/<id>/`.
+    pub object: String,
+    /// Where the same cache lived before keys were hashed.
+    pub unhashed_object: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct CachePlan<'a> {
+    pub entry: &'a Cache,
+    /// `None` if nothing is left of the key, so that the cache is skipped.
+    pub key: Option<CacheKey>,
+    pub fallbacks: Vec<CacheKey>,
+    pub restores: bool,
+    pub saves: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Job {
+    pub fn caches(&self) -> Result<Vec<CachePlan<'_>>, Refusal> {
+        let entries = self.payload.cache.iter().filter(|entry| entry.untracked || !entry.paths.is_empty());
+        if entries.clone().map(|entry| 1 + entry.fallback_keys.len()).sum::<usize>() > MOST_KEYS {
+            return Err(Refusal::configuration(format!(
+                "the job has more than {MOST_KEYS} cache keys, fallback keys included. Use fewer."
+            )));
+        }
+        entries.map(|entry| self.plan_cache(entry)).collect()
+    }
+
+    fn plan_cache<'a>(&self, entry: &'a Cache) -> Result<CachePlan<'a>, Refusal> {
+        let (restores, saves) = match self.variables.expand(&entry.policy).as_str() {
+            "" | "pull-push" => (true, true),
+            "pull" => (true, false),
+            "push" => (false, true),
+            other => {
+                return Err(Refusal::configuration(format!(
+                    "the cache policy {other:?} is unknown. Use pull-push, pull or push."
+                )));
+            }
+        };
+        let mut warnings = Vec::new();
+        let written = match entry.key.as_str() {
+            "" => rooted(&format!("{}/{}", self.payload.job_info.name, self.payload.git_info.ref_name))[1..].into(),
+            key => self.variables.expand(key),
+        };
+        let key = self.cache_key(&written, &mut warnings);
+        let fallbacks = entry.fallback_keys.iter().map(|key| self.variables.expand(key)).filter(|key| !key.is_empty());
+        let mut fallbacks: Vec<_> = fallbacks.filter_map(|key| self.cache_key(&key, &mut warnings)).collect();
+        let last_resort = self.variables.expand(self.variables.content("CACHE_FALLBACK_KEY"));
+        if sanitise(&last_resort).trim_end_matches(['.', ' ']).ends_with("-protected") {
+            warnings.push(format!("CACHE_FALLBACK_KEY {last_resort:?} is ignored: it may not end in -protected"));
+        } else if !last_resort.is_empty() {
+            fallbacks.extend(self.cache_key(&last_resort, &mut warnings));
+        }
+        Ok(CachePlan { entry, key, fallbacks, restores, saves, warnings })
+    }
+
+    fn cache_key(&self, written: &str, warnings: &mut Vec<String>) -> Option<CacheKey> {
+        let clean = Some(sanitise(written)).filter(|key| !key.is_empty());
+        if self.flag("FF_HASH_CACHE_KEYS") && !written.is_empty() {
+            let hash = hex::encode(Sha256::digest(written));
+            let object = format!("{}/{hash}", &hash[..2]);
+            return Some(CacheKey { label: written.into(), object, unhashed_object: clean });
+        }
+        match &clean {
+            None => warnings.push(format!("The cache key {written:?} names nothing, so it is skipped")),
+            Some(clean) if clean != written => warnings.push(format!("The cache key {written:?} is used as {clean:?}")),
+            Some(_) => {}
+        }
+        clean.map(|key| CacheKey { label: key.clone(), object: key, unhashed_object: None })
+    }
+}
+
+impl Assignment {
+    /// Each object that the job may read, by its name after `project/<id>/`, and whether the job may save it.
+    pub fn cache_keys(&self) -> BTreeMap<String, bool> {
+        let mut keys = BTreeMap::new();
+        let Ok(job) = Job::new(self) else { return keys };
+        for plan in job.caches().unwrap_or_default() {
+            let Some(own) = &plan.key else { continue };
+            *keys.entry(own.object.clone()).or_default() |= plan.saves;
+            for key in [own].into_iter().chain(&plan.fallbacks).filter(|_| plan.restores) {
+                for object in [&key.object].into_iter().chain(&key.unhashed_object) {
+                    keys.entry(object.clone()).or_default();
+                }
+            }
+        }
+        keys
+    }
+}
+
+fn sanitise(key: &str) -> String {
+    let spellings = [("%2f", "/"), ("%2F", "/"), ("%2e", "."), ("%2E", "."), ("\\", "/")];
+    let mut key = spellings.iter().fold(key.to_owned(), |key, (from, to)| key.replace(from, to));
+    // Trimming can uncover another `..`.
+    loop {
+        let cleaner = rooted(&key)[1..].trim_end().to_owned();
+        if cleaner == key {
+            return key;
+        }
+        key = cleaner;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn keys(cache: Value, variables: &[(&str, &str)]) -> Vec<(String, bool)> {
+        let variables: Vec<_> = variables.iter().map(|(key, value)| json!({"key": key, "value": value})).collect();
+        let payload =
+            json!({"job_info": {"name": "unit"}, "git_info": {"ref": "main"}, "cache": cache, "variables": variables});
+        Assignment { payload: payload.to_string().into(), ..Assignment::default() }.cache_keys().into_iter().collect()
+    }
+
+    #[test]
+    fn keys_cannot_leave_their_project() {
+        for (written, clean) in [
+            ("a/b", "a/b"),
+            ("../../project/2/key", "project/2/key"),
+            ("a%2F%2e%2E%2fb", "b"),
+            ("/a\\b//c/./ \t", "a/b/c"),
+            (".. ", ""),
+        ] {
+            assert_eq!(sanitise(written), clean);
+        }
+    }
+
+    #[test]
+    fn only_a_caches_own_key_may_be_saved() {
+        let cache = json!([
+            {"key": "own-$V", "paths": ["p"], "fallback_keys": ["older-$V"]},
+            {"key": "read", "paths": ["p"], "policy": "$POLICY"},
+            {"key": "", "untracked": true, "policy": "push", "fallback_keys": ["unread"]},
+            {"key": "no-paths"},
+        ]);
+        let expected = [("last", false), ("older-1", false), ("own-1", true), ("read", false), ("unit/main", true)];
+        assert_eq!(
+            keys(cache, &[("V", "1"), ("POLICY", "pull"), ("CACHE_FALLBACK_KEY", "last")]),
+            expected.map(|(key, saves)| (key.to_owned(), saves))
+        );
+    }
+
+    #[test]
+    fn the_fallback_variable_cannot_reach_a_protected_cache() {
+        for disguise in ["main-protected", "main-protected/. ", "main-protected%2e"] {
+            let found = keys(json!([{"key": "k", "paths": ["p"]}]), &[("CACHE_FALLBACK_KEY", disguise)]);
+            assert_eq!(found, [("k".to_owned(), true)]);
+        }
+    }
+
+    #[test]
+    fn hashed_keys_are_sharded_and_still_read_the_old_name() {
+        let hashed = "ba/ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+        let found = keys(json!([{"key": "abc", "paths": ["p"]}]), &[("FF_HASH_CACHE_KEYS", "true")]);
+        assert_eq!(found, [("abc".to_owned(), false), (hashed.to_owned(), true)]);
+    }
+}

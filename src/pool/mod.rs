@@ -1,9 +1,21 @@
 //! Pool decisions, as pure functions: no I/O, no clock, nothing of Google's.
 
+mod capacity;
+mod fleet;
 mod period;
+mod planner;
 mod policy;
 mod schedule;
+mod step;
+mod supply;
+#[cfg(test)]
+mod tests;
 
+pub use capacity::Hold;
+pub use fleet::{Builder, Removal, State, WIND_DOWN, WaitingJob};
 pub use period::Period;
+pub use planner::{Mode, Situation, plan};
 pub use policy::{Idle, Placement, Policy, Reuse};
 pub use schedule::{Schedule, Section};
+pub use step::{Plan, Retirement, Shortfall, Step};
+pub use supply::{Refusal, Supply};

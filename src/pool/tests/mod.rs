@@ -1,0 +1,165 @@
+//! A toy world around the planner: it carries out steps, boots in one round and refuses what it is told to.
+
+mod decisions;
+mod properties;
+
+use std::time::Duration;
+
+use chrono::{DateTime, TimeDelta, Utc};
+
+use super::*;
+
+#[derive(Clone, Debug)]
+struct Vm {
+    placement: Placement,
+    state: State,
+    created_at: DateTime<Utc>,
+    ends_at: DateTime<Utc>,
+    uses: u32,
+    last_project: Option<u64>,
+    tainted: bool,
+}
+
+#[derive(Clone, Debug)]
+struct World {
+    policy: Policy,
+    supply: Supply,
+    vms: Vec<Vm>,
+    waiting: Vec<WaitingJob>,
+    sold_out: Vec<Placement>,
+    quota: u32,
+    mode: Mode,
+    now: DateTime<Utc>,
+    vms_made: u32,
+}
+
+fn start() -> DateTime<Utc> {
+    "2027-01-11T12:00:00Z".parse().unwrap()
+}
+
+fn spot(zone: &str) -> Placement {
+    Placement { zone: zone.into(), machine_type: "n2-standard-2".into(), spot: true }
+}
+
+fn keeping(count: u32, seconds: u64) -> Schedule {
+    Schedule::constant(Idle { count, time: Duration::from_secs(seconds), ..Idle::default() })
+}
+
+fn job(project: u64, protected: bool, hours: i64) -> WaitingJob {
+    WaitingJob { project, protected, deadline: start() + TimeDelta::hours(hours) }
+}
+
+fn vm(state: State) -> Vm {
+    let ends_at = start() + TimeDelta::hours(24);
+    Vm { placement: spot("a"), state, created_at: start(), ends_at, uses: 0, last_project: None, tainted: false }
+}
+
+impl Vm {
+    fn view(&self) -> Builder<'_> {
+        let Self { ref placement, state, created_at, ends_at, uses, last_project, tainted } = *self;
+        Builder { placement, state, created_at, ends_at, uses, last_project, tainted, unfit: None }
+    }
+
+    fn is_counted(&self) -> bool {
+        self.state != State::Deleting(Removal::Accepted)
+    }
+}
+
+impl World {
+    fn new() -> Self {
+        let policy = Policy {
+            schedule: keeping(0, 600),
+            limit: None,
+            max_builds: None,
+            max_growth_rate: None,
+            placements: vec![spot("a"), spot("b")],
+            on_demand_limit: 0,
+            max_age: Policy::DEFAULT_MAX_AGE,
+            reuse: Reuse::Protect,
+            privileged: true,
+        };
+        let (vms, waiting, sold_out) = Default::default();
+        Self {
+            policy,
+            supply: Supply::default(),
+            vms,
+            waiting,
+            sold_out,
+            quota: 1000,
+            mode: Mode::Serving,
+            now: start(),
+            vms_made: 0,
+        }
+    }
+
+    fn count(&self, which: impl Fn(&Vm) -> bool) -> u32 {
+        self.vms.iter().filter(|vm| which(vm)).count() as u32
+    }
+
+    fn plan(&self) -> Plan {
+        let builders: Vec<_> = self.vms.iter().map(Vm::view).collect();
+        let Self { policy, supply, waiting, .. } = self;
+        plan(Situation { policy, supply, builders: &builders, waiting, mode: self.mode, now: self.now })
+    }
+
+    fn act(&mut self) -> Plan {
+        let plan = self.plan();
+        let mut served = Vec::new();
+        for step in &plan.steps {
+            match step {
+                Step::Assign { job, builder } => {
+                    let (vm, needs) = (&mut self.vms[*builder], self.waiting[*job]);
+                    (vm.state, vm.uses, vm.last_project) = (State::Busy, vm.uses + 1, Some(needs.project));
+                    vm.tainted |= !needs.protected;
+                    served.push(*job);
+                }
+                Step::Create { placement, life, .. } => {
+                    let (placement, state) = (placement.clone(), State::Ordered { stalled: false });
+                    self.vms.push(Vm { placement, created_at: self.now, ends_at: self.now + *life, ..vm(state) });
+                }
+                Step::Delete { builder, .. } => self.vms[*builder].state = State::Deleting(Removal::Asked),
+            }
+        }
+        self.waiting =
+            self.waiting.iter().enumerate().filter(|(index, _)| !served.contains(index)).map(|(_, job)| *job).collect();
+        plan
+    }
+
+    /// Ten seconds pass. Jobs never end.
+    fn advance(&mut self) {
+        self.now += TimeDelta::seconds(10);
+        self.vms.retain(|vm| !matches!(vm.state, State::Deleting(Removal::Asked | Removal::Accepted)));
+        let mut index = 0;
+        while let Some(vm) = self.vms.get(index).cloned() {
+            let exists = |other: &Vm| other.placement == vm.placement && !matches!(other.state, State::Ordered { .. });
+            let fits = self.count(exists);
+            self.vms[index].state = match vm.state {
+                State::Ordered { .. } if self.sold_out.contains(&vm.placement) || fits >= self.quota => {
+                    let refusal = if fits >= self.quota { Refusal::OverQuota { fits } } else { Refusal::SoldOut };
+                    self.supply.refused(&vm.placement, refusal, "refused".into(), self.now);
+                    self.vms.remove(index);
+                    continue;
+                }
+                State::Ordered { .. } => {
+                    self.supply.granted(&vm.placement, vm.created_at, fits + 1);
+                    self.vms_made += 1;
+                    State::Booting
+                }
+                State::Booting | State::Settling => State::Idle { since: self.now },
+                state => state,
+            };
+            index += 1;
+        }
+    }
+
+    fn run(&mut self, rounds: u32) {
+        for _ in 0..rounds {
+            self.act();
+            self.advance();
+        }
+    }
+
+    fn end_jobs(&mut self) {
+        self.vms.iter_mut().filter(|vm| vm.state == State::Busy).for_each(|vm| vm.state = State::Settling);
+    }
+}

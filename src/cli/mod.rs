@@ -1,6 +1,8 @@
 //! The command line: one file per subcommand.
 
 mod check;
+mod logging;
+mod run;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -16,6 +18,8 @@ struct CommandLine {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Take jobs from GitLab and run them, until stopped by a signal
+    Run(run::Arguments),
     /// Say what a config.toml will do, without going online
     Check(check::Arguments),
 }
@@ -30,6 +34,7 @@ struct ConfigPath {
 
 pub fn main() -> ExitCode {
     match CommandLine::parse().command {
+        Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments),
     }
 }

@@ -1,5 +1,128 @@
-//! The cloud as the manager sees it.
+//! The cloud as the manager sees it. Google's words are interpreted once, in `gce`.
 
+mod gce;
+mod paced;
 mod shape;
+mod signing;
 
+use std::time::Duration;
+
+use async_trait::async_trait;
+use chrono::{DateTime, Utc};
+pub use gce::Gce;
+pub use paced::Paced;
 pub use shape::{Bucket, Shape, SigningKey};
+pub use signing::{CacheOwner, CacheSigner};
+use uuid::Uuid;
+
+use crate::pool::Placement;
+
+/// Each method is one try. A change is begun, and then its operation is followed with `outcome`.
+#[async_trait]
+pub trait Cloud: Send + Sync {
+    /// Safe to repeat. `None` means that the VM exists already.
+    async fn create(&self, order: &Order) -> Result<Option<Operation>, CloudError>;
+    /// `None` means that the VM does not exist.
+    async fn delete(&self, vm: &VmName) -> Result<Option<Operation>, CloudError>;
+    async fn stop(&self, vm: &VmName) -> Result<(), CloudError>;
+    /// Waits a while for the operation. An `Err` says nothing about it.
+    async fn outcome(&self, operation: &Operation) -> Result<Progress, CloudError>;
+    async fn get(&self, vm: &VmName) -> Result<Option<Vm>, CloudError>;
+    /// The VMs that carry this manager's label. May be stale.
+    async fn list(&self, project: &str, manager_id: &str) -> Result<Vec<Vm>, CloudError>;
+    /// In OpenSSH's form; empty until the VM has published them.
+    async fn host_keys(&self, vm: &VmName) -> Result<Vec<String>, CloudError>;
+    /// False only if it is certain that no agent ever started on the VM.
+    async fn may_have_agent(&self, vm: &VmName) -> Result<bool, CloudError>;
+    async fn console(&self, vm: &VmName) -> Result<String, CloudError>;
+    async fn preempted_at(&self, vm: &VmName, instance_id: u64) -> Result<Option<DateTime<Utc>>, CloudError>;
+    /// Fails with `Rejected` if no VM can be made from the shape's image.
+    async fn check_image(&self, shape: &Shape) -> Result<(), CloudError>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct VmName {
+    pub project: String,
+    pub zone: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub vm: VmName,
+    pub request_id: Uuid,
+    pub placement: Placement,
+    pub shape: Shape,
+    pub life: Duration,
+    pub manager_id: String,
+    pub pool: String,
+    pub public_key: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Operation {
+    pub vm: VmName,
+    pub name: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Progress {
+    Pending,
+    Done,
+    Failed(CloudError),
+}
+
+#[derive(Clone, Debug)]
+pub struct Vm {
+    pub name: VmName,
+    pub instance_id: u64,
+    pub power: Power,
+    pub created_at: Option<DateTime<Utc>>,
+    pub internal_address: Option<String>,
+    pub external_address: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Power {
+    Starting,
+    Running,
+    /// Its processes may still run, now or later.
+    Stopping,
+    Stopped,
+}
+
+/// Typed by what the caller should do next.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum CloudError {
+    /// Try elsewhere.
+    #[error("{0}")]
+    SoldOut(String),
+    /// Make do with fewer VMs.
+    #[error("{0}")]
+    OverQuota(String),
+    /// Tell the operator.
+    #[error("{0}")]
+    Rejected(String),
+    /// Slow down and repeat. The call had no effect.
+    #[error("{0}")]
+    RateLimited(String),
+    /// Repeat. The call may have had its effect.
+    #[error("{0}")]
+    Unanswered(String),
+}
+
+impl CloudError {
+    pub fn is_worth_repeating(&self) -> bool {
+        matches!(self, Self::RateLimited(_) | Self::Unanswered(_))
+    }
+
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::SoldOut(_) => "sold_out",
+            Self::OverQuota(_) => "over_quota",
+            Self::Rejected(_) => "rejected",
+            Self::RateLimited(_) => "rate_limited",
+            Self::Unanswered(_) => "unanswered",
+        }
+    }
+}

@@ -1,8 +1,11 @@
 //! Where a GitLab is and how to trust it.
 
-use std::path::PathBuf;
+use std::{fs, path::PathBuf};
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
+
+use crate::protocol::TlsPem;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
@@ -12,4 +15,20 @@ pub struct Server {
     pub ca_file: Option<PathBuf>,
     pub certificate_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
+}
+
+impl Server {
+    pub fn read_tls(&self) -> anyhow::Result<TlsPem> {
+        let read = |key: &str, path: &Option<PathBuf>| {
+            let text = |path: &PathBuf| {
+                fs::read_to_string(path).with_context(|| format!("cannot read {key} {}", path.display()))
+            };
+            path.as_ref().map(text).transpose()
+        };
+        Ok(TlsPem {
+            ca: read("tls-ca-file", &self.ca_file)?,
+            certificate: read("tls-cert-file", &self.certificate_file)?,
+            key: read("tls-key-file", &self.key_file)?.map(Into::into),
+        })
+    }
 }

@@ -1,0 +1,73 @@
+//! One conversation with an agent, with the bounds that an untrusted peer calls for.
+
+use std::time::Duration;
+
+use futures::{SinkExt, StreamExt};
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::codec::Framed;
+
+use super::{Link, LinkError, Stream};
+use crate::protocol::{Frame, FromAgent, HEARTBEAT, ToAgent, Wire, WireError};
+
+/// Three missed heartbeats.
+const SILENCE: Duration = Duration::from_secs(3 * HEARTBEAT.as_secs() + 1);
+const SEND_TIMEOUT: Duration = Duration::from_secs(60);
+/// Log is bounded by `output_limit`. These bound everything else, far above what an agent sends.
+const MESSAGES_AT_ONCE: u64 = 1000;
+const MESSAGES_A_SECOND: u64 = 10;
+
+pub struct Connection {
+    frames: Framed<Box<dyn Stream>, Wire<FromAgent>>,
+    opened: Instant,
+    last_heard: Instant,
+    messages: u64,
+}
+
+impl Connection {
+    pub async fn open(link: &dyn Link) -> Result<Self, LinkError> {
+        let frames = Framed::new(link.open().await?, Wire::for_manager());
+        let mut connection = Self { frames, opened: Instant::now(), last_heard: Instant::now(), messages: 0 };
+        match connection.frame().await? {
+            Some(Frame::Message(FromAgent::Hello { .. })) => Ok(connection),
+            Some(_) => Err(LinkError::Violation("it did not begin with a greeting".into())),
+            None => Err(LinkError::NoAgent),
+        }
+    }
+
+    pub async fn send(&mut self, message: ToAgent) -> Result<(), LinkError> {
+        let sent = timeout(SEND_TIMEOUT, self.frames.send(Frame::Message(message))).await;
+        Ok(sent.map_err(|_| LinkError::Unreachable("it stopped reading".into()))??)
+    }
+
+    /// The next frame that calls for action. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Frame<FromAgent>, LinkError> {
+        loop {
+            match self.frame().await? {
+                Some(Frame::Message(FromAgent::Heartbeat | FromAgent::Hello { .. } | FromAgent::Unknown)) => {}
+                Some(frame) => return Ok(frame),
+                None => return Err(LinkError::Unreachable("the connection closed".into())),
+            }
+        }
+    }
+
+    async fn frame(&mut self) -> Result<Option<Frame<FromAgent>>, LinkError> {
+        let silent = || LinkError::Unreachable(format!("nothing was heard for {} s", SILENCE.as_secs()));
+        let frame =
+            timeout_at(self.last_heard + SILENCE, self.frames.next()).await.map_err(|_| silent())?.transpose()?;
+        self.last_heard = Instant::now();
+        self.messages += u64::from(!matches!(&frame, Some(Frame::Log { bytes, .. }) if !bytes.is_empty()));
+        if self.messages > MESSAGES_AT_ONCE + MESSAGES_A_SECOND * self.opened.elapsed().as_secs() {
+            return Err(LinkError::Violation("it sends a flood of messages".into()));
+        }
+        Ok(frame)
+    }
+}
+
+impl From<WireError> for LinkError {
+    fn from(error: WireError) -> Self {
+        match error {
+            WireError::Io(error) => error.into(),
+            malformed => Self::Violation(malformed.to_string()),
+        }
+    }
+}

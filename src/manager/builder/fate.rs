@@ -1,0 +1,63 @@
+//! What the loop, a builder's task and its job's supervisor share about that builder.
+
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicBool, Ordering},
+};
+
+use chrono::{DateTime, Utc};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use crate::store::{Loss, LossKind};
+
+#[derive(Default)]
+pub struct Fate {
+    loss: OnceLock<Loss>,
+    lost: CancellationToken,
+    pub(super) release: Notify,
+    pub(super) delete_is_failing: AtomicBool,
+}
+
+impl Fate {
+    pub fn new(loss: Option<Loss>) -> Self {
+        let fate = Self::default();
+        loss.into_iter().for_each(|loss| fate.seal(loss));
+        fate
+    }
+
+    /// Anyone may end a builder, which leads to its deletion. The first cause stands.
+    pub fn seal(&self, loss: Loss) {
+        self.loss.get_or_init(|| loss);
+        self.lost.cancel();
+    }
+
+    pub fn lose(&self, kind: LossKind, cause: impl Into<String>, at: DateTime<Utc>) {
+        self.seal(Loss { kind, cause: cause.into(), at });
+    }
+
+    pub fn loss(&self) -> Option<&Loss> {
+        self.loss.get()
+    }
+
+    pub async fn lost(&self) -> Loss {
+        self.lost.cancelled().await;
+        self.loss.wait().clone()
+    }
+
+    pub fn ask_release(&self) {
+        self.release.notify_one();
+    }
+
+    pub fn is_delete_failing(&self) -> bool {
+        self.delete_is_failing.load(Ordering::Relaxed)
+    }
+}
+
+/// What an agent's `GoingDown` means. The time is the manager's, since the agent's word is not trusted.
+pub fn going_down(preempted: bool, at: DateTime<Utc>) -> Loss {
+    match preempted {
+        true => Loss { kind: LossKind::Preempted, cause: "was preempted".into(), at },
+        false => Loss { kind: LossKind::Vanished, cause: "was shut down".into(), at },
+    }
+}

@@ -1,0 +1,145 @@
+//! One builder's life, as one task: order it, boot it, watch it, delete it.
+
+mod boot;
+mod fate;
+mod order;
+mod removal;
+mod watch;
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+pub use fate::{Fate, going_down};
+use futures::FutureExt;
+use tokio::time::{sleep, timeout};
+use tracing::{Instrument, info_span};
+
+use super::{
+    Services,
+    event::{BuilderNews, Event, Events},
+};
+use crate::{
+    cloud::{Cloud, CloudError, Operation, Power, Progress, VmName},
+    config::Runner,
+    link::Link,
+    store::{BuilderRecord, Loss, LossKind},
+};
+
+/// Knowing why a VM went is not worth keeping its job waiting.
+const INQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Keeper {
+    services: Arc<Services>,
+    events: Events,
+    record: BuilderRecord,
+    vm: VmName,
+    fate: Arc<Fate>,
+    existence: Existence,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Existence {
+    No,
+    /// A create call may yet take effect.
+    Maybe,
+    Yes,
+}
+
+impl Keeper {
+    pub fn new(
+        services: Arc<Services>,
+        events: Events,
+        record: BuilderRecord,
+        fate: Arc<Fate>,
+        is_adopted: bool,
+    ) -> Self {
+        let vm =
+            VmName { project: record.project.clone(), zone: record.placement.zone.clone(), name: record.name.clone() };
+        let existence = match (&record.access, is_adopted) {
+            (Some(_), _) => Existence::Yes,
+            (None, true) => Existence::Maybe,
+            (None, false) => Existence::No,
+        };
+        Self { services, events, record, vm, fate, existence }
+    }
+
+    /// `link` is given for a builder that was ready before a restart.
+    pub async fn run(mut self, link: Option<Arc<dyn Link>>, runner: Option<Arc<Runner>>) {
+        let span = info_span!("builder", builder = self.record.name, pool = self.record.pool);
+        let life = async {
+            let fate = self.fate.clone();
+            let ending = tokio::select! {
+                biased;
+                loss = fate.lost() => Ok(loss),
+                ending = AssertUnwindSafe(self.serve(link, runner)).catch_unwind() => ending,
+            };
+            fate.seal(ending.unwrap_or_else(|_| self.loss(LossKind::Broken, "met a bug in spotrunner")));
+            let loss = fate.lost().await;
+            self.tell(BuilderNews::Lost(loss.clone())).await;
+            self.remove(&loss).await;
+            self.tell(BuilderNews::Gone).await;
+        };
+        life.instrument(span).await;
+    }
+
+    async fn serve(&mut self, link: Option<Arc<dyn Link>>, runner: Option<Arc<Runner>>) -> Loss {
+        if let (Some(link), Some(access)) = (link, &self.record.access) {
+            return self.watch(&*link, access.instance_id, None).await;
+        }
+        let pool = runner.as_ref().and_then(|runner| runner.pool.as_ref());
+        let (Some(runner), Some(pool)) = (&runner, pool.filter(|pool| pool.shape.project == self.record.project))
+        else {
+            return self.loss(LossKind::Retired, "was retired: its pool has left the config");
+        };
+        let booted = async {
+            let vm = self.order(pool).await?;
+            self.boot(&vm, runner, pool).await
+        };
+        match booted.await {
+            Ok((access, link, connection)) => {
+                let instance_id = access.instance_id;
+                self.tell(BuilderNews::Ready(access, link.clone())).await;
+                self.watch(&*link, instance_id, Some(connection)).await
+            }
+            Err(loss) => loss,
+        }
+    }
+
+    async fn tell(&self, news: BuilderNews) {
+        self.events.send(Event::Builder { name: self.record.name.clone(), news }).await;
+    }
+
+    fn loss(&self, kind: LossKind, cause: impl Into<String>) -> Loss {
+        Loss { kind, cause: cause.into(), at: self.services.now() }
+    }
+
+    /// The cloud's word on a VM that should be running: `None` if it is.
+    async fn verdict(&self, instance_id: u64) -> Result<Option<Loss>, CloudError> {
+        let cause = match self.services.cloud.get(&self.vm).await?.map(|vm| vm.power) {
+            Some(Power::Starting | Power::Running) => return Ok(None),
+            Some(Power::Stopping | Power::Stopped) => "was stopped",
+            None => "was deleted",
+        };
+        Ok(Some(match timeout(INQUEST_TIMEOUT, self.services.cloud.preempted_at(&self.vm, instance_id)).await {
+            Ok(Ok(Some(at))) => going_down(true, at),
+            Ok(Ok(None)) => self.loss(LossKind::Vanished, cause),
+            _ if self.record.placement.spot => {
+                self.loss(LossKind::Vanished, format!("{cause}, and probably preempted"))
+            }
+            _ => self.loss(LossKind::Vanished, cause),
+        }))
+    }
+
+    /// The outer error means that the operation could not be followed. The caller sets the deadline.
+    async fn follow(&self, operation: &Operation) -> Result<Result<(), CloudError>, CloudError> {
+        let mut backoff = self.services.backoff(500, 10);
+        loop {
+            match self.services.cloud.outcome(operation).await {
+                Ok(Progress::Done) => return Ok(Ok(())),
+                Ok(Progress::Failed(error)) => return Ok(Err(error)),
+                Ok(Progress::Pending) => sleep(Duration::from_secs(1)).await,
+                Err(error) if error.is_worth_repeating() => backoff.wait().await,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The loop's picture of the builders, kept true by their tasks' news and mirrored in the store.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::{
+    Manager,
+    builder::{Fate, Keeper},
+    event::{BuilderNews, Lease},
+};
+use crate::{
+    config::Runner,
+    link::Link,
+    pool::{self, Refusal, Removal, State},
+    store::{BuilderRecord, JobKey, Loss, LossKind, StoreError, Table},
+};
+
+/// After the manager's own network has failed, every builder gets this long to come back.
+const GRACE_AFTER_BLACKOUT: Duration = Duration::from_secs(120);
+/// An idle agent that could still hear would have powered its VM off by now.
+const LONGEST_IDLE_BLACKOUT: Duration = Duration::from_secs(35 * 60);
+
+pub struct Builder {
+    pub record: BuilderRecord,
+    /// The record has changes that the store has yet to take.
+    pub is_dirty: bool,
+    pub fate: Arc<Fate>,
+    link: Option<Arc<dyn Link>>,
+    pub contact: Contact,
+    is_releasing: bool,
+    removal: Removal,
+    is_halted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contact {
+    Ordered { stalled: bool },
+    Booting,
+    Adopting,
+    Answering,
+    Silent { since: Instant },
+}
+
+impl Builder {
+    pub fn state(&self) -> State {
+        match self.contact {
+            _ if self.fate.loss().is_some() => State::Deleting(self.removal),
+            _ if self.record.claim.is_some() && !self.is_releasing => State::Busy,
+            Contact::Ordered { stalled } => State::Ordered { stalled },
+            Contact::Booting => State::Booting,
+            Contact::Silent { .. } => State::Unreachable,
+            Contact::Answering if !self.is_releasing => State::Idle { since: self.record.idle_since },
+            Contact::Answering | Contact::Adopting => State::Settling,
+        }
+    }
+
+    pub fn for_planner(&self) -> pool::Builder<'_> {
+        let record = &self.record;
+        pool::Builder {
+            placement: &record.placement,
+            state: self.state(),
+            created_at: record.created_at,
+            ends_at: record.created_at + record.life,
+            uses: record.uses,
+            last_project: record.last_project,
+            tainted: record.tainted,
+            unfit: record.unfit.as_deref(),
+        }
+    }
+
+    pub fn lease(&self, runner: Option<Arc<Runner>>) -> Option<Lease> {
+        let BuilderRecord { name, placement, uses, .. } = self.record.clone();
+        Some(Lease { name, placement, is_warm: uses > 1, link: self.link.clone()?, fate: self.fate.clone(), runner })
+    }
+
+    pub fn may_be_running(&self, job: JobKey) -> bool {
+        !self.is_halted && self.record.claim.is_some_and(|claim| claim.job == job)
+    }
+
+    fn release(&mut self) {
+        if !std::mem::replace(&mut self.is_releasing, true) {
+            self.fate.ask_release();
+        }
+    }
+}
+
+impl Manager {
+    pub(super) fn adopt_builders(&mut self) -> Result<(), StoreError> {
+        for name in self.services.store.keys(Table::Builders)? {
+            let Some(mut record) = self.services.store.get::<BuilderRecord>(Table::Builders, &name)? else { continue };
+            if record.agent_build != self.services.hosts.agent_build() {
+                record.unfit.get_or_insert("its agent is of another release".into());
+            }
+            // A key that a builder still names must not go to a new job.
+            self.last_key = self.last_key.max(record.claim.map_or(0, |claim| claim.job));
+            let is_left_over = record.claim.is_some_and(|claim| !self.jobs.contains_key(&claim.job));
+            info!(builder = name, pool = record.pool, uses = record.uses, "Machine adopted");
+            self.watch_project(record.project.clone());
+            let builder = self.keep(record, true);
+            if is_left_over {
+                builder.release();
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts the task that sees a stored builder through the rest of its life.
+    pub(super) fn keep(&mut self, record: BuilderRecord, is_adopted: bool) -> &mut Builder {
+        let link = record.access.as_ref().map(|access| self.services.hosts.vm(&record.name, access));
+        let runner = self.lanes.get(&record.pool).map(|lane| lane.runner.clone());
+        let fate = Arc::new(Fate::new(record.loss.clone()));
+        let keeper = Keeper::new(self.services.clone(), self.events.clone(), record.clone(), fate.clone(), is_adopted);
+        self.tasks.spawn(keeper.run(link.clone(), runner));
+        let contact = if link.is_some() { Contact::Adopting } else { Contact::Ordered { stalled: false } };
+        let name = record.name.clone();
+        let builder = Builder {
+            record,
+            is_dirty: false,
+            fate,
+            link,
+            contact,
+            is_releasing: false,
+            removal: Removal::Asked,
+            is_halted: false,
+        };
+        self.builders.entry(name).or_insert(builder)
+    }
+
+    pub(super) fn release_builders_of(&mut self, job: JobKey) {
+        self.builders
+            .values_mut()
+            .filter(|builder| builder.record.claim.is_some_and(|claim| claim.job == job))
+            .for_each(Builder::release);
+    }
+
+    pub(super) fn builder_news(&mut self, name: &str, news: BuilderNews) {
+        let now = self.services.now();
+        let Some(builder) = self.builders.get_mut(name) else { return };
+        match news {
+            BuilderNews::Stalled => builder.contact = Contact::Ordered { stalled: true },
+            BuilderNews::Created => {
+                builder.contact = Contact::Booting;
+                let record = builder.record.clone();
+                let count = self.count_beside(&record, |other| !matches!(other.contact, Contact::Ordered { .. })) + 1;
+                self.teach(&record.pool, |supply| supply.granted(&record.placement, record.created_at, count));
+            }
+            BuilderNews::Ready(access, link) => {
+                (builder.record.access, builder.link) = (Some(access), Some(link));
+                (builder.record.idle_since, builder.contact, builder.is_dirty) = (now, Contact::Answering, true);
+                let (pool, took) =
+                    (builder.record.pool.clone(), self.services.since(builder.record.created_at).as_secs_f64());
+                info!(builder = name, pool, seconds = format!("{took:.1}"), "Machine created");
+                self.services.metrics.boot_time.with_label_values(&[&pool]).observe(took);
+                self.teach(&pool, pool::Supply::booted);
+            }
+            BuilderNews::Answering => builder.contact = Contact::Answering,
+            BuilderNews::Silent => builder.contact = Contact::Silent { since: Instant::now() },
+            BuilderNews::Unresponsive => self.judge_silence(name),
+            BuilderNews::Released => {
+                (builder.record.claim, builder.record.idle_since) = (None, now);
+                (builder.is_releasing, builder.is_dirty) = (false, true);
+            }
+            BuilderNews::Unfit(cause) if builder.record.unfit.is_none() => {
+                warn!(builder = name, pool = builder.record.pool, cause, "Machine gets no more jobs");
+                (builder.record.unfit, builder.is_dirty) = (Some(cause), true);
+            }
+            BuilderNews::Unfit(_) => {}
+            BuilderNews::Lost(loss) if builder.record.loss.is_none() => {
+                (builder.record.loss, builder.is_dirty) = (Some(loss.clone()), true);
+                let record = builder.record.clone();
+                self.learn_from(&record, loss);
+            }
+            BuilderNews::Lost(_) => {}
+            BuilderNews::Removal(removal) => builder.removal = removal,
+            BuilderNews::Halted => builder.is_halted = true,
+            BuilderNews::Gone => {
+                // A record that stays behind costs the next start one more delete call.
+                self.services.written(self.services.store.remove(Table::Builders, name));
+                self.builders.remove(name);
+            }
+        }
+    }
+
+    pub(super) fn save_builders(&mut self) {
+        for builder in self.builders.values_mut().filter(|builder| builder.is_dirty) {
+            let saved = self.services.store.put(Table::Builders, &builder.record.name, &builder.record);
+            builder.is_dirty = self.services.written(saved).is_none();
+        }
+    }
+
+    fn learn_from(&mut self, record: &BuilderRecord, loss: Loss) {
+        let fits = self.count_beside(record, |other| other.fate.loss().is_none());
+        let (now, cause, placement) = (self.services.now(), loss.cause.clone(), &record.placement);
+        let refused = |refusal| move |supply: &mut pool::Supply| supply.refused(placement, refusal, cause, now);
+        let label = match loss.kind {
+            LossKind::Retired => return,
+            LossKind::SoldOut => self.teach(&record.pool, refused(Refusal::SoldOut)).then_some("sold_out"),
+            LossKind::OverQuota => {
+                self.teach(&record.pool, refused(Refusal::OverQuota { fits })).then_some("over_quota")
+            }
+            LossKind::Rejected => self.teach(&record.pool, refused(Refusal::Rejected)).then_some("rejected"),
+            LossKind::Preempted => self.teach(&record.pool, |supply| supply.preempted(now)).then_some("preempted"),
+            // Whatever ends a builder before its first job would otherwise make a loop of boots.
+            _ if record.uses == 0
+                && (record.access.is_none() || self.services.since(record.idle_since).as_secs() < 60) =>
+            {
+                let cause = format!("the last one {}", loss.cause);
+                self.teach(&record.pool, |supply| supply.boot_failed(record.created_at, cause, now))
+                    .then_some("boot_failed")
+            }
+            LossKind::Vanished => Some("vanished"),
+            LossKind::Silent => Some("silent"),
+            LossKind::BootFailed | LossKind::Broken => Some("broken"),
+        };
+        let what = if matches!(label, Some("sold_out" | "over_quota" | "rejected")) {
+            "Machine refused"
+        } else {
+            "Machine lost"
+        };
+        warn!(builder = record.name, pool = record.pool, %placement, cause = loss.cause, "{what}");
+        if let Some(label) = label {
+            self.services.metrics.builder_faults.with_label_values(&[&record.pool, label]).inc();
+        }
+    }
+
+    /// False if the pool has left the config.
+    fn teach(&mut self, pool: &str, lesson: impl FnOnce(&mut pool::Supply)) -> bool {
+        self.lanes.get_mut(pool).map(|lane| lesson(&mut lane.supply)).is_some()
+    }
+
+    /// Counts the pool's other builders in the same placement.
+    fn count_beside(&self, record: &BuilderRecord, counts: impl Fn(&Builder) -> bool) -> u32 {
+        let is_beside = |other: &BuilderRecord| {
+            other.name != record.name && (&other.pool, &other.placement) == (&record.pool, &record.placement)
+        };
+        self.builders.values().filter(|other| is_beside(&other.record) && counts(other)).count() as u32
+    }
+
+    fn judge_silence(&mut self, name: &str) {
+        let ready = || self.builders.values().filter(|builder| builder.link.is_some() && builder.fate.loss().is_none());
+        if ready().count() > 1 && ready().all(|builder| builder.contact != Contact::Answering) {
+            if self.last_blackout.is_none_or(|last| last.elapsed() > GRACE_AFTER_BLACKOUT) {
+                warn!("Every builder is silent, so the fault may be in the manager's network. None is deleted for it");
+            }
+            self.last_blackout = Some(Instant::now());
+        }
+        let builder = &self.builders[name];
+        let Contact::Silent { since } = builder.contact else { return };
+        let is_excused = self.last_blackout.is_some_and(|last| last.elapsed() < GRACE_AFTER_BLACKOUT)
+            && (builder.state() == State::Busy || since.elapsed() < LONGEST_IDLE_BLACKOUT);
+        if !is_excused {
+            let cause = format!("did not answer for {} s", since.elapsed().as_secs());
+            builder.fate.lose(LossKind::Silent, cause, self.services.now());
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What the manager's tasks tell its loop. The loop alone changes the picture of jobs and builders.
+
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::{builder::Fate, job::TakenJob};
+use crate::{
+    config::Runner,
+    gitlab::ApiError,
+    link::Link,
+    pool::{Placement, Removal},
+    store::{Access, JobKey, Loss, Slot},
+};
+
+pub enum Event {
+    Polled { lane: String, request: u64, answer: Polled },
+    ImageChecked { lane: String, problem: Option<String> },
+    Builder { name: String, news: BuilderNews },
+    Job { key: JobKey, news: JobNews },
+}
+
+pub enum Polled {
+    Job(Box<TakenJob>),
+    Nothing { last_update: Option<String>, long_polling: bool },
+    Failed(ApiError),
+}
+
+pub enum BuilderNews {
+    /// The cloud is not answering the create call.
+    Stalled,
+    Created,
+    Ready(Access, Arc<dyn Link>),
+    Answering,
+    Silent,
+    /// Silent for long, though the cloud says that it runs.
+    Unresponsive,
+    Released,
+    Unfit(String),
+    Lost(Loss),
+    Removal(Removal),
+    /// The cloud says that it runs no more.
+    Halted,
+    Gone,
+}
+
+pub enum JobNews {
+    NeedsHost(HostRequest),
+    /// The outcome is stored, and the job needs its host no more.
+    Vacated,
+    Reported,
+}
+
+pub struct HostRequest {
+    pub attempt: u32,
+    /// The attempt has a builder already, from before a restart.
+    pub is_resuming: bool,
+    /// An earlier attempt's script may still be running.
+    pub is_rerun: bool,
+    pub reply: oneshot::Sender<Offered>,
+    pub why_waiting: watch::Sender<String>,
+}
+
+pub enum Offered {
+    Vm(Lease),
+    Local(Slot, Arc<Runner>),
+    BuilderIsGone,
+    RunnerIsGone,
+}
+
+pub struct Lease {
+    pub name: String,
+    pub placement: Placement,
+    pub is_warm: bool,
+    pub link: Arc<dyn Link>,
+    pub fate: Arc<Fate>,
+    /// `None` for a job whose runner has left the config.
+    pub runner: Option<Arc<Runner>>,
+}
+
+#[derive(Clone)]
+pub struct Events(pub mpsc::Sender<Event>);
+
+impl Events {
+    pub async fn send(&self, event: Event) {
+        // The loop is gone only when the process is about to end.
+        let _ = self.0.send(event).await;
+    }
+}

@@ -1,0 +1,106 @@
+//! Takes jobs from GitLab, within every limit and in turn between the runners.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+use tracing::{error, info};
+
+use super::{
+    Manager, Services,
+    event::{Event, Polled},
+    job::TakenJob,
+    lanes::{Lane, fingerprint},
+};
+use crate::{
+    briefing,
+    config::Runner,
+    gitlab::{JobRequest, Offer},
+    job::Ticket,
+    store::{JobKey, Receipt},
+};
+
+impl Manager {
+    /// Opens the requests that are due, and says when the next one is.
+    pub(super) fn ask_for_jobs(&mut self) -> Option<Instant> {
+        loop {
+            let now = Instant::now();
+            let hopeful: u32 = self.lanes.values().map(|lane| lane.poller.hopeful()).sum();
+            if self.jobs.values().filter(|job| job.is_counted()).count() as u32 + hopeful >= self.settings.concurrent {
+                return None;
+            }
+            let willing = self.lanes.values().filter(|lane| self.has_room(lane));
+            let turns = willing
+                .filter_map(|lane| Some((lane.poller.next_ask(&lane.runner)?.max(now), lane.poller.last_asked, lane)));
+            let (due, _, lane) = turns.min_by_key(|(due, last_asked, _)| (*due, *last_asked))?;
+            if due > now {
+                return Some(due);
+            }
+            self.ask(lane.runner.clone());
+        }
+    }
+
+    fn has_room(&self, lane: &Lane) -> bool {
+        let jobs = || self.jobs.values().filter(|job| job.lane == lane.runner.id && job.is_counted());
+        let unplanned = jobs().filter(|job| job.is_unplanned()).count() as u32;
+        !lane.is_retired
+            && lane.runner.limit.is_none_or(|limit| jobs().count() as u32 + lane.poller.open() < limit)
+            && (lane.runner.pool.is_none() || unplanned + lane.poller.open() < lane.room)
+    }
+
+    fn ask(&mut self, runner: Arc<Runner>) {
+        // The request's number becomes its job's key, so it must exceed those of all stored jobs.
+        self.last_key += 1;
+        let (key, services, events) = (self.last_key, self.services.clone(), self.events.clone());
+        let Some(lane) = self.lanes.get_mut(&runner.id) else { return };
+        lane.poller.asked(key);
+        let request = JobRequest {
+            token: runner.token.clone(),
+            system_id: services.identity.system_id.clone(),
+            executor: runner.executor(),
+            features: briefing::features(&runner.job),
+            last_update: lane.poller.last_update.clone(),
+        };
+        self.tasks.spawn(async move {
+            let answer = poll(&services, &runner, &request, key).await;
+            events.send(Event::Polled { lane: runner.id.clone(), request: key, answer }).await;
+        });
+    }
+
+    pub(super) fn polled(&mut self, id: &str, request: JobKey, answer: Polled) {
+        if let Some(lane) = self.lanes.get_mut(id) {
+            lane.poller.answered(request, &answer, &lane.runner, self.settings.check_interval);
+        }
+        if let Polled::Job(job) = answer {
+            self.admit(*job, None);
+        }
+    }
+}
+
+async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: JobKey) -> Polled {
+    let payload = match services.gitlab.request_job(&runner.server, request).await {
+        Ok(Offer::Job(payload)) => payload,
+        Ok(Offer::Nothing { last_update, long_polling }) => return Polled::Nothing { last_update, long_polling },
+        Err(error) => return Polled::Failed(error),
+    };
+    let receipt = Receipt {
+        runner: runner.id.clone(),
+        token_fingerprint: fingerprint(runner),
+        server: runner.server.clone(),
+        taken_at: services.now(),
+        output_limit_bytes: runner.job.output_limit_bytes,
+        rerun: runner.rerun,
+        max_wait: runner.max_wait,
+    };
+    // Before anything else: until this is done, a crash strands the job.
+    let is_stored = services.written(services.store.put_payload(key, &receipt, &payload)).is_some();
+    let Some(ticket) = Ticket::read(payload.expose().as_bytes()) else {
+        error!(
+            runner = runner.short_token,
+            "GitLab sent a job without a readable id and token, so it cannot even be failed"
+        );
+        services.written(services.store.remove_job(key));
+        return Polled::Nothing { last_update: None, long_polling: false };
+    };
+    info!(runner = runner.short_token, job = ticket.id, project = ticket.project_id, "Checking for jobs... received");
+    Polled::Job(Box::new(TakenJob { key, receipt, ticket, unstored_payload: (!is_stored).then_some(payload) }))
+}

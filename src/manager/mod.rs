@@ -1,0 +1,190 @@
+//! The daemon's loop: it takes jobs, scales the pools, and starts a task for each job and builder.
+//!
+//! The loop owns the picture and never waits on the outside. Tasks do the waiting and send it events.
+//! Every `select!` is biased and every map ordered, so that a simulated run replays exactly.
+
+mod builder;
+mod builders;
+mod event;
+mod health;
+mod identity;
+mod intake;
+mod job;
+mod jobs;
+mod lanes;
+mod poller;
+mod report;
+mod scaling;
+mod services;
+#[cfg(test)]
+mod simulation;
+mod strays;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use event::{Event, Events};
+pub use health::Health;
+pub use identity::Identity;
+pub use services::Services;
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+use tracing::info;
+
+use crate::{
+    config::Settings,
+    pool::{Mode, Removal, State},
+    store::{JobKey, StoreError},
+};
+
+const EVENT_QUEUE: usize = 1024;
+/// How long a stopping manager waits for open job requests, each of which may be bringing a job.
+const REQUEST_GRACE: Duration = Duration::from_secs(5);
+
+pub enum Command {
+    Reload(Box<Settings>),
+    /// Take no more jobs, and exit when the running ones are reported.
+    Quit,
+    /// Exit now. The next start picks up the jobs.
+    Terminate,
+}
+
+struct Stop {
+    waits_for_jobs: bool,
+    since: Instant,
+    /// When nothing but the deleting of idle builders was left to wait for.
+    draining_since: Option<Instant>,
+}
+
+pub struct Manager {
+    services: Arc<Services>,
+    /// Its runners have moved into `lanes`.
+    settings: Settings,
+    lanes: BTreeMap<String, lanes::Lane>,
+    jobs: BTreeMap<JobKey, jobs::Job>,
+    builders: BTreeMap<String, builders::Builder>,
+    /// The projects that are being searched for strays.
+    projects: BTreeSet<String>,
+    last_key: JobKey,
+    last_blackout: Option<Instant>,
+    disk_has_room: bool,
+    stop: Option<Stop>,
+    events: Events,
+    tasks: JoinSet<()>,
+}
+
+/// Runs until told to stop. Dropping the future stops every task, and is as safe as a crash.
+pub async fn run(
+    services: Services,
+    settings: Settings,
+    mut commands: mpsc::Receiver<Command>,
+) -> Result<(), StoreError> {
+    let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
+    let mut manager = Manager {
+        last_key: services.now().timestamp_micros().unsigned_abs(),
+        services: Arc::new(services),
+        settings: settings.clone(),
+        lanes: BTreeMap::new(),
+        jobs: BTreeMap::new(),
+        builders: BTreeMap::new(),
+        projects: BTreeSet::new(),
+        last_blackout: None,
+        disk_has_room: false,
+        stop: None,
+        events: Events(sender),
+        tasks: JoinSet::new(),
+    };
+    manager.configure(settings);
+    manager.resume_jobs()?;
+    manager.adopt_builders()?;
+    let (mut next_tick, mut batch) = (Instant::now(), Vec::new());
+    loop {
+        if Instant::now() >= next_tick {
+            next_tick = manager.tick();
+        }
+        let next_ask = manager.decide();
+        if manager.has_stopped() {
+            return Ok(());
+        }
+        tokio::select! {
+            biased;
+            Some(command) = commands.recv() => manager.obey(command),
+            _ = events.recv_many(&mut batch, EVENT_QUEUE) => batch.drain(..).for_each(|event| manager.observe(event)),
+            () = sleep_until(next_ask.map_or(next_tick, |next_ask| next_ask.min(next_tick))) => {}
+        }
+    }
+}
+
+impl Manager {
+    fn observe(&mut self, event: Event) {
+        match event {
+            Event::Polled { lane, request, answer } => self.polled(&lane, request, answer),
+            Event::ImageChecked { lane, problem } => self.image_checked(&lane, problem),
+            Event::Builder { name, news } => self.builder_news(&name, news),
+            Event::Job { key, news } => self.job_news(key, news),
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        let waits_for_jobs = match command {
+            Command::Reload(settings) => return self.configure(*settings),
+            Command::Quit => self.stop.as_ref().is_none_or(|stop| stop.waits_for_jobs),
+            Command::Terminate => false,
+        };
+        let what = if waits_for_jobs {
+            "exiting once the running ones end"
+        } else {
+            "leaving the running ones to the next start"
+        };
+        info!(jobs = self.jobs.len(), "Taking no more jobs, and {what}");
+        self.stop.get_or_insert(Stop { waits_for_jobs, since: Instant::now(), draining_since: None }).waits_for_jobs =
+            waits_for_jobs;
+    }
+
+    /// Returns when to tick next: on the wall clock's next second, where periods begin and end.
+    fn tick(&mut self) -> Instant {
+        while self.tasks.try_join_next().is_some() {}
+        self.disk_has_room = self.services.check_disk();
+        self.drop_finished_lanes();
+        self.report();
+        Instant::now() + Duration::from_millis(1001 - u64::from(self.services.now().timestamp_subsec_millis() % 1000))
+    }
+
+    /// Returns when a job request is next due.
+    fn decide(&mut self) -> Option<Instant> {
+        let mode = match self.stop {
+            None => Mode::Serving,
+            Some(_) if self.settings.shutdown_drain => Mode::Emptying,
+            Some(_) => Mode::Finishing,
+        };
+        let is_leaving = self.stop.as_ref().is_some_and(|stop| !stop.waits_for_jobs);
+        let placeable = if is_leaving { Vec::new() } else { self.placeable_jobs() };
+        self.place_locally(&placeable);
+        self.scale(&placeable, mode);
+        self.save_builders();
+        self.disk_has_room &= !self.services.disk_is_failing.load(Ordering::Relaxed);
+        self.services.health.beat(self.readiness());
+        (self.stop.is_none() && self.disk_has_room).then(|| self.ask_for_jobs()).flatten()
+    }
+
+    fn has_stopped(&mut self) -> bool {
+        let Some(stop) = &mut self.stop else { return false };
+        let expects_a_job =
+            stop.since.elapsed() < REQUEST_GRACE && self.lanes.values().any(|lane| lane.poller.hopeful() > 0);
+        if expects_a_job || (stop.waits_for_jobs && !self.jobs.is_empty()) {
+            return false;
+        }
+        let is_deleting = self.builders.values().any(|builder| builder.state() == State::Deleting(Removal::Asked));
+        // A deleted or cleaned-up builder that nobody tends would keep running, or keep a job's secrets.
+        let is_settling = self.builders.values().any(|builder| builder.state() == State::Settling);
+        let is_worth_waiting = (self.settings.shutdown_drain || stop.waits_for_jobs) && (is_deleting || is_settling);
+        !is_worth_waiting
+            || stop.draining_since.get_or_insert_with(Instant::now).elapsed() >= self.settings.shutdown_timeout
+    }
+}

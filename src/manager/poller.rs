@@ -1,0 +1,102 @@
+//! When one runner asks GitLab for a job.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::event::Polled;
+use crate::{config::Runner, gitlab::ApiError};
+
+/// Keeps a runner below GitLab's default limit of 2,000 requests a minute.
+const SHORTEST_GAP: Duration = Duration::from_millis(35);
+/// A request open for this long at a server that long-polls is being held, and a held request brings no job.
+const HELD_AFTER: Duration = Duration::from_secs(2);
+const REJECTED_PAUSE: Duration = Duration::from_secs(60);
+
+pub struct Poller {
+    open: BTreeMap<u64, Instant>,
+    pub last_asked: Instant,
+    next_ask: Instant,
+    pub last_update: Option<String>,
+    long_polling: bool,
+    /// The last answer was a job, so more may be queued.
+    is_busy: bool,
+    /// The last answer was a quick wake-up that said nothing new. Two in a row must not make a spin.
+    was_woken: bool,
+    pub problem: Option<String>,
+}
+
+impl Poller {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            open: BTreeMap::new(),
+            last_asked: now,
+            next_ask: now,
+            last_update: None,
+            long_polling: false,
+            is_busy: false,
+            was_woken: false,
+            problem: None,
+        }
+    }
+
+    /// For a new token or address.
+    pub fn start_over(&mut self) {
+        *self = Self { open: std::mem::take(&mut self.open), ..Self::new() };
+    }
+
+    pub fn open(&self) -> u32 {
+        self.open.len() as u32
+    }
+
+    /// The open requests that may yet bring a job.
+    pub fn hopeful(&self) -> u32 {
+        self.open.values().filter(|asked| !self.long_polling || asked.elapsed() < HELD_AFTER).count() as u32
+    }
+
+    /// `None` while it has as many requests open as are of use.
+    pub fn next_ask(&self, runner: &Runner) -> Option<Instant> {
+        let most = if self.is_busy { runner.request_concurrency } else { 1 };
+        (self.open() < most).then_some(self.next_ask)
+    }
+
+    pub fn asked(&mut self, request: u64) {
+        self.last_asked = Instant::now();
+        self.next_ask = self.last_asked + SHORTEST_GAP;
+        self.open.insert(request, self.last_asked);
+    }
+
+    pub fn answered(&mut self, request: u64, answer: &Polled, runner: &Runner, interval: Duration) {
+        let Some(asked) = self.open.remove(&request) else { return };
+        self.is_busy = matches!(answer, Polled::Job(_));
+        let was_woken = std::mem::take(&mut self.was_woken);
+        let next = match answer {
+            Polled::Job(_) if runner.strict_check_interval => asked + interval,
+            Polled::Job(_) => asked,
+            Polled::Nothing { last_update, long_polling } => {
+                self.long_polling = *long_polling;
+                let is_news = last_update.is_some() && *last_update != self.last_update;
+                self.last_update = last_update.clone().or(self.last_update.take());
+                let is_wake_up = last_update.is_none() && !was_woken;
+                self.was_woken = last_update.is_none() && asked.elapsed() < HELD_AFTER;
+                if *long_polling && (is_news || is_wake_up) { asked } else { asked + interval }
+            }
+            Polled::Failed(ApiError::TokenRejected) => Instant::now() + REJECTED_PAUSE,
+            Polled::Failed(error) => Instant::now() + interval.max(error.retry_after()),
+        };
+        self.next_ask = self.next_ask.max(next);
+        self.report(answer, runner);
+    }
+
+    fn report(&mut self, answer: &Polled, runner: &Runner) {
+        let problem = if let Polled::Failed(error) = answer { Some(error.to_string()) } else { None };
+        match &problem {
+            _ if problem == self.problem => {}
+            Some(error) => warn!(runner = runner.short_token, pool = runner.id, error, "Checking for jobs... failed"),
+            None => info!(runner = runner.short_token, pool = runner.id, "GitLab answers again"),
+        }
+        self.problem = problem;
+    }
+}

@@ -1,0 +1,121 @@
+//! Shows each pool to the planner and carries out its steps. No choice is made here.
+
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::{Manager, event::Offered, jobs::Stage, lanes::CHECKING_IMAGE};
+use crate::{
+    config::Pool,
+    pool::{self, Hold, Mode, Placement, Shortfall, Situation, State, Step},
+    store::{BuilderRecord, Claim, JobKey, LossKind, Table},
+};
+
+impl Manager {
+    pub(super) fn scale(&mut self, placeable: &[JobKey], mode: Mode) {
+        for id in self.lanes.keys().cloned().collect::<Vec<_>>() {
+            self.scale_pool(&id, placeable, mode);
+        }
+        for builder in self.builders.values() {
+            let has_pool = self.lanes.get(&builder.record.pool).is_some_and(|lane| lane.runner.pool.is_some());
+            if !has_pool && !matches!(builder.state(), State::Busy | State::Deleting(_)) {
+                self.delete(&builder.record.name, "its runner has left the config");
+            }
+        }
+    }
+
+    fn scale_pool(&mut self, id: &str, placeable: &[JobKey], mode: Mode) {
+        let lane = &self.lanes[id];
+        let runner = lane.runner.clone();
+        let Some(pool) = &runner.pool else { return };
+        let members: Vec<_> = self.builders.values().filter(|builder| builder.record.pool == id).collect();
+        let keys: Vec<_> = placeable.iter().copied().filter(|key| self.jobs[key].lane == id).collect();
+        let plan = pool::plan(Situation {
+            policy: &pool.policy,
+            supply: &lane.supply,
+            builders: &members.iter().map(|builder| builder.for_planner()).collect::<Vec<_>>(),
+            waiting: &keys.iter().map(|key| self.jobs[key].needs).collect::<Vec<_>>(),
+            mode: if lane.is_retired { Mode::Emptying } else { mode },
+            now: self.services.now(),
+        });
+        let names: Vec<_> =
+            members.iter().filter(|_| !plan.steps.is_empty()).map(|builder| builder.record.name.clone()).collect();
+        for step in plan.steps {
+            match step {
+                Step::Assign { job, builder } => self.assign(keys[job], &names[builder], pool),
+                Step::Create { placement, life, why } => self.create(id, pool, placement, life, why),
+                Step::Delete { builder, why } => self.delete(&names[builder], &why.to_string()),
+            }
+        }
+        self.explain(id, plan.hold.as_ref().filter(|hold| hold.is_fault()), &keys);
+        self.lanes.entry(id.into()).and_modify(|lane| (lane.room, lane.hold) = (plan.room, plan.hold));
+    }
+
+    fn assign(&mut self, key: JobKey, name: &str, pool: &Pool) {
+        let (Some(job), Some(builder)) = (self.jobs.get_mut(&key), self.builders.get_mut(name)) else { return };
+        let Stage::Waiting(request) = &job.stage else { return };
+        let record = BuilderRecord {
+            claim: Some(Claim { job: key, attempt: request.attempt }),
+            uses: builder.record.uses + 1,
+            last_project: Some(job.needs.project),
+            tainted: builder.record.tainted || (pool.policy.privileged && !job.needs.protected),
+            ..builder.record.clone()
+        };
+        if self.services.written(self.services.store.put(Table::Builders, name, &record)).is_none() {
+            return;
+        }
+        (builder.record, builder.is_dirty) = (record, false);
+        if let Some(lease) = builder.lease(self.lanes.get(&job.lane).map(|lane| lane.runner.clone())) {
+            job.offer(Offered::Vm(lease));
+        }
+    }
+
+    fn create(&mut self, id: &str, pool: &Pool, placement: Placement, life: Duration, why: Shortfall) {
+        let (now, mut random) = (self.services.now(), self.services.random());
+        let record = BuilderRecord {
+            name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))),
+            pool: id.into(),
+            project: pool.shape.project.clone(),
+            placement,
+            request_id: uuid::Builder::from_random_bytes(random.u128(..).to_be_bytes()).into_uuid(),
+            created_at: now,
+            life,
+            agent_build: self.services.hosts.agent_build(),
+            access: None,
+            idle_since: now,
+            uses: 0,
+            last_project: None,
+            tainted: false,
+            claim: None,
+            unfit: None,
+            loss: None,
+        };
+        // The intent is stored first, so that no crash leaves a VM that the next start does not know.
+        if self.services.written(self.services.store.put(Table::Builders, &record.name, &record)).is_some() {
+            info!(builder = record.name, pool = id, placement = %record.placement, reason = %why, "Creating machine");
+            self.keep(record, false);
+        }
+    }
+
+    fn delete(&self, name: &str, why: &str) {
+        let builder = &self.builders[name];
+        info!(builder = name, pool = builder.record.pool, reason = why, "Removing machine");
+        builder.fate.lose(LossKind::Retired, format!("was retired: {why}"), self.services.now());
+    }
+
+    /// Tells the operator and the waiting jobs what holds the pool back.
+    fn explain(&self, id: &str, fault: Option<&Hold>, keys: &[JobKey]) {
+        let fault = fault.filter(|hold| !matches!(hold, Hold::Unusable(cause) if cause == CHECKING_IMAGE));
+        if let Some(hold) = fault.filter(|hold| self.lanes[id].hold.as_ref() != Some(hold)) {
+            warn!(pool = id, reason = %hold, "Leaving jobs in GitLab's queue unless a builder is ready");
+        }
+        for key in keys {
+            if let Stage::Waiting(request) = &self.jobs[key].stage {
+                let why = fault.map_or("Waiting for a builder".into(), |hold| format!("Waiting for a builder: {hold}"));
+                if *request.why_waiting.borrow() != why {
+                    request.why_waiting.send_replace(why);
+                }
+            }
+        }
+    }
+}

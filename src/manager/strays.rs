@@ -1,0 +1,98 @@
+//! VMs that carry this manager's id but are not in its store.
+//!
+//! Either the state folder was lost, or a second manager has the same id and is using them. So one is
+//! deleted only when no job can be running on it. An abandoned agent powers its VM off by itself.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::{Manager, Services};
+use crate::{
+    cloud::{Cloud, CloudError, Power, Vm},
+    store::{BuilderRecord, Table},
+};
+
+const LIST_INTERVAL: Duration = Duration::from_secs(30);
+const LONGEST_WITHOUT_AGENT: Duration = Duration::from_secs(30 * 60);
+
+impl Manager {
+    pub(super) fn watch_project(&mut self, project: String) {
+        if self.projects.insert(project.clone()) {
+            let sweeper = Sweeper {
+                services: self.services.clone(),
+                project,
+                reported: BTreeSet::new(),
+                with_agent: BTreeSet::new(),
+            };
+            self.tasks.spawn(sweeper.run());
+        }
+    }
+}
+
+struct Sweeper {
+    services: Arc<Services>,
+    project: String,
+    reported: BTreeSet<String>,
+    with_agent: BTreeSet<String>,
+}
+
+impl Sweeper {
+    async fn run(mut self) {
+        let mut last_error = None;
+        loop {
+            let error = self.sweep().await.err().map(|error| error.to_string());
+            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+                warn!(project = self.project, error, "Cannot look for stray builders");
+            }
+            last_error = error;
+            sleep(LIST_INTERVAL).await;
+        }
+    }
+
+    async fn sweep(&mut self) -> Result<(), CloudError> {
+        let services = self.services.clone();
+        let mut strays = services.cloud.list(&self.project, &services.identity.manager_id).await?;
+        strays.retain(|vm| matches!(services.store.get::<BuilderRecord>(Table::Builders, &vm.name.name), Ok(None)));
+        for names in [&mut self.reported, &mut self.with_agent] {
+            names.retain(|name| strays.iter().any(|vm| vm.name.name == *name));
+        }
+        let mut result = Ok(());
+        for vm in &strays {
+            result = self.judge(vm).await.and(result);
+        }
+        services.metrics.strays.with_label_values(&[&self.project]).set(self.reported.len() as i64);
+        result
+    }
+
+    async fn judge(&mut self, listed: &Vm) -> Result<(), CloudError> {
+        let (cloud, name) = (&self.services.cloud, &listed.name.name);
+        let is_old = listed.created_at.is_some_and(|created| self.services.since(created) >= LONGEST_WITHOUT_AGENT);
+        let is_suspect = is_old && !self.with_agent.contains(name);
+        if self.reported.contains(name) && listed.power != Power::Stopped && !is_suspect {
+            return Ok(());
+        }
+        // The list may be stale.
+        let Some(vm) = cloud.get(&listed.name).await? else { return Ok(()) };
+        if self.reported.insert(name.clone()) {
+            warn!(
+                builder = name,
+                "A VM has this manager's id but is not in its store. It is deleted once it stops. If another manager is using it, give that one its own [spotrunner] manager_id"
+            );
+        }
+        let reason = match vm.power {
+            Power::Stopped => "it is a stray, and has stopped",
+            Power::Running if is_suspect && !cloud.may_have_agent(&vm.name).await? => {
+                "it is a stray that never got an agent"
+            }
+            Power::Running if is_suspect => {
+                self.with_agent.insert(name.clone());
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        info!(builder = name, reason, "Removing machine");
+        cloud.delete(&vm.name).await.map(drop)
+    }
+}

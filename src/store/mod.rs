@@ -1,0 +1,149 @@
+//! The state folder: a SQLite database of JSON records, and each job's payload and log.
+
+mod job_files;
+mod job_log;
+mod records;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs::{DirBuilder, File, TryLockError},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+pub use job_log::JobLog;
+pub use records::*;
+use rusqlite::{Connection, OptionalExtension};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// Raised only by a change that the previous release could not read. Additions leave it alone.
+const FORMAT: u32 = 1;
+/// Kept free for the logs and results of the jobs already taken.
+const RESERVE_BYTES: u64 = 32 * 1024 * 1024;
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS builders (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS jobs (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("another spotrunner is using it. Stop that one, or give this one its own --state-dir")]
+    InUse,
+    #[error(
+        "it is in format {0}, and this release reads up to format {FORMAT}. Run the newer release, or drain it and start this one on an empty --state-dir"
+    )]
+    TooNew(u32),
+    #[error("{0} MB are free, and {reserve} MB are kept for running jobs. Free some space", reserve = RESERVE_BYTES >> 20)]
+    NearlyFull(u64),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Database(#[from] rusqlite::Error),
+    #[error("a record cannot be read: {0}")]
+    Record(#[from] serde_json::Error),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Table {
+    Builders,
+    Jobs,
+    /// Single values that the manager keeps about itself.
+    Facts,
+}
+
+impl Table {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Builders => "builders",
+            Self::Jobs => "jobs",
+            Self::Facts => "facts",
+        }
+    }
+}
+
+/// Consulted before every write, so that a simulation can fill the disk or crash between any two.
+#[derive(Clone, Default)]
+pub struct Fuse(pub Option<Arc<dyn Fn() -> io::Result<()> + Send + Sync>>);
+
+impl Fuse {
+    fn check(&self) -> io::Result<()> {
+        self.0.as_ref().map_or(Ok(()), |check| check())
+    }
+}
+
+pub struct Store {
+    folder: PathBuf,
+    database: Mutex<Connection>,
+    fuse: Fuse,
+    _lock: File,
+}
+
+impl Store {
+    pub fn open(folder: &Path, fuse: Fuse) -> Result<Self, StoreError> {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder.join(job_files::FOLDER))?;
+        let lock = File::create(folder.join("lock"))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => StoreError::InUse,
+            TryLockError::Error(error) => error.into(),
+        })?;
+        let database = Connection::open(folder.join("state.db"))?;
+        let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if format > FORMAT {
+            return Err(StoreError::TooNew(format));
+        }
+        database
+            .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 100")?;
+        database.execute_batch(SCHEMA)?;
+        if format < FORMAT {
+            database.pragma_update(None, "user_version", FORMAT)?;
+        }
+        Ok(Self { folder: folder.canonicalize()?, database: Mutex::new(database), fuse, _lock: lock })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Durable when it returns.
+    pub fn put(&self, table: Table, key: &str, record: &impl Serialize) -> Result<(), StoreError> {
+        self.fuse.check()?;
+        let statement = format!("INSERT OR REPLACE INTO {} (key, record) VALUES (?, ?)", table.name());
+        self.database().prepare_cached(&statement)?.execute((key, serde_json::to_string(record)?))?;
+        Ok(())
+    }
+
+    pub fn remove(&self, table: Table, key: &str) -> Result<(), StoreError> {
+        self.fuse.check()?;
+        self.database().prepare_cached(&format!("DELETE FROM {} WHERE key = ?", table.name()))?.execute([key])?;
+        Ok(())
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, table: Table, key: &str) -> Result<Option<T>, StoreError> {
+        let statement = format!("SELECT record FROM {} WHERE key = ?", table.name());
+        let text: Option<String> =
+            self.database().prepare_cached(&statement)?.query_one([key], |row| row.get(0)).optional()?;
+        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+    }
+
+    pub fn keys(&self, table: Table) -> Result<Vec<String>, StoreError> {
+        let database = self.database();
+        let mut statement = database.prepare(&format!("SELECT key FROM {} ORDER BY key", table.name()))?;
+        Ok(statement.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+
+    /// Whether there is space to take on another job.
+    pub fn check_space(&self) -> Result<(), StoreError> {
+        let disk = nix::sys::statvfs::statvfs(&self.folder).map_err(io::Error::from)?;
+        match disk.blocks_available().saturating_mul(disk.fragment_size()) {
+            free if free < RESERVE_BYTES => Err(StoreError::NearlyFull(free >> 20)),
+            _ => Ok(()),
+        }
+    }
+
+    fn database(&self) -> MutexGuard<'_, Connection> {
+        self.database.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,140 @@
+//! The stored form of builders and jobs. A new field needs a default, so that both the previous
+//! release and the next can read what this one writes.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{
+    job::{LogStyle, Outcome},
+    pool::Placement,
+};
+
+/// Names a job within this store. GitLab's id will not do: two GitLabs may give out the same one.
+pub type JobKey = u64;
+
+/// Written before the cloud is asked for the VM, and removed once the cloud says that it is gone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BuilderRecord {
+    pub name: String,
+    pub pool: String,
+    pub project: String,
+    pub placement: Placement,
+    /// Makes the create call safe to repeat.
+    pub request_id: Uuid,
+    pub created_at: DateTime<Utc>,
+    pub life: Duration,
+    /// Identifies the agent program that it was given.
+    pub agent_build: String,
+    /// Known from the moment that the builder is ready.
+    pub access: Option<Access>,
+    pub idle_since: DateTime<Utc>,
+    pub uses: u32,
+    pub last_project: Option<u64>,
+    pub tainted: bool,
+    /// The attempt that it runs, or has yet to clean up after.
+    pub claim: Option<Claim>,
+    /// Why it gets no more jobs.
+    pub unfit: Option<String>,
+    /// Set once it is to be deleted.
+    pub loss: Option<Loss>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Access {
+    pub instance_id: u64,
+    pub address: String,
+    pub username: String,
+    /// Pinned before the first job, which could rewrite what Google's API reports.
+    pub host_keys: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub job: JobKey,
+    pub attempt: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loss {
+    pub kind: LossKind,
+    /// Completes the sentence "The builder …".
+    pub cause: String,
+    pub at: DateTime<Utc>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LossKind {
+    Retired,
+    Preempted,
+    /// Stopped or deleted by someone else.
+    Vanished,
+    Silent,
+    BootFailed,
+    SoldOut,
+    OverQuota,
+    Rejected,
+    #[serde(other)]
+    Broken,
+}
+
+/// The first line of a payload file: all that is needed to carry on if the runner leaves the config.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Receipt<Server> {
+    pub runner: String,
+    /// A hash of the runner's token, which finds the runner again after a rename.
+    pub token_fingerprint: String,
+    pub server: Server,
+    pub taken_at: DateTime<Utc>,
+    pub output_limit_bytes: u64,
+    pub rerun: bool,
+    pub max_wait: Duration,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobRecord {
+    /// Fixed with the log's first line.
+    pub style: Option<LogStyle>,
+    pub attempt: u32,
+    pub reruns: u32,
+    /// Set before this attempt's builder hears of the job.
+    pub host: Option<JobHost>,
+    pub script_granted: bool,
+    pub uploads_granted: bool,
+    pub cursor: Cursor,
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobHost {
+    Vm { name: String, zone: String },
+    Local { slot: Slot },
+}
+
+/// `CI_CONCURRENT_ID` and `CI_CONCURRENT_PROJECT_ID`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slot {
+    pub in_runner: u32,
+    pub in_project: u32,
+}
+
+/// Ties the job's log to the agent's: at `log_offset` stands the manager's latest `note`, and all
+/// that follows is this attempt's log. The file's length thus says where to go on reading, and
+/// appending the agent's output needs no write to the database.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cursor {
+    pub log_offset: u64,
+    pub note: String,
+}
+
+impl Cursor {
+    pub fn note_end(&self) -> u64 {
+        self.log_offset + self.note.len() as u64
+    }
+}

@@ -1,6 +1,6 @@
 //! What the manager's tasks tell its loop. The loop alone changes the picture of jobs and builders.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -58,7 +58,33 @@ pub struct HostRequest {
     /// An earlier attempt's script may still be running.
     pub is_rerun: bool,
     pub reply: oneshot::Sender<Offered>,
-    pub why_waiting: watch::Sender<String>,
+    pub why_waiting: watch::Sender<Option<Wait>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Wait {
+    /// For one of the `concurrent` jobs to end, which `max_wait` does not bound.
+    Turn,
+    /// With the fault that holds the pool back, if any.
+    Builder(Option<String>),
+}
+
+impl HostRequest {
+    pub fn explain(&self, wait: Wait) {
+        if *self.why_waiting.borrow() != Some(wait.clone()) {
+            self.why_waiting.send_replace(Some(wait));
+        }
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Turn => write!(formatter, "Waiting for another job to end, since `concurrent` are running"),
+            Self::Builder(None) => write!(formatter, "Waiting for a builder"),
+            Self::Builder(Some(fault)) => write!(formatter, "Waiting for a builder: {fault}"),
+        }
+    }
 }
 
 pub enum Offered {

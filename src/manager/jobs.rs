@@ -7,7 +7,7 @@ use tracing::error;
 
 use super::{
     Manager,
-    event::{HostRequest, JobNews, Offered},
+    event::{HostRequest, JobNews, Offered, Wait},
     job::{self, TakenJob},
 };
 use crate::{
@@ -157,7 +157,14 @@ impl Manager {
         };
         // A request that looked held can bring a job after all. That job waits here for its turn.
         let turns = (self.settings.concurrent as usize).saturating_sub(running);
-        self.jobs.iter().filter(is_placeable).map(|(key, _)| *key).take(turns).collect()
+        let mut placeable = self.jobs.iter().filter(is_placeable);
+        let keys = placeable.by_ref().take(turns).map(|(key, _)| *key).collect();
+        for (_, job) in placeable {
+            if let Stage::Waiting(request) = &job.stage {
+                request.explain(Wait::Turn);
+            }
+        }
+        keys
     }
 
     /// Serves the jobs that need no pool.

@@ -14,8 +14,13 @@ const SHORTEST_GAP: Duration = Duration::from_millis(35);
 const HELD_AFTER: Duration = Duration::from_secs(2);
 const REJECTED_PAUSE: Duration = Duration::from_secs(60);
 
+struct Request {
+    asked: Instant,
+    may_be_held: bool,
+}
+
 pub struct Poller {
-    open: BTreeMap<u64, Instant>,
+    open: BTreeMap<u64, Request>,
     pub last_asked: Instant,
     next_ask: Instant,
     pub last_update: Option<String>,
@@ -53,7 +58,7 @@ impl Poller {
 
     /// The open requests that may yet bring a job.
     pub fn hopeful(&self) -> u32 {
-        self.open.values().filter(|asked| !self.long_polling || asked.elapsed() < HELD_AFTER).count() as u32
+        self.open.values().filter(|request| !request.may_be_held || request.asked.elapsed() < HELD_AFTER).count() as u32
     }
 
     /// `None` while it has as many requests open as are of use.
@@ -65,11 +70,13 @@ impl Poller {
     pub fn asked(&mut self, request: u64) {
         self.last_asked = Instant::now();
         self.next_ask = self.last_asked + SHORTEST_GAP;
-        self.open.insert(request, self.last_asked);
+        // After a job `last_update` is stale, and GitLab looks at its queue however long that takes.
+        let may_be_held = self.long_polling && !self.is_busy;
+        self.open.insert(request, Request { asked: self.last_asked, may_be_held });
     }
 
     pub fn answered(&mut self, request: u64, answer: &Polled, runner: &Runner, interval: Duration) {
-        let Some(asked) = self.open.remove(&request) else { return };
+        let Some(Request { asked, .. }) = self.open.remove(&request) else { return };
         self.is_busy = matches!(answer, Polled::Job(_));
         let was_woken = std::mem::take(&mut self.was_woken);
         let next = match answer {

@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
-use super::{Manager, event::Offered, jobs::Stage, lanes::CHECKING_IMAGE};
+use super::{
+    Manager,
+    event::{Offered, Wait},
+    jobs::Stage,
+    lanes::CHECKING_IMAGE,
+};
 use crate::{
     config::Pool,
     pool::{self, Hold, Mode, Placement, Shortfall, Situation, State, Step},
@@ -111,10 +116,7 @@ impl Manager {
         }
         for key in keys {
             if let Stage::Waiting(request) = &self.jobs[key].stage {
-                let why = fault.map_or("Waiting for a builder".into(), |hold| format!("Waiting for a builder: {hold}"));
-                if *request.why_waiting.borrow() != why {
-                    request.why_waiting.send_replace(why);
-                }
+                request.explain(Wait::Builder(fault.map(Hold::to_string)));
             }
         }
     }

@@ -18,7 +18,7 @@ use crate::{
     config::Runner,
     job::{Failure, Outcome, Tone},
     link::{Connection, Link},
-    manager::event::{Event, Events, HostRequest, JobNews, Lease, Offered},
+    manager::event::{Event, Events, HostRequest, JobNews, Lease, Offered, Wait},
     protocol::ToAgent,
     store::{JobHost, Loss, LossKind},
 };
@@ -98,14 +98,14 @@ impl<'a> Supervisor<'a> {
             }));
         }
         let (reply, mut offered) = oneshot::channel();
-        let (why_waiting, mut why) = watch::channel(String::new());
+        let (why_waiting, mut why) = watch::channel(None);
         let (record, feed) = (&self.journal.record, self.journal.feed);
         let is_resuming = record.host.is_some();
         let request =
             HostRequest { attempt: record.attempt, is_resuming, is_rerun: record.reruns > 0, reply, why_waiting };
         self.tell(JobNews::NeedsHost(request)).await;
         let (max_wait, mut notes) = (self.job.receipt.max_wait, 0);
-        let patience = Instant::now() + max_wait;
+        let (mut wait, mut patience) = (Wait::Builder(None), Instant::now() + max_wait);
         let (reason, message) = loop {
             tokio::select! {
                 biased;
@@ -113,14 +113,19 @@ impl<'a> Supervisor<'a> {
                 () = feed.canceling.cancelled(), if !is_resuming => break (Failure::Canceled, "canceled".into()),
                 () = sleep_until(self.deadline), if !is_resuming => break (Failure::Timeout, self.timeout_message()),
                 offered = &mut offered => return self.accept(offered.unwrap_or(Offered::RunnerIsGone)).await,
-                () = sleep_until(patience) => {
-                    let message = format!("no builder was to be had within max_wait ({} s)\n{}", max_wait.as_secs(), *why.borrow());
-                    break (Failure::System, message);
+                () = sleep_until(patience), if wait != Wait::Turn => {
+                    let seconds = max_wait.as_secs();
+                    break (Failure::System, format!("no builder was to be had within max_wait ({seconds} s)\n{wait}"));
                 }
-                Some(()) = async { why.changed().await.ok() }, if notes < MOST_WAITING_NOTES => {
+                Some(()) = async { why.changed().await.ok() } => {
+                    if wait == Wait::Turn {
+                        patience = Instant::now() + max_wait;
+                    }
+                    wait = why.borrow_and_update().clone().unwrap_or(wait);
                     notes += 1;
-                    let text = why.borrow_and_update().clone();
-                    self.journal.announce(Tone::Plain, &text, |_| {}).await?;
+                    if notes <= MOST_WAITING_NOTES {
+                        self.journal.announce(Tone::Plain, &wait.to_string(), |_| {}).await?;
+                    }
                 }
             }
         };

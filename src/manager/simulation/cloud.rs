@@ -141,7 +141,14 @@ impl State {
         self.note(format!("{} {name}", if deletes { "delete" } else { "stop" }));
         self.require(!is_foreign, || format!("the foreign VM {name} was touched"));
         let victim = self.hosts.get(name).and_then(Host::healthy_job).filter(|id| self.jobs[id].is_wanted());
-        self.require(victim.is_none(), || format!("{name} was taken down under job {victim:?}"));
+        let was_cut_off = self.hosts.get(name).is_some_and(|host| host.was_cut_off);
+        let is_fellow =
+            |host: &&Host| host.was_cut_off && host.healthy_job().is_some_and(|id| self.jobs[&id].is_wanted());
+        let is_excused = was_cut_off && self.hosts.values().filter(is_fellow).count() < 2;
+        if let Some(run) = self.hosts.get(name).and_then(|host| host.run.as_ref()).filter(|_| is_excused) {
+            self.jobs.get_mut(&run.id.job).unwrap().is_harmed = true;
+        }
+        self.require(victim.is_none() || is_excused, || format!("{name} was taken down under job {victim:?}"));
         let takes = self.millis(1000..15_000);
         self.end_machine(world, name, Some(takes), false, deletes);
         Ok(Some(self.begin(world, vm, takes + Duration::from_millis(1), Progress::Done)))

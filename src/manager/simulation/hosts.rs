@@ -41,6 +41,8 @@ pub struct Host {
     pub hostility: Option<Hostility>,
     /// It has met a fault that entitles the manager to give it up.
     pub is_harmed: bool,
+    /// It was there when the manager lost the way to every builder.
+    pub was_cut_off: bool,
     pub run: Option<Run>,
     pub uses: u32,
     pub is_tainted: bool,
@@ -61,6 +63,7 @@ impl Host {
             is_sick: false,
             hostility: None,
             is_harmed: false,
+            was_cut_off: false,
             run: None,
             uses: 0,
             is_tainted: false,

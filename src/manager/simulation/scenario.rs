@@ -215,7 +215,7 @@ fn cast_spell(state: &mut State) {
     }
     // With the cloud in reach, a lone silent builder cannot be told from a hung one.
     if spells == [BuildersCutOff] {
-        state.hosts.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| mark_harmed(state, name));
+        state.hosts.values_mut().for_each(|host| host.was_cut_off = !host.is_local);
     }
 }
 

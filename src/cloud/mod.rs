@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 pub use gce::Gce;
 pub use paced::Paced;
-pub use shape::{Bucket, Shape, SigningKey};
+pub use shape::{Bucket, Shape, SigningKey, accepts_platform};
 pub use signing::{CacheOwner, CacheSigner};
 use uuid::Uuid;
 

@@ -1,6 +1,6 @@
 //! `[runners.machine]`, and the pool's keys in `[runners.spotrunner]`.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     Pool,
@@ -10,6 +10,7 @@ use super::{
     table::Table,
 };
 use crate::{
+    cloud::accepts_platform,
     pool::{Placement, Policy, Reuse},
     protocol::{DockerSettings, EngineSettings},
 };
@@ -51,8 +52,21 @@ pub(super) fn read(machine: &Table<'_>, own: &Table<'_>, limit: Option<u32>, doc
         privileged: docker.privileged || docker.services_privileged == Some(true) || mounts_docker_socket,
     };
     let pool = Pool { policy, shape: shape::read(&options), engine: engine(&options), name_template: name(machine) };
+    report_unsent_platform(&pool, &options);
     options.report_the_rest();
     pool
+}
+
+fn report_unsent_platform(pool: &Pool, options: &Options<'_>) {
+    let Some(platform) = pool.shape.min_cpu_platform.as_ref().filter(|name| *name != "Automatic") else { return };
+    let types = pool.policy.placements.iter().map(|placement| placement.machine_type.as_str());
+    let without: BTreeSet<_> = types.filter(|name| !accepts_platform(name, platform)).collect();
+    if !without.is_empty() {
+        let types = Vec::from_iter(without).join(", ");
+        options
+            .place
+            .warn(format!("google-min-cpu-platform has no effect on {types}, where {platform:?} cannot be chosen"));
+    }
 }
 
 fn placements(options: &Options<'_>) -> Vec<Placement> {

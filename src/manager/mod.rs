@@ -75,6 +75,8 @@ pub struct Manager {
     last_blackout: Option<Instant>,
     disk_has_room: bool,
     stop: Option<Stop>,
+    shown_jobs: report::Shown,
+    shown_builders: report::Shown,
     events: Events,
     tasks: JoinSet<()>,
 }
@@ -97,6 +99,8 @@ pub async fn run(
         last_blackout: None,
         disk_has_room: false,
         stop: None,
+        shown_jobs: Default::default(),
+        shown_builders: Default::default(),
         events: Events(sender),
         tasks: JoinSet::new(),
     };

@@ -11,7 +11,7 @@ const JOB_STATES: [&str; 3] = ["waiting", "running", "reporting"];
 const BUILDER_STATES: [&str; 6] = ["booting", "idle", "busy", "unreachable", "deleting", "delete_stuck"];
 
 impl Manager {
-    pub(super) fn report(&self) {
+    pub(super) fn report(&mut self) {
         let jobs = self.jobs.values().map(|job| {
             let state = match job.stage {
                 Stage::Taken { has_host: false } | Stage::Waiting(_) => "waiting",
@@ -20,7 +20,7 @@ impl Manager {
             };
             (job.lane.as_str(), state)
         });
-        set_counts(&self.services.metrics.jobs, self.lanes.keys(), &JOB_STATES, jobs);
+        self.shown_jobs.update(&self.services.metrics.jobs, self.lanes.keys(), &JOB_STATES, jobs);
         let builders = self.builders.values().map(|builder| {
             let state = match builder.state() {
                 State::Ordered { .. } | State::Booting => "booting",
@@ -35,7 +35,7 @@ impl Manager {
             (builder.record.pool.as_str(), state)
         });
         let pools = self.lanes.iter().filter(|(_, lane)| lane.runner.pool.is_some()).map(|(id, _)| id);
-        set_counts(&self.services.metrics.builders, pools, &BUILDER_STATES, builders);
+        self.shown_builders.update(&self.services.metrics.builders, pools, &BUILDER_STATES, builders);
     }
 
     /// The port is open to all, so the reasons are general; the log has the details.
@@ -58,24 +58,34 @@ impl Manager {
     }
 }
 
-fn set_counts<'a>(
-    gauge: &IntGaugeVec,
-    pools: impl Iterator<Item = &'a String>,
-    states: &[&'a str],
-    members: impl Iterator<Item = (&'a str, &'a str)>,
-) {
-    let mut counts: BTreeMap<_, _> =
-        pools.flat_map(|pool| states.iter().map(|state| ((pool.as_str(), *state), 0))).collect();
-    members.for_each(|member| *counts.entry(member).or_default() += 1);
-    // Resetting the gauge instead would let a scrape see it empty.
-    for metric in prometheus::core::Collector::collect(gauge).iter().flat_map(|family| family.get_metric()) {
-        if let [pool, state] = metric.get_label()
-            && !counts.contains_key(&(pool.value(), state.value()))
+/// A gauge's values by pool and state, as last set.
+#[derive(Default)]
+pub struct Shown(BTreeMap<(String, &'static str), i64>);
+
+impl Shown {
+    fn update<'a>(
+        &mut self,
+        gauge: &IntGaugeVec,
+        pools: impl Iterator<Item = &'a String>,
+        states: &[&'static str],
+        members: impl Iterator<Item = (&'a str, &'static str)>,
+    ) {
+        let mut counts: BTreeMap<_, _> =
+            pools.flat_map(|pool| states.iter().map(|state| ((pool.as_str(), *state), 0))).collect();
+        members.for_each(|member| *counts.entry(member).or_default() += 1);
+        if self
+            .0
+            .iter()
+            .map(|((pool, state), count)| ((pool.as_str(), *state), *count))
+            .eq(counts.iter().map(|(labels, count)| (*labels, *count)))
         {
-            let _ = gauge.remove_label_values(&[pool.value(), state.value()]);
+            return;
         }
-    }
-    for ((pool, state), count) in counts {
-        gauge.with_label_values(&[pool, state]).set(count);
+        // Resetting the gauge instead would let a scrape see it empty.
+        for (pool, state) in self.0.keys().filter(|(pool, state)| !counts.contains_key(&(pool.as_str(), *state))) {
+            let _ = gauge.remove_label_values(&[pool.as_str(), state]);
+        }
+        counts.iter().for_each(|((pool, state), count)| gauge.with_label_values(&[pool, state]).set(*count));
+        self.0 = counts.into_iter().map(|((pool, state), count)| ((pool.into(), state), count)).collect();
     }
 }

@@ -66,3 +66,28 @@ fn classify(code: u16, reasons: &str, message: &str) -> CloudError {
         _ => CloudError::Rejected(message.into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::classify;
+
+    #[test]
+    fn the_reason_outweighs_the_status() {
+        let cases = [
+            (503, "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS", "sold_out"),
+            (429, "insufficientCapacity", "sold_out"),
+            (403, "rateLimitExceeded", "rate_limited"),
+            (403, "RATE_LIMIT_EXCEEDED", "rate_limited"),
+            (429, "", "rate_limited"),
+            (403, "QUOTA_EXCEEDED", "over_quota"),
+            (400, "IP_SPACE_EXHAUSTED", "over_quota"),
+            (400, "resourceNotReady", "unanswered"),
+            (503, "backendError", "unanswered"),
+            (412, "CONDITION_NOT_MET", "rejected"),
+            (403, "forbidden", "rejected"),
+        ];
+        for (status, reason, label) in cases {
+            assert_eq!(classify(status, reason, "").label(), label, "{status} {reason}");
+        }
+    }
+}

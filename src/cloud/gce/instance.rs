@@ -4,7 +4,7 @@ use chrono::DateTime;
 use google_cloud_compute_v1::model::{Instance, instance::Status};
 use serde_json::{Value, json};
 
-use crate::cloud::{Order, Power, Vm, VmName};
+use crate::cloud::{Order, Power, Vm, VmName, accepts_platform};
 
 pub const MANAGER_LABEL: &str = "spotrunner-manager";
 const POOL_LABEL: &str = "spotrunner-pool";
@@ -81,20 +81,6 @@ fn metadata(order: &Order) -> Vec<Value> {
     items.into_iter().map(|(key, value)| json!({ "key": key, "value": value })).collect()
 }
 
-/// Most series run on one kind of processor, and E2 refuses to be told which.
-fn accepts_platform(machine_type: &str, platform: &str) -> bool {
-    let offered: &[&str] = match machine_type.split('-').next() {
-        Some("n1" | "custom") => &["Sandy Bridge", "Ivy Bridge", "Haswell", "Broadwell", "Skylake"],
-        Some("n2") => &["Cascade Lake", "Ice Lake"],
-        Some("n2d") => &["Rome", "Milan"],
-        Some("c2") => &["Cascade Lake"],
-        Some("m1") => &["Broadwell", "Skylake"],
-        Some("c4") => &["Emerald Rapids", "Granite Rapids"],
-        _ => &[],
-    };
-    offered.iter().any(|name| platform.to_lowercase().ends_with(&name.to_lowercase()))
-}
-
 pub fn observe(project: &str, instance: Instance) -> Vm {
     let zone = instance.zone.as_deref().and_then(|link| link.rsplit('/').next()).unwrap_or_default().into();
     let interface = instance.network_interfaces.into_iter().next().unwrap_or_default();
@@ -113,19 +99,5 @@ pub fn observe(project: &str, instance: Instance) -> Vm {
             .and_then(|text| Some(DateTime::parse_from_rfc3339(&text).ok()?.to_utc())),
         internal_address: interface.network_ip,
         external_address: interface.access_configs.into_iter().find_map(|access| access.nat_ip),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::accepts_platform;
-
-    #[test]
-    fn a_minimum_platform_goes_only_to_a_series_that_offers_it() {
-        assert!(accepts_platform("n2-standard-2", "Intel Cascade Lake"));
-        assert!(accepts_platform("n2d-highcpu-8", "AMD Milan"));
-        for other in ["e2-standard-2", "n2d-standard-2", "n1-standard-2", "t2a-standard-1"] {
-            assert!(!accepts_platform(other, "Intel Cascade Lake"), "{other}");
-        }
     }
 }

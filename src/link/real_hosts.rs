@@ -70,7 +70,7 @@ impl Hosts for RealHosts {
 
     async fn knock(&self, name: &str, address: &str) -> Result<(), LinkError> {
         match &self.rehearsal {
-            Some(root) => drop(fs::metadata(root.join(name).join("metadata-host"))?),
+            Some(root) => fs::metadata(root.join(name).join("metadata-host")).map(drop)?,
             None => drop(
                 timeout(KNOCK_TIMEOUT, TcpStream::connect((address, ssh::PORT))).await.map_err(io::Error::from)??,
             ),

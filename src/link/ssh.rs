@@ -65,8 +65,8 @@ impl client::Handler for PinnedHost {
 impl SshLink {
     async fn log_in(&self) -> Result<Handle<PinnedHost>, LinkError> {
         let keys: Vec<_> = self.access.host_keys.iter().filter_map(|text| PublicKey::from_openssh(text).ok()).collect();
-        let is_pinned = |algorithm: &_| keys.iter().any(|key| key.algorithm() == *algorithm);
-        let algorithms: Vec<_> = Preferred::DEFAULT.key.iter().cloned().filter(is_pinned).collect();
+        let is_pinned = |algorithm: &&_| keys.iter().any(|key| key.algorithm() == **algorithm);
+        let algorithms: Vec<_> = Preferred::DEFAULT.key.iter().filter(is_pinned).cloned().collect();
         if algorithms.is_empty() {
             return Err(LinkError::WrongHostKey);
         }

@@ -1,5 +1,6 @@
 //! The code behind the `spotrunner` and `spotrunner-agent` programs. It is not a library to build on.
 
+mod agent;
 mod backoff;
 mod briefing;
 mod cli;
@@ -18,4 +19,5 @@ mod protocol;
 pub mod sandbox;
 mod store;
 
+pub use agent::main as agent_main;
 pub use cli::main;

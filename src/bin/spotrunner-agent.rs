@@ -1,1 +1,3 @@
-fn main() {}
+fn main() -> std::process::ExitCode {
+    spotrunner::agent_main(std::env::args_os().skip(1))
+}

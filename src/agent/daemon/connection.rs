@@ -1,0 +1,154 @@
+//! One manager's connection.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{SinkExt, StreamExt};
+use tokio::{
+    net::{UnixStream, unix::OwnedWriteHalf},
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
+};
+use tokio_util::{
+    codec::{FramedRead, FramedWrite},
+    task::AbortOnDropHandle,
+};
+
+use super::{Agent, Run};
+use crate::{
+    agent::host::Unfit,
+    protocol::{Frame, FromAgent, HEARTBEAT, LARGEST_LOG_FRAME, ToAgent, VERSION, Wire},
+};
+
+/// A manager that reads nothing for this long is taken to be gone.
+const WRITE_DEADLINE: Duration = Duration::from_secs(300);
+/// Lets the lines of a talkative job share a frame.
+const LOG_PAUSE: Duration = Duration::from_millis(20);
+
+/// Small, so that a notice never waits behind much log.
+type Outbox = mpsc::Sender<Outgoing>;
+
+enum Outgoing {
+    Frame(Frame<FromAgent>),
+    /// The agent's work is done once all before this has been sent.
+    Exit,
+}
+
+pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
+    agent.managers.send_modify(|count| *count += 1);
+    let (reader, writer) = stream.into_split();
+    let (outbox, queue) = mpsc::channel(2);
+    say(&outbox, FromAgent::Hello { protocol: VERSION }).await;
+    let listen = async {
+        let (mut frames, mut _following) = (FramedRead::new(reader, Wire::for_agent()), None);
+        while let Some(Ok(frame)) = frames.next().await {
+            if let Frame::Message(message) = frame
+                && let Some(following) = obey(&agent, message, &outbox).await
+            {
+                _following = Some(following);
+            }
+        }
+    };
+    let sick = announce(agent.sick.subscribe(), &outbox, |cause| FromAgent::Sick { cause });
+    let going_down =
+        announce(agent.notice.subscribe(), &outbox, |it| FromAgent::GoingDown { at: it.at, preempted: it.preempted });
+    tokio::select! {
+        biased;
+        _ = async { tokio::join!(going_down, sick) } => {}
+        _ = write(writer, queue) => {}
+        () = listen => {}
+    }
+    agent.managers.send_modify(|count| *count -= 1);
+}
+
+/// Returns the task that follows a run's log, if the message starts one.
+async fn obey(agent: &Arc<Agent>, message: ToAgent, outbox: &Outbox) -> Option<AbortOnDropHandle<()>> {
+    match message {
+        ToAgent::Start { run, assignment } => agent.start(run, *assignment),
+        ToAgent::Attach { run, offset } => match agent.held(run) {
+            Some(run) => return Some(AbortOnDropHandle::new(tokio::spawn(follow(run, offset, outbox.clone())))),
+            None => say(outbox, FromAgent::NoSuchRun { run }).await,
+        },
+        ToAgent::Grant { run, grant } => agent.held(run)?.orders.grant(grant),
+        ToAgent::Cancel { run, how } => agent.held(run)?.orders.cancel(how),
+        // These outlive the connection: an installation must not stop half-way.
+        ToAgent::Prepare { preparation } => {
+            let (agent, outbox) = (agent.clone(), outbox.clone());
+            tokio::spawn(async move { say(&outbox, verdict(agent.prepare(&preparation).await)).await });
+        }
+        ToAgent::Release => drop(tokio::spawn(release(agent.clone(), outbox.clone()))),
+        ToAgent::Unknown => {}
+    }
+    None
+}
+
+async fn release(agent: Arc<Agent>, outbox: Outbox) {
+    say(&outbox, verdict(agent.release().await)).await;
+    if agent.options.once {
+        outbox.send(Outgoing::Exit).await.ok();
+        outbox.closed().await;
+        agent.exit.cancel();
+    }
+}
+
+fn verdict(result: Result<(), Unfit>) -> FromAgent {
+    result.map_or_else(|Unfit { step, cause }| FromAgent::NotReady { step, cause }, |()| FromAgent::Ready)
+}
+
+async fn follow(run: Arc<Run>, mut offset: u64, outbox: Outbox) {
+    let (mut length, mut asked, mut outcome) =
+        (run.spool.length(), run.orders.asked.subscribe(), run.outcome.subscribe());
+    let mut last_asked = None;
+    loop {
+        // Read before the length, so that each is sent after the log that precedes it.
+        let (ask, ending) = (*asked.borrow_and_update(), outcome.borrow_and_update().clone());
+        let end = *length.borrow_and_update();
+        while offset < end {
+            let Ok(bytes) = run.spool.read(offset, LARGEST_LOG_FRAME) else { return };
+            let sent = bytes.len() as u64;
+            outbox.send(Outgoing::Frame(Frame::Log { offset, bytes: bytes.into() })).await.ok();
+            offset += sent;
+        }
+        if let Some(outcome) = ending {
+            return say(&outbox, FromAgent::Finished { run: run.id, outcome }).await;
+        }
+        if let Some(grant) = ask.filter(|_| ask != last_asked) {
+            say(&outbox, FromAgent::Ask { run: run.id, grant }).await;
+        }
+        last_asked = ask;
+        tokio::select! {
+            _ = async { sleep(LOG_PAUSE).await; length.changed().await } => {}
+            _ = asked.changed() => {}
+            _ = outcome.changed() => {}
+        }
+    }
+}
+
+/// Sends each value that `news` takes. Never returns.
+async fn announce<T: Clone>(mut news: watch::Receiver<Option<T>>, outbox: &Outbox, message: impl Fn(T) -> FromAgent) {
+    loop {
+        let latest = news.borrow_and_update().clone();
+        if let Some(latest) = latest {
+            say(outbox, message(latest)).await;
+        }
+        if news.changed().await.is_err() {
+            return std::future::pending().await;
+        }
+    }
+}
+
+async fn say(outbox: &Outbox, message: FromAgent) {
+    // If the manager has gone, it asks again when it is back.
+    outbox.send(Outgoing::Frame(Frame::Message(message))).await.ok();
+}
+
+async fn write(writer: OwnedWriteHalf, mut queue: mpsc::Receiver<Outgoing>) -> anyhow::Result<()> {
+    let mut frames = FramedWrite::new(writer, Wire::for_agent());
+    loop {
+        let frame = match timeout(HEARTBEAT * 2 / 3, queue.recv()).await {
+            Ok(Some(Outgoing::Frame(frame))) => frame,
+            Ok(Some(Outgoing::Exit) | None) => return Ok(()),
+            Err(_) => Frame::Message(FromAgent::Heartbeat),
+        };
+        timeout(WRITE_DEADLINE, frames.send(frame)).await??;
+    }
+}

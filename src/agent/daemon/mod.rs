@@ -1,0 +1,199 @@
+//! The long-lived agent: it holds one run, and serves any manager that connects.
+
+mod connection;
+mod launch;
+mod run;
+mod socket;
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+pub use launch::start;
+use run::Run;
+use socket::Home;
+pub use socket::attach;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Program,
+    host::{self, Notice, OwnHost, Unfit},
+};
+use crate::protocol::{Assignment, Cancel, DockerSettings, Preparation, RunId};
+
+const TICK: Duration = Duration::from_millis(500);
+const PATIENCE_ON_MANAGERS_HOST: Duration = Duration::from_secs(86_400);
+/// Long enough to tell the manager, and short enough not to hold up the shutdown.
+const FAREWELL: Duration = Duration::from_secs(5);
+const TEAR_DOWN_LIMIT: Duration = Duration::from_secs(180);
+
+#[derive(Clone, clap::Args)]
+pub struct Options {
+    /// The folder for the agent's socket and log
+    #[arg(long)]
+    dir: PathBuf,
+    /// Exit after one job
+    #[arg(long)]
+    once: bool,
+    /// Tell the manager when this VM is preempted or shut down
+    #[arg(long)]
+    watch_preemption: bool,
+    /// Install Docker, prune the disk and power off as needed, if this is the VM with that id
+    #[arg(long, value_name = "INSTANCE_ID")]
+    own_host: Option<String>,
+    #[arg(long, hide = true, default_value_t = 1800)]
+    abandoned_after_seconds: u64,
+    #[arg(long, hide = true, default_value_t = 120)]
+    sick_after_seconds: u64,
+}
+
+struct Agent {
+    options: Options,
+    program: Program,
+    notice: Notice,
+    own_host: Option<OwnHost>,
+    sick: watch::Sender<Option<String>>,
+    run: watch::Sender<Option<Arc<Run>>>,
+    /// A late `Start` must not bring this one back.
+    released: Mutex<Option<RunId>>,
+    /// Set once Docker was made ready, and from then on it is watched.
+    docker: watch::Sender<Option<DockerSettings>>,
+    /// One `Prepare` or `Release` at a time.
+    upkeep: tokio::sync::Mutex<()>,
+    managers: watch::Sender<usize>,
+    exit: CancellationToken,
+    untidy: AtomicBool,
+}
+
+pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
+    let home = Home::open(&options.dir)?;
+    let Some(_lock) = home.lock()? else { return Ok(()) };
+    let mut terminate = signal(SignalKind::terminate())?;
+    let own_host = match &options.own_host {
+        Some(id) => OwnHost::confirm(id).await,
+        None => None,
+    };
+    let listener = home.listen()?;
+    let agent = Arc::new(Agent {
+        notice: Notice::new(options.watch_preemption),
+        options,
+        program,
+        own_host,
+        sick: watch::Sender::new(None),
+        run: watch::Sender::new(None),
+        released: Mutex::new(None),
+        docker: watch::Sender::new(None),
+        upkeep: tokio::sync::Mutex::new(()),
+        managers: watch::Sender::new(0),
+        exit: CancellationToken::new(),
+        untidy: AtomicBool::new(false),
+    });
+    tokio::spawn(agent.clone().watch_docker());
+    let accepting = agent.clone();
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(connection::serve(accepting.clone(), stream))),
+                Err(_) => sleep(TICK).await,
+            }
+        }
+    });
+    tokio::select! {
+        () = agent.exit.cancelled() => {}
+        () = agent.until_unwanted(&home) => {}
+        _ = terminate.recv() => if agent.options.watch_preemption {
+            agent.notice.shutting_down().await;
+            sleep(FAREWELL).await;
+        },
+    }
+    timeout(TEAR_DOWN_LIMIT, agent.end_run()).await.ok();
+    Ok(())
+}
+
+impl Agent {
+    fn start(self: &Arc<Self>, id: RunId, assignment: Assignment) {
+        let earlier = self.run.borrow().clone();
+        if earlier.as_ref().is_some_and(|run| run.id == id)
+            || *self.released.lock().expect("never poisoned") == Some(id)
+        {
+            return;
+        }
+        self.run.send_replace(Some(Run::start(self.clone(), id, assignment, earlier)));
+    }
+
+    fn held(&self, id: RunId) -> Option<Arc<Run>> {
+        self.run.borrow().clone().filter(|run| run.id == id)
+    }
+
+    async fn prepare(&self, preparation: &Preparation) -> Result<(), Unfit> {
+        let _upkeep = self.upkeep.lock().await;
+        if self.options.own_host.is_some() && self.own_host.is_none() {
+            eprintln!("preparing without changing this machine, which is not confirmed to be the manager's VM");
+        }
+        host::prepare(self.own_host.as_ref(), preparation).await?;
+        self.docker.send_replace(preparation.docker.clone());
+        Ok(())
+    }
+
+    async fn release(&self) -> Result<(), Unfit> {
+        let _upkeep = self.upkeep.lock().await;
+        let ended = timeout(TEAR_DOWN_LIMIT, self.end_run()).await;
+        if ended.is_err() || self.untidy.load(Ordering::Relaxed) {
+            return Err(Unfit::new("cleaning up", "the last job's containers could not all be removed"));
+        }
+        if let Some(cause) = self.sick.borrow().clone() {
+            return Err(Unfit::new("checking Docker", cause));
+        }
+        let docker = self.docker.borrow().clone();
+        match self.own_host.as_ref().zip(docker) {
+            Some((host, docker)) => host.make_room(&docker).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn end_run(&self) {
+        let Some(run) = self.run.borrow().clone() else { return };
+        run.orders.cancel(Cancel::Abort);
+        run.torn_down.cancelled().await;
+        *self.released.lock().expect("never poisoned") = Some(run.id);
+        self.run.send_if_modified(|held| held.take_if(|held| held.id == run.id).is_some());
+    }
+
+    async fn watch_docker(self: Arc<Self>) {
+        let mut prepared = self.docker.subscribe();
+        let Ok(Some(settings)) = prepared.wait_for(Option::is_some).await.map(|it| it.clone()) else { return };
+        let cause = host::until_docker_fails(&settings, Duration::from_secs(self.options.sick_after_seconds)).await;
+        self.sick.send_replace(Some(cause));
+    }
+
+    /// Returns when the agent's folder has gone, or no manager will be back. Powers an own host off instead.
+    async fn until_unwanted(&self, home: &Home) {
+        let (mut managers, mut wanted) = (self.managers.subscribe(), Instant::now());
+        while home.exists() {
+            sleep(TICK).await;
+            let visited = managers.has_changed().unwrap_or(false) | (*managers.borrow_and_update() > 0);
+            // The clock starts anew when a script ends, so that its result has time to be fetched.
+            if visited || self.run.borrow().as_ref().is_some_and(|run| run.is_working()) {
+                wanted = Instant::now();
+            }
+            match &self.own_host {
+                Some(host) if wanted.elapsed().as_secs() >= self.options.abandoned_after_seconds => {
+                    host.power_off().await;
+                    wanted = Instant::now();
+                }
+                _ if self.options.once && wanted.elapsed() >= PATIENCE_ON_MANAGERS_HOST => return,
+                _ => {}
+            }
+        }
+    }
+}

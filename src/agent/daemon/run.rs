@@ -1,0 +1,100 @@
+//! One attempt at one job, which goes on whether or not a manager is watching.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{Arc, atomic::Ordering},
+};
+
+use futures::FutureExt;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::Agent;
+use crate::{
+    agent::{
+        executor::Context,
+        fault::Fault,
+        log::{Log, Spool},
+        stages::{Orders, Stages},
+    },
+    job::{Failure, Outcome},
+    protocol::{Assignment, Cancel, DockerSettings, Job, RunId},
+};
+
+const DEFAULT_OUTPUT_LIMIT: u64 = 4096 * 1024;
+
+pub struct Run {
+    pub id: RunId,
+    pub spool: Arc<Spool>,
+    pub orders: Arc<Orders>,
+    /// Set after the whole log is in the spool.
+    pub outcome: watch::Sender<Option<Outcome>>,
+    pub torn_down: CancellationToken,
+}
+
+impl Run {
+    /// An `earlier` run that was never released is ended first.
+    pub fn start(agent: Arc<Agent>, id: RunId, assignment: Assignment, earlier: Option<Arc<Run>>) -> Arc<Self> {
+        let limit =
+            Some(assignment.settings.output_limit_bytes).filter(|limit| *limit > 0).unwrap_or(DEFAULT_OUTPUT_LIMIT);
+        let spool = Spool::new(&agent.options.dir, limit, assignment.log_bytes_used, assignment.log_style.timestamps);
+        let run = Arc::new(Self {
+            id,
+            spool: Arc::new(spool),
+            orders: Arc::default(),
+            outcome: watch::Sender::new(None),
+            torn_down: CancellationToken::new(),
+        });
+        let running = run.clone();
+        tokio::spawn(async move {
+            let _torn_down = running.torn_down.clone().drop_guard();
+            if let Some(earlier) = earlier {
+                earlier.orders.cancel(Cancel::Abort);
+                earlier.torn_down.cancelled().await;
+            }
+            running.perform(&agent, assignment).await;
+        });
+        run
+    }
+
+    /// Whether it would get anywhere without a manager.
+    pub fn is_working(&self) -> bool {
+        !self.torn_down.is_cancelled() && self.orders.asked.borrow().is_none()
+    }
+
+    async fn perform(&self, agent: &Agent, assignment: Assignment) {
+        let job = match Job::new(&assignment) {
+            Ok(job) => job,
+            Err(refusal) => return self.finish(agent, &Log::plain(self.spool.clone()), Err(refusal.into())).await,
+        };
+        let log = Log::for_job(self.spool.clone(), &job, &assignment);
+        let helper_name = |docker: &Option<_>| docker.as_ref().map(DockerSettings::helper_image_name);
+        let helper_is_fresh = helper_name(&agent.docker.borrow()) == helper_name(&job.settings.docker);
+        let context = Context { job, assignment, log: log.clone(), program: agent.program.clone(), helper_is_fresh };
+        let mut stages = Stages::new(context, self.orders.clone(), agent.notice.clone());
+        let result = AssertUnwindSafe(stages.run()).catch_unwind().await;
+        let panicked =
+            |_| Err(Fault::new(Failure::System, "spotrunner's agent has a bug. Its agent.log has the details."));
+        self.finish(agent, &log, result.unwrap_or_else(panicked)).await;
+        if let Err(error) = stages.tear_down().await {
+            eprintln!("job {}: {error:#}", self.id.job);
+            agent.untidy.store(true, Ordering::Relaxed);
+        }
+    }
+
+    async fn finish(&self, agent: &Agent, log: &Log, result: Result<(), Fault>) {
+        let outcome = match result {
+            Ok(()) => {
+                log.last_line(true, "Job succeeded");
+                Outcome::Success
+            }
+            // The shutdown is the likely cause, and the manager may run the job again.
+            Err(_) if agent.notice.is_going_down().await => return,
+            Err(fault) => {
+                log.last_line(false, &fault.last_line());
+                fault.outcome()
+            }
+        };
+        self.outcome.send_replace(Some(outcome));
+    }
+}

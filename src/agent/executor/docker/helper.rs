@@ -1,0 +1,77 @@
+//! The agent's end of the helper container; `task::relay` is the other.
+
+use anyhow::{Context, bail};
+use bollard::{container::AttachContainerResults, container::LogOutput, models::ContainerCreateBody};
+use bytes::{Bytes, BytesMut};
+use futures::StreamExt;
+use tokio::io::AsyncWriteExt;
+use tokio_util::codec::{Decoder, LengthDelimitedCodec};
+
+use super::Engine;
+use crate::agent::{
+    log::Output,
+    task::relay::{ERR, EXIT, OUT},
+};
+
+const LONGEST_COMPLAINT: usize = 2000;
+
+pub struct Helper {
+    streams: AttachContainerResults,
+    unsent: BytesMut,
+    received: BytesMut,
+    frames: LengthDelimitedCodec,
+    /// Of the latest task. Frames of earlier ones, which were abandoned, are skipped.
+    number: u8,
+}
+
+impl Helper {
+    pub async fn start(engine: &Engine, spec: ContainerCreateBody) -> anyhow::Result<Self> {
+        let advice = "Docker must run on the same machine as spotrunner-agent, which is mounted into the helper";
+        let id = engine.create_container("helper", spec, None).await;
+        let id = id.map_err(|it| if format!("{it:#}").contains("bind source") { it.context(advice) } else { it })?;
+        let streams = engine.start_attached(&id).await.context("starting the helper container")?;
+        Ok(Self {
+            streams,
+            unsent: BytesMut::new(),
+            received: BytesMut::new(),
+            frames: LengthDelimitedCodec::new(),
+            number: 0,
+        })
+    }
+
+    pub async fn run(&mut self, task_line: String, output: &mut Output) -> anyhow::Result<i32> {
+        self.run_with(task_line, |kind, bytes| if kind == OUT { &mut output.out } else { &mut output.err }.write(bytes))
+            .await
+    }
+
+    /// Hands the task's output to `printed`, and gives its exit code.
+    pub async fn run_with(&mut self, task_line: String, mut printed: impl FnMut(u8, &[u8])) -> anyhow::Result<i32> {
+        self.number = self.number.wrapping_add(1);
+        self.unsent.extend_from_slice(task_line.as_bytes());
+        self.streams.input.write_all_buf(&mut self.unsent).await.context("the helper container has gone")?;
+        self.streams.input.flush().await?;
+        loop {
+            match &self.next_frame().await?[..] {
+                [_, number, ..] if *number != self.number => {}
+                [kind @ (OUT | ERR), _, bytes @ ..] => printed(*kind, bytes),
+                [EXIT, _, code] => return Ok((*code).into()),
+                _ => bail!("the helper container sent nonsense"),
+            }
+        }
+    }
+
+    async fn next_frame(&mut self) -> anyhow::Result<Bytes> {
+        let mut complaint = Vec::new();
+        loop {
+            if let Some(frame) = self.frames.decode(&mut self.received)? {
+                return Ok(frame.freeze());
+            }
+            match self.streams.output.next().await.transpose().context("reading from the helper container")? {
+                Some(LogOutput::StdErr { message }) if complaint.len() < LONGEST_COMPLAINT => complaint.extend(message),
+                Some(LogOutput::StdOut { message }) => self.received.extend_from_slice(&message),
+                Some(_) => {}
+                None => bail!("the helper container ended early. {}", String::from_utf8_lossy(&complaint).trim()),
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The container of the job's own image. It is started anew for each script, so files outlast a
+//! stage and processes do not.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use bollard::{
+    errors::Error,
+    exec::StartExecOptions,
+    models::{ContainerCreateBody, ContainerState, ContainerStateStatusEnum, ExecConfig},
+    query_parameters::StopContainerOptions,
+};
+use futures::StreamExt;
+use tokio::{io::AsyncWriteExt, time::sleep};
+
+use super::{
+    Context, Engine, Stop,
+    engine::{is_missing, relay},
+};
+use crate::{
+    agent::{
+        executor::GRACE,
+        fault::Fault,
+        log::{Source, Voice},
+    },
+    job::Failure,
+};
+
+/// Sends TERM to one process after another, youngest first, so that each can finish before its parent.
+const TERMINATE: &str = r#"cd /proc; for pid in [2-9] [1-9]? [1-9]?? [1-9]??? [1-9]???? [1-9]????? [1-9]??????; do
+  if [ -d "$pid" ] && [ "$pid" != $$ ]; then youngest_first="$pid $youngest_first"; fi; done
+for pid in $youngest_first; do kill -TERM "$pid"; for pause in 0.02 0.1 0.2 0.7 1 1 1 1; do
+  if [ -d "$pid" ]; then sleep $pause || sleep 1; fi; done; done"#;
+/// Past this, a container that Docker could not stop is left to the final removal.
+const STOP_DEADLINE: Duration = Duration::from_secs(30);
+
+pub struct JobContainer {
+    /// `None` once it was stopped or lost: the next script gets a new one.
+    id: Option<String>,
+    spec: ContainerCreateBody,
+    platform: Option<String>,
+}
+
+impl JobContainer {
+    pub async fn create(engine: &Engine, spec: ContainerCreateBody, platform: Option<String>) -> Result<Self, Fault> {
+        let id = engine.create_container("build", spec.clone(), platform.clone()).await?;
+        Ok(Self { id: Some(id), spec, platform })
+    }
+
+    pub async fn run(&mut self, engine: &Engine, context: &Context, script: &str, stop: &Stop) -> Result<i32, Fault> {
+        let mut attempts = context.job.variables.get("EXECUTOR_JOB_SECTION_ATTEMPTS").parse().unwrap_or(1).clamp(1, 10);
+        loop {
+            let id = match self.id.take() {
+                Some(id) => id,
+                None => engine.create_container("build", self.spec.clone(), self.platform.clone()).await?,
+            };
+            let ended = tokio::select! {
+                ended = converse(engine, &id, context, script) => ended,
+                () = self.stop_when_asked(engine, &id, stop) => Err(Error::RequestTimeoutError),
+            };
+            attempts -= 1;
+            match ended {
+                _ if stop.asked.is_cancelled() => return Ok(1),
+                Ok(state) => {
+                    self.id = Some(id);
+                    return Ok(self.explain(&state, context));
+                }
+                Err(error) if is_missing(&error) && attempts > 0 => {
+                    context.log.warning("The job's container has vanished. Running this stage again in a new one.");
+                }
+                Err(error) => return Err(start_failure(error)),
+            }
+        }
+    }
+
+    /// The user and group that scripts run as.
+    pub async fn user_ids(&self, engine: &Engine) -> Result<(u32, u32), Fault> {
+        let command = ["sh", "-c", "id -u; id -g"].map(String::from);
+        let spec = ContainerCreateBody { entrypoint: Some(command.into()), cmd: Some(Vec::new()), ..self.spec.clone() };
+        let id = engine.create_container("user", spec, self.platform.clone()).await?;
+        let streams = engine.start_attached(&id).await.map_err(start_failure)?;
+        let printed: Vec<_> =
+            streams.output.take(16).filter_map(async |chunk| Some(chunk.ok()?.to_string())).collect().await;
+        match printed.concat().split_whitespace().map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
+            Ok([uid, gid]) => Ok((*uid, *gid)),
+            _ => {
+                Err(Fault::new(Failure::Configuration, "FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR needs `id` in the image"))
+            }
+        }
+    }
+
+    async fn stop_when_asked(&self, engine: &Engine, id: &str, stop: &Stop) {
+        stop.asked.cancelled().await;
+        let stop = async {
+            // With the host's processes in view, only Docker may choose whom to signal.
+            if self.spec.host_config.as_ref().is_none_or(|host| host.pid_mode.is_none()) {
+                let cmd = Some(["sh", "-c", TERMINATE].map(String::from).into());
+                let exec = ExecConfig { cmd, user: Some("0".into()), ..Default::default() };
+                if let Ok(exec) = engine.docker.create_exec(id, exec).await {
+                    let detached = StartExecOptions { detach: true, ..Default::default() };
+                    engine.docker.start_exec(&exec.id, Some(detached)).await.ok();
+                }
+                sleep(GRACE).await;
+            }
+            let options = StopContainerOptions { t: Some(GRACE.as_secs() as i32), signal: None };
+            engine.docker.stop_container(id, Some(options)).await.ok();
+            std::future::pending::<()>().await;
+        };
+        tokio::time::timeout(STOP_DEADLINE, stop).await.ok();
+    }
+
+    fn explain(&self, state: &ContainerState, context: &Context) -> i32 {
+        let code = state.exit_code.unwrap_or(1) as i32;
+        let advice = match self.spec.host_config.as_ref().and_then(|host| host.memory) {
+            Some(bytes) => {
+                format!("This runner gives a job {} MiB. Use less, or have its `memory` raised.", bytes >> 20)
+            }
+            None => "Use less, or run the job on a machine type with more.".into(),
+        };
+        if code != 0 && state.oom_killed == Some(true) {
+            context.log.error(format_args!("The job ran out of memory, and the kernel killed a process. {advice}"));
+        } else if code == 137 {
+            context.log.warning(format_args!(
+                "A process was killed, which most often means that it ran out of memory. {advice}"
+            ));
+        }
+        code
+    }
+}
+
+async fn converse(engine: &Engine, id: &str, context: &Context, script: &str) -> Result<ContainerState, Error> {
+    let mut streams = engine.start_attached(id).await?;
+    let feed = async {
+        // A container that ended early has its own exit code to report.
+        streams.input.write_all(script.as_bytes()).await.ok();
+        streams.input.shutdown().await.ok();
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = relay(streams.output, context.log.output(Source::Script)) => {}
+        () = feed => {}
+    }
+    loop {
+        // A non-zero exit arrives as an error here, so the state is what counts.
+        engine.docker.wait_container(id, None).next().await;
+        let state = engine.docker.inspect_container(id, None).await?.state.unwrap_or_default();
+        if state.status == Some(ContainerStateStatusEnum::REMOVING) {
+            return Err(Error::DockerResponseServerError {
+                status_code: 404,
+                message: "the container was removed".into(),
+            });
+        }
+        if state.running != Some(true) {
+            return Ok(state);
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// An image that lacks its shell, entrypoint or user would fail on any builder.
+fn start_failure(error: Error) -> Fault {
+    let text = error.to_string();
+    if ["executable file not found", "unable to find user", "unable to find group", "exec: "]
+        .iter()
+        .any(|it| text.contains(it))
+    {
+        let advice = "The image needs `sh`, and any user or entrypoint that the job names.";
+        return Fault::new(Failure::Configuration, format!("the job's container cannot start: {text}. {advice}"));
+    }
+    anyhow!(error).context("running the job's container").into()
+}

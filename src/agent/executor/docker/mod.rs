@@ -1,0 +1,171 @@
+//! The Docker executor. A job has one helper container, one container of its own image that is
+//! started once for each script, and its services.
+
+mod admission;
+mod container_spec;
+mod engine;
+mod helper;
+mod job_container;
+mod pull;
+mod services;
+mod volumes;
+
+use std::{collections::HashMap, sync::Arc};
+
+use admission::{Admitted, Role};
+use anyhow::Context as _;
+use async_trait::async_trait;
+use bollard::models::{ImageInspect, NetworkCreateRequest};
+use container_spec::Blueprint;
+use engine::Engine;
+pub use engine::connect;
+use futures::future::try_join_all;
+use helper::Helper;
+use job_container::JobContainer;
+pub use pull::{Pull, runner_policies};
+use tokio::task::JoinSet;
+
+use super::{Context, Executor, Stop};
+use crate::{
+    agent::{
+        fault::Fault,
+        log::{Source, Voice},
+        task::Work,
+    },
+    protocol::{DockerSettings, PullPolicy},
+};
+
+pub struct Containers {
+    context: Arc<Context>,
+    settings: DockerSettings,
+    engine: Option<Engine>,
+    helper: Option<Helper>,
+    job: Option<JobContainer>,
+    files_owner: Option<(u32, u32)>,
+    service_logs: JoinSet<()>,
+}
+
+impl Containers {
+    pub fn new(context: Arc<Context>, settings: DockerSettings) -> Self {
+        let service_logs = JoinSet::new();
+        Self { context, settings, engine: None, helper: None, job: None, files_owner: None, service_logs }
+    }
+}
+
+#[async_trait]
+impl Executor for Containers {
+    fn name(&self) -> &'static str {
+        "docker"
+    }
+
+    async fn prepare(&mut self) -> Result<(), Fault> {
+        let (context, settings) = (&*self.context, &self.settings);
+        let (job, log) = (&context.job, &context.log);
+        let image = admission::admit(job, settings, job.image(settings), Role::Job, log)?;
+        let services = services::plan(job, settings, log)?;
+        log.line(format_args!("Using Docker executor with image {} ...", image.image.name));
+        let engine = &*self.engine.insert(Engine::new(connect(settings).await?, job, settings));
+        engine.remove_leftovers().await?;
+
+        let start_helper = async {
+            let (volumes, (), helper_image) = tokio::try_join!(
+                volumes::create(engine, job, settings),
+                network(engine, context, settings),
+                helper_image(engine, context, settings)
+            )?;
+            let blueprint = Blueprint { context, settings, binds: volumes.binds };
+            let mut helper = Helper::start(engine, blueprint.helper(&helper_image)).await?;
+            helper.run(context.task_line(Work::OpenVolumes(volumes.provided)), &mut log.output(Source::Script)).await?;
+            Ok::<_, Fault>((blueprint, helper))
+        };
+        let wanted: Vec<_> = services.iter().map(|service| &service.admitted).chain([&image]).collect();
+        let ((blueprint, helper), images) = tokio::try_join!(start_helper, pull_each_once(engine, context, &wanted))?;
+        let helper = self.helper.insert(helper);
+
+        let running = services::start(engine, &blueprint, &services, &images).await?;
+        if job.debugs("CI_DEBUG_SERVICES") {
+            running.iter().for_each(|service| drop(self.service_logs.spawn(service.follow_log(engine, log))));
+        }
+        let spec = blueprint.job(&image, &images[images.len() - 1], services::host_entries(job, &running))?;
+        let (container, ()) = tokio::try_join!(
+            JobContainer::create(engine, spec, image.image.docker_option("platform")),
+            services::await_ports(engine, context, settings, helper, &running),
+        )?;
+        if job.flag("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR") {
+            self.files_owner = Some(container.user_ids(engine).await?);
+        }
+        self.job = Some(container);
+        Ok(())
+    }
+
+    async fn work(&mut self, work: Work) -> Result<i32, Fault> {
+        let helper = self.helper.as_mut().context("the helper container was not started")?;
+        Ok(helper.run(self.context.task_line(work), &mut self.context.log.output(Source::Script)).await?)
+    }
+
+    fn files_owner(&self) -> Option<(u32, u32)> {
+        self.files_owner
+    }
+
+    async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault> {
+        let (engine, container) = self.engine.as_ref().zip(self.job.as_mut()).context("the job has no container")?;
+        container.run(engine, &self.context, text, stop).await
+    }
+
+    fn can_work(&self) -> bool {
+        self.helper.is_some()
+    }
+
+    async fn tear_down(&mut self) -> anyhow::Result<()> {
+        self.service_logs.shutdown().await;
+        self.helper = None;
+        match &self.engine {
+            Some(engine) => engine.remove_all().await,
+            None => Ok(()),
+        }
+    }
+}
+
+async fn helper_image(engine: &Engine, context: &Context, settings: &DockerSettings) -> Result<ImageInspect, Fault> {
+    let (name, mut policies) = (settings.helper_image_name(), runner_policies(settings));
+    // The default is a release, which never changes.
+    if (context.helper_is_fresh || settings.helper_image.is_none()) && policies != [PullPolicy::Never] {
+        policies = vec![PullPolicy::IfNotPresent];
+    }
+    let login = context.assignment.registry_logins.get(&name);
+    Pull { name: &name, policies: &policies, platform: None, login }.run(&engine.docker, &|_| {}).await
+}
+
+/// One image for each of `wanted`, pulled side by side.
+async fn pull_each_once(engine: &Engine, context: &Context, wanted: &[&Admitted]) -> Result<Vec<ImageInspect>, Fault> {
+    let identity = |it: &Admitted| (it.image.name.clone(), it.image.docker_option("platform"), it.policies.clone());
+    let mut distinct: Vec<_> = Vec::new();
+    for identity in wanted.iter().map(|it| identity(it)) {
+        if !distinct.contains(&identity) {
+            distinct.push(identity);
+        }
+    }
+    let pulls = distinct.iter().map(|(name, platform, policies)| async move {
+        let login = context.assignment.registry_logins.get(name);
+        let pull = Pull { name, policies, platform: platform.as_deref(), login };
+        pull.run(&engine.docker, &|line| context.log.line(line)).await
+    });
+    let images = try_join_all(pulls).await?;
+    let image_of =
+        |it: &&Admitted| distinct.iter().position(|known| *known == identity(it)).map(|at| images[at].clone());
+    Ok(wanted.iter().filter_map(image_of).collect())
+}
+
+async fn network(engine: &Engine, context: &Context, settings: &DockerSettings) -> Result<(), Fault> {
+    if !context.job.has_own_network() {
+        return Ok(());
+    }
+    let mtu = settings.network_mtu.map(|mtu| ("com.docker.network.driver.mtu".to_owned(), mtu.to_string()));
+    let request = NetworkCreateRequest {
+        name: context.job.unique_name(),
+        enable_ipv6: Some(settings.enable_ipv6),
+        options: Some(HashMap::from_iter(mtu)),
+        ..Default::default()
+    };
+    Ok(engine.create_network(request).await?)
+}

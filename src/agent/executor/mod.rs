@@ -1,0 +1,90 @@
+//! Where a job's stages run: in containers, or in a shell of this host.
+
+pub mod docker;
+mod process;
+mod shell;
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+pub use process::{Printed, Process, exit_code};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Program,
+    fault::Fault,
+    log::Log,
+    task::{Place, Task, Work},
+};
+use crate::protocol::{Assignment, Job};
+
+/// How long a script has to end after `TERM`.
+const GRACE: Duration = Duration::from_secs(10);
+
+/// All that is known about the job at hand.
+pub struct Context {
+    pub job: Job,
+    pub assignment: Assignment,
+    pub log: Log,
+    pub program: Program,
+    /// The helper image was pulled when the builder was prepared.
+    pub helper_is_fresh: bool,
+}
+
+/// Asks a script to end.
+#[derive(Default)]
+pub struct Stop {
+    pub asked: CancellationToken,
+    /// The whole job is over, so no one waits long.
+    pub urgent: CancellationToken,
+}
+
+#[async_trait]
+pub trait Executor: Send {
+    fn name(&self) -> &'static str;
+
+    /// May be dropped half-way.
+    async fn prepare(&mut self) -> Result<(), Fault>;
+
+    /// Gives the exit code. If it is dropped half-way, the work ends no later than the next call.
+    async fn work(&mut self, work: Work) -> Result<i32, Fault>;
+
+    /// The user who must be given the job's files, if they are not writable by all.
+    fn files_owner(&self) -> Option<(u32, u32)> {
+        None
+    }
+
+    /// Runs the author's commands, and gives the exit code.
+    async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault>;
+
+    /// False if `prepare` did not get far enough for `work`.
+    fn can_work(&self) -> bool {
+        true
+    }
+
+    /// Removes all that was made for the job.
+    async fn tear_down(&mut self) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn for_job(context: &Arc<Context>) -> Box<dyn Executor> {
+    match &context.job.settings.docker {
+        Some(settings) => Box::new(docker::Containers::new(context.clone(), settings.clone())),
+        None => Box::new(shell::Shell(context.clone())),
+    }
+}
+
+impl Context {
+    /// The line that makes `spotrunner-agent task` do `work`.
+    fn task_line(&self, work: Work) -> String {
+        let job = &self.job;
+        let task = Task {
+            place: Place { project: job.folders.project.clone().into(), temp: job.folders.temp.clone().into() },
+            environment: job.variables.environment(),
+            open_umask: job.settings.docker.is_some() && !job.flag("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR"),
+            work,
+        };
+        serde_json::to_string(&task).expect("all of a task's paths came from text") + "\n"
+    }
+}

@@ -1,0 +1,91 @@
+//! The `shell` executor: each script is a login shell of the user that runs spotrunner.
+
+use std::{process::Command, sync::Arc, time::Duration};
+
+use anyhow::Context as _;
+use async_trait::async_trait;
+use nix::sys::signal::Signal;
+use tokio::time::sleep;
+
+use super::{Context, Executor, GRACE, Printed, Process, Stop};
+use crate::agent::{
+    fault::Fault,
+    log::{Source, Voice},
+    task::Work,
+};
+
+/// For a script that was stopped while its job goes on.
+const LONG_GRACE: Duration = Duration::from_secs(600);
+
+pub struct Shell(pub Arc<Context>);
+
+impl Shell {
+    fn shell(&self) -> &str {
+        self.0.job.settings.shell.as_deref().unwrap_or("bash")
+    }
+
+    async fn relay(&self, process: &mut Process) -> anyhow::Result<i32> {
+        let mut output = self.0.log.output(Source::Script);
+        loop {
+            match process.next().await? {
+                Printed::Out(bytes) => output.out.write(&bytes),
+                Printed::Err(bytes) => output.err.write(&bytes),
+                Printed::Exit(code) => return Ok(code),
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Executor for Shell {
+    fn name(&self) -> &'static str {
+        "shell"
+    }
+
+    async fn prepare(&mut self) -> Result<(), Fault> {
+        self.0.log.line(format_args!("Using the shell executor with {}", self.shell()));
+        let payload = &self.0.job.payload;
+        if !payload.image.name.is_empty() || !payload.services.is_empty() {
+            self.0.log.warning("The shell executor ignores `image` and `services`");
+        }
+        Ok(())
+    }
+
+    async fn work(&mut self, work: Work) -> Result<i32, Fault> {
+        if let Work::Script(text) = &work {
+            return self.script(text, &Stop::default()).await;
+        }
+        let mut process =
+            Process::start(self.0.program.command("task"), self.0.task_line(work)).context("starting a task")?;
+        Ok(self.relay(&mut process).await?)
+    }
+
+    async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault> {
+        let mut command = Command::new(self.shell());
+        command
+            .arg("-l")
+            .current_dir(Some(&*self.0.job.seat.working_directory).filter(|it| it.is_dir()).unwrap_or("/".as_ref()));
+        // Logging out would run ~/.bash_logout, whose failure bash reports in place of the script's success.
+        let text = format!("{}exec true\n", text.strip_suffix("exit 0\n").unwrap_or(text));
+        let mut process = Process::start(command, text).with_context(|| format!("starting {}", self.shell()))?;
+        let group = process.group();
+        let escalate = async {
+            stop.asked.cancelled().await;
+            group.signal(Signal::SIGTERM);
+            tokio::select! {
+                () = sleep(LONG_GRACE) => {}
+                () = async { stop.urgent.cancelled().await; sleep(GRACE).await } => {}
+            }
+            group.signal(Signal::SIGKILL);
+            std::future::pending().await
+        };
+        let code = tokio::select! {
+            code = self.relay(&mut process) => code?,
+            never = escalate => never,
+        };
+        if stop.asked.is_cancelled() {
+            group.signal(Signal::SIGKILL);
+        }
+        Ok(code)
+    }
+}

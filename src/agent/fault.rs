@@ -1,0 +1,47 @@
+//! Why a stage, and so perhaps the job, failed.
+
+use crate::job::{Failure, Outcome, Refusal};
+
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub reason: Failure,
+    pub exit_code: Option<i32>,
+    pub message: String,
+}
+
+impl Fault {
+    pub fn new(reason: Failure, message: impl Into<String>) -> Self {
+        Self { reason, exit_code: None, message: message.into() }
+    }
+
+    pub fn unless_zero(code: i32) -> Result<(), Self> {
+        if code == 0 {
+            return Ok(());
+        }
+        Err(Self { reason: Failure::Script, exit_code: Some(code), message: format!("exit code {code}") })
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        Outcome::Failed { reason: self.reason, exit_code: self.exit_code }
+    }
+
+    pub fn last_line(&self) -> String {
+        let kind = if self.reason == Failure::System { " (system failure)" } else { "" };
+        format!("Job failed{kind}: {}", self.message)
+    }
+}
+
+impl From<Refusal> for Fault {
+    fn from(refusal: Refusal) -> Self {
+        Self::new(refusal.reason, refusal.message)
+    }
+}
+
+/// An error that no one classified is the runner's.
+impl From<anyhow::Error> for Fault {
+    fn from(error: anyhow::Error) -> Self {
+        let message = format!("{error:#}");
+        let full = message.to_lowercase().contains("no space left on device");
+        Self::new(Failure::System, if full { format!("{message}. {}", super::task::DISK_ADVICE) } else { message })
+    }
+}

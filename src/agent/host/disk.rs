@@ -1,0 +1,67 @@
+//! Keeps room on a builder's disk between jobs.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, ensure};
+use bollard::{
+    Docker,
+    query_parameters::{
+        ListImagesOptions, ListVolumesOptions, PruneBuildOptions, PruneContainersOptions, RemoveImageOptions,
+        RemoveVolumeOptions,
+    },
+};
+use nix::sys::statvfs::statvfs;
+
+use super::{OwnHost, Unfit};
+use crate::{agent::executor::docker::connect, protocol::DockerSettings};
+
+/// A disk is filling when less than a fifth of it is free, and also less than this.
+const AMPLE_BYTES: u64 = 10 << 30;
+
+impl OwnHost {
+    /// Drops what is cheapest to lose first, and stops as soon as there is room.
+    pub async fn make_room(&self, settings: &DockerSettings) -> Result<(), Unfit> {
+        prune(settings).await.map_err(|error| Unfit::new("making room on the disk", error))
+    }
+}
+
+async fn prune(settings: &DockerSettings) -> anyhow::Result<()> {
+    let docker = connect(settings).await?;
+    let root = docker.info().await?.docker_root_dir.context("Docker does not say where its files are")?;
+    let is_filling = || {
+        statvfs(root.as_str()).is_ok_and(|disk| {
+            let free = disk.blocks_available();
+            free < disk.blocks() / 5 && free * disk.fragment_size() < AMPLE_BYTES
+                || disk.files_available() < disk.files() / 10
+        })
+    };
+    if is_filling() {
+        eprintln!("the disk is filling: removing stopped containers, build caches and images");
+        docker.prune_containers(None::<PruneContainersOptions>).await?;
+        // An engine without BuildKit refuses this.
+        docker.prune_build(Some(PruneBuildOptions { all: Some(true), ..Default::default() })).await.ok();
+        remove_images(&docker, &settings.helper_image_name(), is_filling).await?;
+    }
+    if is_filling() {
+        eprintln!("the disk is still filling: removing checkouts and local caches");
+        let filters = Some(HashMap::from([("dangling".into(), vec!["true".into()])]));
+        for volume in docker.list_volumes(Some(ListVolumesOptions { filters })).await?.volumes.unwrap_or_default() {
+            docker.remove_volume(&volume.name, None::<RemoveVolumeOptions>).await.ok();
+        }
+    }
+    ensure!(!is_filling(), "it is still nearly full after pruning. If this recurs, raise google-disk-size");
+    Ok(())
+}
+
+/// Largest first, and never the helper, which every job needs.
+async fn remove_images(docker: &Docker, helper: &str, is_filling: impl Fn() -> bool) -> anyhow::Result<()> {
+    let helper = docker.inspect_image(helper).await.ok().and_then(|image| image.id);
+    let mut images = docker.list_images(None::<ListImagesOptions>).await?;
+    images.retain(|image| Some(&image.id) != helper.as_ref());
+    images.sort_by_key(|image| image.size);
+    while let Some(image) = images.pop().filter(|_| is_filling()) {
+        // One that a running container or another image needs is refused.
+        docker.remove_image(&image.id, Some(RemoveImageOptions { force: true, ..Default::default() }), None).await.ok();
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! The machine under the agent. All that changes it is a method of [`OwnHost`], which exists only
+//! after the metadata server has confirmed that this is the VM that the manager created.
+
+mod disk;
+mod install;
+mod metadata;
+mod notice;
+
+use std::{fs::File, io::Write, os::unix::fs::OpenOptionsExt, path::Path, process::Stdio, time::Duration};
+
+use anyhow::{Context, ensure};
+use metadata::Metadata;
+pub use notice::Notice;
+use tokio::{
+    process::Command,
+    time::{Instant, sleep, timeout},
+};
+
+use super::executor::docker::{Pull, connect, runner_policies};
+use crate::protocol::{DockerSettings, Preparation};
+
+/// Docker may still be starting, on a machine that is busy booting.
+const DOCKER_START_DEADLINE: Duration = Duration::from_secs(180);
+const COMMAND_DEADLINE: Duration = Duration::from_secs(600);
+const LONGEST_CAUSE: usize = 2000;
+
+/// Why the builder can take no job.
+pub struct Unfit {
+    pub step: String,
+    pub cause: String,
+}
+
+pub struct OwnHost(());
+
+impl Unfit {
+    pub fn new(step: &str, cause: impl std::fmt::Display) -> Self {
+        Self { step: step.into(), cause: format!("{cause:#}").chars().take(LONGEST_CAUSE).collect() }
+    }
+}
+
+impl OwnHost {
+    pub async fn confirm(instance_id: &str) -> Option<Self> {
+        let metadata = Metadata::new();
+        let mut answer = metadata.get("instance/id").await;
+        for _ in 0..4 {
+            if answer.is_err() {
+                sleep(Duration::from_millis(500)).await;
+                answer = metadata.get("instance/id").await;
+            }
+        }
+        if !answer.as_ref().is_ok_and(|id| id == instance_id) {
+            eprintln!(
+                "this is not instance {instance_id}, so it is left unchanged: the metadata server gave {answer:?}"
+            );
+            return None;
+        }
+        // A manager that has lost its state learns from these that the VM once got an agent.
+        tokio::spawn(async move { metadata.put("instance/guest-attributes/spotrunner/agent", "started").await });
+        if let Ok(mut console) =
+            File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open("/dev/ttyS0")
+        {
+            console.write_all(b"spotrunner: agent started\n").ok();
+        }
+        Some(Self(()))
+    }
+
+    pub async fn power_off(&self) {
+        eprintln!("no manager has been here for too long: powering off");
+        if let Err(error) = shell("poweroff", &[]).await {
+            eprintln!("{error:#}");
+        }
+    }
+}
+
+pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> Result<(), Unfit> {
+    let Some(settings) = &preparation.docker else { return Ok(()) };
+    if let Some(host) = own_host {
+        host.install_docker(&preparation.engine).await.map_err(|error| Unfit::new("installing Docker", error))?;
+        host.configure_docker(&preparation.engine).await.map_err(|error| Unfit::new("configuring Docker", error))?;
+    }
+    let deadline = Instant::now() + DOCKER_START_DEADLINE;
+    let docker = loop {
+        match timeout(DOCKER_START_DEADLINE, connect(settings)).await.context("Docker does not answer").flatten() {
+            Ok(docker) => break docker,
+            Err(error) if Instant::now() >= deadline => return Err(Unfit::new("starting Docker", error)),
+            Err(_) => sleep(Duration::from_millis(250)).await,
+        }
+    };
+    if let Some(host) = own_host {
+        host.clamp_segment_size().await;
+    }
+    let (name, policies) = (settings.helper_image_name(), runner_policies(settings));
+    let pull = Pull { name: &name, policies: &policies, platform: None, login: preparation.helper_login.as_ref() };
+    let pulled = pull.run(&docker, &|line| eprintln!("{line}")).await;
+    pulled.map(drop).map_err(|fault| Unfit::new("pulling the helper image", fault.message))
+}
+
+/// Returns the cause, once Docker has been silent for `patience` or has refused for a quarter of that.
+pub async fn until_docker_fails(settings: &DockerSettings, patience: Duration) -> String {
+    let mut answered = Instant::now();
+    loop {
+        sleep(patience / 24).await;
+        match timeout(patience, connect(settings)).await {
+            Ok(Ok(_)) => answered = Instant::now(),
+            Ok(Err(_)) if answered.elapsed() < patience / 4 => {}
+            Ok(Err(error)) => return format!("Docker has stopped: {}", error.root_cause()),
+            Err(_) => return format!("Docker has not answered for {} s", patience.as_secs()),
+        }
+    }
+}
+
+pub fn has_systemd() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// Runs `code` with `arguments` as `$1` and so on, and gives what it printed.
+async fn shell(code: &str, arguments: &[&str]) -> anyhow::Result<String> {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-ec", &format!("exec 2>&1; PATH=$PATH:/usr/sbin:/sbin; {code}"), "sh"]).args(arguments);
+    let output = timeout(COMMAND_DEADLINE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+    let output = output.context("it took more than 10 minutes")??;
+    let printed = String::from_utf8_lossy(&output.stdout).trim().to_owned();
+    let tail = &printed[printed.ceil_char_boundary(printed.len().saturating_sub(1000))..];
+    ensure!(output.status.success(), "{}: {tail}", output.status);
+    Ok(printed)
+}

@@ -1,0 +1,243 @@
+//! Caches, between the project's folder, a local archive and the bucket.
+
+use std::{
+    env,
+    fs::{self, File, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, bail};
+use reqwest::{
+    Client, RequestBuilder, Response, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG, HeaderName, LAST_MODIFIED},
+};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use super::{
+    Console, Place, Selection,
+    archive::{self, Format, Level},
+    selection::Files,
+    transfer::{self, RETRY_PAUSE},
+};
+use crate::{
+    agent::log::Voice,
+    protocol::{CacheUrls, TlsPem},
+};
+
+const TRIES: u32 = 3;
+const PARTIAL_PREFIX: &str = ".partial-";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CacheObject {
+    pub label: String,
+    /// The local archive, which is the only copy if there is no bucket.
+    pub file: PathBuf,
+    pub urls: Option<CacheUrls>,
+}
+
+/// The first key that has an archive wins. A key may have one under each of its names; the newer wins.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Restore {
+    pub keys: Vec<Vec<CacheObject>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Save {
+    pub object: CacheObject,
+    pub selection: Selection,
+    pub most_bytes: Option<u64>,
+}
+
+/// The bucket's client, made only if it is needed.
+#[derive(Default)]
+struct Bucket(Option<Client>);
+
+/// Ends with 1 if a cache exists and could not be restored, which is worth another attempt.
+pub(super) async fn restore_all(place: &Place, caches: &[Restore]) -> u8 {
+    let (mut bucket, mut code) = (Bucket::default(), 0);
+    for cache in caches {
+        for names in &cache.keys {
+            let Some(first) = names.first() else { continue };
+            Console.notice(format_args!("Checking cache for {}...", first.label));
+            match persist(async || bucket.fetch_newest(names).await).await.and_then(|found| unpack(place, found)) {
+                Ok(true) => {
+                    Console.notice("Successfully extracted cache");
+                    break;
+                }
+                Ok(false) => Console.line("There is no such cache yet"),
+                Err(error) => {
+                    Console.warning(format_args!("Failed to extract cache: {error:#}"));
+                    code = 1;
+                }
+            }
+        }
+    }
+    code
+}
+
+fn unpack(place: &Place, found: Option<&CacheObject>) -> anyhow::Result<bool> {
+    let Some(object) = found else { return Ok(false) };
+    // A bad archive left in place would pass for up to date, and never be replaced.
+    archive::unpack(&object.file, &place.project).inspect_err(|_| drop(fs::remove_file(&object.file)))?;
+    Ok(true)
+}
+
+pub(super) async fn save_all(place: &Place, caches: &[Save]) {
+    let mut bucket = Bucket::default();
+    for cache in caches {
+        Console.notice(format_args!("Creating cache {}...", cache.object.label));
+        if let Err(error) = save(&mut bucket, place, cache).await {
+            Console.warning(format_args!("Failed to create cache: {error:#}"));
+        }
+    }
+}
+
+async fn save(bucket: &mut Bucket, place: &Place, cache: &Save) -> anyhow::Result<()> {
+    let (object, files) = (&cache.object, cache.selection.find(&place.project)?);
+    if files.is_empty() {
+        Console.line("No files to cache");
+        return Ok(());
+    }
+    if is_unchanged(&files, &object.file) && bucket.holds(object).await {
+        Console.line("The cache is up to date");
+        return Ok(());
+    }
+    let format = match env::var("CACHE_COMPRESSION_FORMAT").unwrap_or_default().to_lowercase().as_str() {
+        "tarzstd" => Format::TarZstd,
+        "zipzstd" => Format::ZipZstd,
+        _ => Format::Zip,
+    };
+    let level = Level::named(&env::var("CACHE_COMPRESSION_LEVEL").unwrap_or_default());
+    let partial = partial_beside(&object.file)?;
+    archive::pack(&place.project, &files, format, level, partial.as_file())?;
+    let size = settle(partial, &object.file)?.metadata()?.len();
+    if let Some(urls) = &object.urls {
+        if let Some(most) = cache.most_bytes.filter(|most| size > *most) {
+            bail!("it has {size} bytes, and the runner's MaxUploadedArchiveSize is {most}");
+        }
+        persist(async || bucket.upload(urls, &object.file).await).await?;
+    }
+    Console.notice("Created cache");
+    Ok(())
+}
+
+fn is_unchanged(files: &Files, archive: &Path) -> bool {
+    let Some(archived) = modified(archive) else { return false };
+    files.values().all(|file| file.modified().is_ok_and(|time| time <= archived))
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    fs::metadata(path).and_then(|file| file.modified()).ok()
+}
+
+/// Holds the bucket's tag for the content of the local archive.
+fn tag_file(archive: &Path) -> PathBuf {
+    archive.with_extension("etag")
+}
+
+fn partial_beside(archive: &Path) -> anyhow::Result<NamedTempFile> {
+    let folder = archive.parent().context("the cache has no folder")?;
+    fs::create_dir_all(folder).with_context(|| format!("making {}", folder.display()))?;
+    // A job that was stopped in mid-write left its own.
+    for entry in
+        fs::read_dir(folder)?.flatten().filter(|it| it.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX))
+    {
+        if modified(&entry.path()).and_then(|time| time.elapsed().ok()).is_some_and(|age| age.as_secs() > 3600) {
+            fs::remove_file(entry.path()).ok();
+        }
+    }
+    Ok(tempfile::Builder::new()
+        .prefix(PARTIAL_PREFIX)
+        .permissions(Permissions::from_mode(0o600))
+        .tempfile_in(folder)?)
+}
+
+fn settle(partial: NamedTempFile, archive: &Path) -> anyhow::Result<File> {
+    fs::remove_file(tag_file(archive)).ok();
+    Ok(partial.persist(archive)?)
+}
+
+fn header(response: &Response, name: HeaderName) -> Option<String> {
+    Some(response.headers().get(name)?.to_str().ok()?.to_owned())
+}
+
+fn last_modified(response: &Response) -> Option<SystemTime> {
+    httpdate::parse_http_date(&header(response, LAST_MODIFIED)?).ok()
+}
+
+impl Bucket {
+    async fn send(&mut self, request: impl FnOnce(&Client) -> RequestBuilder) -> anyhow::Result<Option<Response>> {
+        let client = match &self.0 {
+            Some(client) => client,
+            None => self.0.insert(transfer::client(&TlsPem::default())?),
+        };
+        let minutes = env::var("CACHE_REQUEST_TIMEOUT").ok().and_then(|it| it.parse::<u32>().ok()).filter(|it| *it > 0);
+        let deadline = Duration::from_secs(60) * minutes.unwrap_or(10);
+        let response = transfer::send(request(client).timeout(deadline)).await?;
+        match response.status() {
+            status if status.is_success() => Ok(Some(response)),
+            StatusCode::NOT_FOUND => Ok(None),
+            _ => bail!("the bucket answered {}", transfer::complaint(response).await),
+        }
+    }
+
+    async fn holds(&mut self, object: &CacheObject) -> bool {
+        let Some(urls) = &object.urls else { return true };
+        matches!(self.send(|client| client.get(urls.get.expose())).await, Ok(Some(_)))
+    }
+
+    async fn fetch_newest<'a>(&mut self, names: &'a [CacheObject]) -> anyhow::Result<Option<&'a CacheObject>> {
+        let mut found = Vec::new();
+        for object in names.iter().rev() {
+            found.extend(match &object.urls {
+                None => modified(&object.file).map(|time| (Some(time), object, None)),
+                Some(urls) => {
+                    let response = self.send(|client| client.get(urls.get.expose())).await?;
+                    response.map(|response| (last_modified(&response), object, Some(response)))
+                }
+            });
+        }
+        let Some((time, object, response)) = found.into_iter().max_by_key(|(time, ..)| *time) else { return Ok(None) };
+        let Some(response) = response else { return Ok(Some(object)) };
+        let tag = header(&response, ETAG);
+        if object.file.exists() && tag.is_some() && tag == fs::read_to_string(tag_file(&object.file)).ok() {
+            Console.line("This builder's copy is up to date");
+            return Ok(Some(object));
+        }
+        let partial = partial_beside(&object.file)?;
+        transfer::receive(response, partial.as_file()).await?;
+        settle(partial, &object.file)?.set_modified(time.unwrap_or(SystemTime::UNIX_EPOCH))?;
+        fs::write(tag_file(&object.file), tag.unwrap_or_default())?;
+        Ok(Some(object))
+    }
+
+    /// The bucket keeps the old object unless all of the announced length arrives.
+    async fn upload(&mut self, urls: &CacheUrls, archive: &Path) -> anyhow::Result<()> {
+        let url = urls.put.as_ref().context("the runner's manager gave no address to upload to")?;
+        let (body, length) = transfer::body_of(archive, ()).await?;
+        let request = |client: &Client| {
+            let mut request = client.put(url.expose()).header(CONTENT_LENGTH, length).body(body);
+            if !urls.put_headers.keys().any(|name| name.eq_ignore_ascii_case(CONTENT_TYPE.as_str())) {
+                request = request.header(CONTENT_TYPE, "application/octet-stream");
+            }
+            urls.put_headers.iter().fold(request, |request, (name, value)| request.header(name, value.as_bytes()))
+        };
+        let response =
+            self.send(request).await?.context("the bucket does not exist. Correct the runner's BucketName")?;
+        Ok(fs::write(tag_file(archive), header(&response, ETAG).unwrap_or_default())?)
+    }
+}
+
+async fn persist<T>(mut attempt: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    for _ in 1..TRIES {
+        match attempt().await {
+            Err(error) => Console.warning(format_args!("{error:#}. Trying again.")),
+            done => return done,
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
+    }
+    attempt().await
+}

@@ -1,0 +1,59 @@
+//! Moves whole files over HTTP. No error holds a URL, since a signed one is a secret.
+
+use std::{fs::File, io::Write, path::Path, time::Duration};
+
+use anyhow::Context;
+use futures::StreamExt;
+use reqwest::{Body, Client, RequestBuilder, Response, redirect::Policy};
+use tokio_util::io::ReaderStream;
+
+use crate::protocol::TlsPem;
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// Follows no redirect by itself, which would hand the job's token to another host.
+pub fn client(tls: &TlsPem) -> anyhow::Result<Client> {
+    let builder = tls.http_client()?.redirect(Policy::none()).connect_timeout(CONNECT_DEADLINE);
+    Ok(builder.user_agent(concat!("spotrunner/", env!("CARGO_PKG_VERSION"))).build()?)
+}
+
+pub async fn send(request: RequestBuilder) -> anyhow::Result<Response> {
+    Ok(request.send().await.map_err(reqwest::Error::without_url)?)
+}
+
+/// The file's content and length. `on_end` is dropped once all of it has been read.
+pub async fn body_of(path: &Path, on_end: impl Send + Sync + 'static) -> anyhow::Result<(Body, u64)> {
+    let file = tokio::fs::File::open(path).await?;
+    let length = file.metadata().await?.len();
+    let (mut left, mut on_end) = (length, Some(on_end));
+    let chunks = ReaderStream::with_capacity(file, 256 * 1024).inspect(move |chunk| {
+        left = left.saturating_sub(chunk.as_ref().map_or(0, |chunk| chunk.len() as u64));
+        on_end.take_if(|_| left == 0);
+    });
+    Ok((Body::wrap_stream(chunks), length))
+}
+
+pub async fn receive(mut response: Response, mut file: &File) -> anyhow::Result<()> {
+    loop {
+        let chunk = tokio::time::timeout(LONGEST_SILENCE, response.chunk()).await.context("the download stalled")?;
+        let Some(chunk) = chunk.map_err(reqwest::Error::without_url)? else { return Ok(()) };
+        file.write_all(&chunk)?;
+    }
+}
+
+/// The status, and the start of what the server said about it.
+pub async fn complaint(mut response: Response) -> String {
+    let status = response.status();
+    let chunk = tokio::time::timeout(CONNECT_DEADLINE, response.chunk()).await.ok().and_then(|it| it.ok()?);
+    let text = String::from_utf8_lossy(&chunk.unwrap_or_default()).into_owned();
+    // Object storage quotes the signed request after its code, so only the code is shown.
+    let storage_code = text.split_once("<Code>").and_then(|(_, rest)| Some(rest.split_once("</Code>")?.0.to_owned()));
+    let message = || {
+        let json: serde_json::Value = serde_json::from_str(&text).ok()?;
+        json.get("message").or(json.get("error")).map(crate::job::payload::plain_text)
+    };
+    let said: String = storage_code.or_else(message).unwrap_or_default().chars().take(300).collect();
+    if said.is_empty() { status.to_string() } else { format!("{status} ({said})") }
+}

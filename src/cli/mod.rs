@@ -4,7 +4,7 @@ mod check;
 mod logging;
 mod run;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
 use clap::{Args, Parser, Subcommand};
 
@@ -22,6 +22,11 @@ enum Command {
     Run(run::Arguments),
     /// Say what a config.toml will do, without going online
     Check(check::Arguments),
+    #[command(hide = true, disable_help_flag = true)]
+    Agent {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
 }
 
 #[derive(Args, Clone)]
@@ -36,5 +41,6 @@ pub fn main() -> ExitCode {
     match CommandLine::parse().command {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments),
+        Command::Agent { arguments } => crate::agent::main(arguments),
     }
 }

@@ -2,3 +2,16 @@
 
 #[path = "../harness/mod.rs"]
 mod harness;
+
+mod capacity;
+mod check;
+mod compute;
+mod demo;
+mod gitlab;
+mod hostile;
+mod operation;
+mod pool;
+mod preemption;
+mod restart;
+mod scene;
+mod soak;

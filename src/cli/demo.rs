@@ -1,0 +1,65 @@
+//! `spotrunner demo`: the real manager, as a child process, against the stand-ins.
+
+mod pipeline;
+mod rehearsal;
+mod stage;
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::Context;
+use rehearsal::Rehearsal;
+use stage::Stage;
+use tokio::signal::unix::{SignalKind, signal};
+
+const SERVING_PAUSE: Duration = Duration::from_secs(60);
+const INTRODUCTION: &str = "\
+Real: the manager, the agent, git, and every request that they make.
+Stand-ins: GitLab, Compute Engine and Cloud Storage, on loopback. A VM is a folder with a local
+agent in it, and jobs run in a shell there, not in Docker. Nothing leaves this machine.
+";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Keep running, with a pipeline every minute, until Ctrl-C
+    #[arg(long)]
+    serve: bool,
+    /// Rehearse this file's pools. Its URLs, tokens, keys and scripts are never used
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> ExitCode {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(until_interrupted(arguments))).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn until_interrupted(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()];
+    let mut signals = kinds.into_iter().map(signal).collect::<Result<Vec<_>, _>>()?;
+    let interrupted = futures::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv())));
+    let rehearsal = arguments.config.as_deref().map_or_else(|| Ok(Rehearsal::built_in()), Rehearsal::of)?;
+    stage::print(INTRODUCTION);
+    rehearsal.notes.iter().for_each(|note| stage::print(note));
+    let mut stage = Stage::set(&rehearsal).context("cannot set up the demo")?;
+    tokio::select! {
+        biased;
+        // Ctrl-C is how --serve is meant to end.
+        _ = interrupted => Ok(if arguments.serve { ExitCode::SUCCESS } else { ExitCode::from(130) }),
+        result = perform(&mut stage, &rehearsal, arguments.serve) => result.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+async fn perform(stage: &mut Stage, rehearsal: &Rehearsal, serve: bool) -> anyhow::Result<()> {
+    pipeline::commit_project(&stage.gitlab)?;
+    loop {
+        pipeline::run(stage, rehearsal).await?;
+        if !serve {
+            return Ok(());
+        }
+        stage.say("Serving. The next pipeline starts in a minute; Ctrl-C ends the demo.");
+        stage.pause(SERVING_PAUSE).await?;
+    }
+}

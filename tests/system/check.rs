@@ -1,0 +1,71 @@
+//! `spotrunner check`, and `run` on a broken config.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{
+    harness::{Endpoint, PROGRAM, World},
+    scene::{assert_has, machine},
+};
+
+const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/example.toml");
+
+/// The exit code, and stdout followed by stderr.
+fn check(config: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> (i32, String) {
+    let output = Command::new(PROGRAM).env_clear().args(["check", "--config"]).arg(config).args(arguments).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn the_example_is_usable_and_described_in_plain_words() {
+    let (code, report) = check(EXAMPLE, &["--at", "2027-01-13T12:00:00Z"]);
+    assert_eq!(code, 0, "{report}");
+    assert_has(
+        &report,
+        &[
+            "Spot n2-standard-2 in europe-north1-a",
+            "else Spot n2-standard-2 in europe-north1-b",
+            "in Europe/Helsinki time",
+            "Mon-Fri 00:00-10:00  0 idle, others deleted after 2 min unused",
+            "10:00-16:00  1 idle, others deleted after 10 min unused",
+            "Sat-Sun 00:00-24:00  0 idle",
+            "This file can have at most 10 VMs.",
+            "The configuration is usable.",
+        ],
+    );
+}
+
+#[test]
+fn off_peak_keys_hold_to_the_second_in_summer_and_winter() {
+    let world = World::new();
+    let keys = "IdleCount = 1\nIdleTime = 600\nOffPeakTimezone = \"Europe/Helsinki\"\nOffPeakIdleTime = 120\n\
+                OffPeakPeriods = [\"* * 0-9,16-23 * * mon-fri *\", \"* * * * * sat,sun *\"]";
+    world.write_config(&world.pool(&[], keys));
+    let in_force = |at: String| {
+        let report: Value = serde_json::from_str(&check(world.path("config.toml"), &["--json", "--at", &at]).1).unwrap();
+        assert_eq!(report["most_vms"], 5);
+        ["idle_count", "idle_time_seconds"].map(|key| report["runners"][0][key].as_u64().unwrap())
+    };
+    for (weekday, saturday, offset) in [("2027-01-13", "2027-01-16", "+02:00"), ("2027-07-14", "2027-07-17", "+03:00")] {
+        let edges = ["09:59:59", "10:00:00", "15:59:59", "16:00:00"].map(|time| in_force(format!("{weekday}T{time}{offset}")));
+        assert_eq!(edges, [[0, 120], [1, 600], [1, 600], [0, 120]]);
+        assert_eq!(in_force(format!("{saturday}T12:00:00{offset}")), [0, 120]);
+    }
+}
+
+#[test]
+fn a_broken_config_is_refused_whole_before_anything_starts() {
+    let world = World::new();
+    let broken = machine(&["google-disk-size=big"], "IdleCount = -1");
+    let mut manager = world.start(&format!("concurrent = \"2\"\n{}{broken}", world.runner("docker+machine")));
+    assert_eq!(manager.exit().code(), Some(1));
+    let (code, report) = check(world.path("config.toml"), &[]);
+    assert_eq!(code, 1);
+    for text in [manager.log(), report] {
+        assert_has(&text, &["config.toml:2: concurrent", ":11: runners.machine.MachineOptions: google-disk-size", ":12: runners.machine.IdleCount"]);
+    }
+    assert_eq!(world.gitlab.calls(Endpoint::Request), 0);
+    assert!(!world.path("state").exists());
+    assert_has(&check(world.path("absent.toml"), &[]).1, &["absent.toml", "--config"]);
+}

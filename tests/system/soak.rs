@@ -1,0 +1,103 @@
+//! Many jobs through real processes, while VMs are preempted and the manager is killed.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use nix::sys::signal::Signal;
+use spotrunner::sandbox::compute::Power;
+
+use crate::harness::{Job, Record, Status, World, wait_until, wait_until_within};
+
+const LINES: u32 = 20;
+/// A run in which no job ends for this long has hung.
+const LONGEST_STALL: Duration = Duration::from_secs(180);
+
+#[test]
+fn a_short_soak() {
+    soak(40);
+}
+
+#[test]
+#[ignore = "takes several minutes: cargo test --test system the_full_soak -- --ignored --nocapture"]
+fn the_full_soak() {
+    soak(1000);
+}
+
+fn soak(count: usize) {
+    let world = World::new();
+    let (gitlab, compute, started) = (&world.gitlab, &world.google.compute, Instant::now());
+    compute.change(|conditions| conditions.boot_time = Duration::from_millis(300));
+    let script = [
+        format!("echo $CI_JOB_ID >>{:?}", world.path("starts")),
+        format!("for n in $(seq {LINES}); do echo line $n; sleep 0.05; done"),
+    ];
+    let job = |number: usize| Job::new(&script).variable("SPOTRUNNER_RERUN", if number.is_multiple_of(2) { "always" } else { "never" });
+    gitlab.enqueue_all((0..count).map(job)).unwrap();
+    let config = world.pool(&[], "IdleTime = 2").replace("concurrent = 4", "concurrent = 8");
+    let mut manager = world.start(&config.replace("[runners.machine]", "limit = 8\n[runners.machine]"));
+
+    let mut random = fastrand::Rng::with_seed(1);
+    let (mut kills, mut preemptions, mut progress) = (Vec::new(), 0, (0, Instant::now()));
+    while gitlab.count(|job| job.status == Status::Pending || (job.status.is_live() && job.heard_from)) > 0 {
+        // These pauses pace the faults; nothing is waited for by them.
+        sleep(Duration::from_millis(random.u64(500..2000)));
+        let running = compute.vms().into_iter().filter(|vm| vm.power == Power::Running).collect::<Vec<_>>();
+        if let Some(vm) = random.choice(running) {
+            compute.preempt(&vm.name, Duration::from_millis(random.choice([0, 1000]).unwrap()));
+            preemptions += 1;
+        }
+        sleep(Duration::from_millis(random.u64(500..2000)));
+        assert!(manager.is_running());
+        manager.stop(Signal::SIGKILL);
+        kills.push(Instant::now());
+        manager = world.restart();
+        let ended = gitlab.count(|job| job.status.is_final());
+        progress = if ended > progress.0 { (ended, Instant::now()) } else { progress };
+        assert!(progress.1.elapsed() < LONGEST_STALL, "no job has ended since job {ended}");
+    }
+    manager.becomes_ready(true);
+    wait_until("the manager to hold no job", || manager.metric("jobs", "") == 0.0);
+    wait_until_within(LONGEST_STALL, "every VM to go", || compute.vms().is_empty());
+
+    let mut starts = BTreeMap::<u64, usize>::new();
+    fs::read_to_string(world.path("starts")).unwrap().lines().for_each(|id| *starts.entry(id.parse().unwrap()).or_default() += 1);
+    let mut outcomes = BTreeMap::<&str, usize>::new();
+    for job in gitlab.jobs() {
+        *outcomes.entry(judge(&job, starts.get(&job.id).copied().unwrap_or(0), &kills)).or_default() += 1;
+    }
+    assert!(compute.most_vms() <= 8 && preemptions > 0);
+    let (vms, seconds) = (compute.all_vms_ever().len(), started.elapsed().as_secs());
+    println!("{count} jobs, {} kills, {preemptions} preemptions, {vms} VMs made, 0 left, {seconds} s: {outcomes:#?}", kills.len());
+}
+
+fn judge(job: &Record, starts: usize, kills: &[Instant]) -> &'static str {
+    let (id, log) = (job.id, job.log());
+    let reruns = log.matches("runs again").count();
+    let may_rerun = job.job.variables[0]["value"] == "always";
+    assert!(starts <= 1 + reruns && reruns <= if may_rerun { 2 } else { 0 }, "job {id} started {starts} times:\n{log}");
+    let last_run = log.rsplit("Using builder").next().unwrap();
+    let lines: Vec<u32> = last_run.lines().filter_map(|line| line.strip_prefix("line ")?.parse().ok()).collect();
+    assert!(lines.iter().copied().eq(1..=lines.len() as u32), "job {id} has a gap or a repeat:\n{log}");
+    match job.status {
+        Status::Success => {
+            assert!(starts >= 1 && lines.len() as u32 == LINES, "job {id} passed without running:\n{log}");
+            if reruns > 0 { "passed after a rerun" } else if log.contains("moves to") { "passed after a move" } else { "passed" }
+        }
+        Status::Failed => {
+            assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"), "job {id}:\n{log}");
+            assert!(log.contains("was preempted") && (!may_rerun || reruns == 2), "job {id} failed needlessly:\n{log}");
+            "failed as preempted"
+        }
+        // GitLab cannot take a job back, so one whose payload had not reached the disk at a kill is stranded.
+        _ => {
+            let taken_at = job.taken_at.unwrap();
+            let is_at_a_kill = kills.iter().any(|&kill| kill.max(taken_at) - kill.min(taken_at) < Duration::from_secs(1));
+            assert!(is_at_a_kill && !job.heard_from && starts == 0, "job {id} was lost:\n{log}");
+            "stranded: handed out at the instant of a kill"
+        }
+    }
+}

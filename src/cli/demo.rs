@@ -30,10 +30,12 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(until_interrupted(arguments))).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
-    })
+    runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(until_interrupted(arguments))).unwrap_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+    )
 }
 
 async fn until_interrupted(arguments: Arguments) -> anyhow::Result<ExitCode> {

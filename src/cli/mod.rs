@@ -1,6 +1,8 @@
 //! The command line: one file per subcommand.
 
 mod check;
+#[cfg(feature = "sandbox")]
+mod demo;
 mod logging;
 mod run;
 
@@ -27,6 +29,9 @@ enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Run a small pipeline against stand-ins for GitLab and Google Cloud
+    #[cfg(feature = "sandbox")]
+    Demo(demo::Arguments),
 }
 
 #[derive(Args, Clone)]
@@ -42,5 +47,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Agent { arguments } => crate::agent::main(arguments),
+        #[cfg(feature = "sandbox")]
+        Command::Demo(arguments) => demo::run(arguments),
     }
 }

@@ -17,8 +17,11 @@ pub fn front(server: &Server) -> (String, String) {
     let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new([behind.ip().to_string()]).unwrap().signed_by(&key, &authority).unwrap();
     let key = rustls::pki_types::PrivateKeyDer::Pkcs8(key.serialize_der().into());
-    let config =
-        rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into()).with_safe_default_protocol_versions().unwrap().with_no_client_auth().with_single_cert(vec![certificate.der().clone()], key);
+    let config = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![certificate.der().clone()], key);
     let acceptor = TlsAcceptor::from(Arc::new(config.unwrap()));
 
     let listener = server.runtime().block_on(TcpListener::bind((behind.ip(), 0))).unwrap();

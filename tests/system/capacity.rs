@@ -23,7 +23,10 @@ fn placements_are_tried_in_order_and_the_platform_goes_only_where_accepted() {
     ];
     let manager = world.start(&world.pool(&options, ""));
     let vm = world.vm_of(world.passes_a_job());
-    assert_eq!((vm.zone.as_str(), vm.machine_type(), vm.body.get("minCpuPlatform")), ("europe-north1-b", "e2-standard-2", None));
+    assert_eq!(
+        (vm.zone.as_str(), vm.machine_type(), vm.body.get("minCpuPlatform")),
+        ("europe-north1-b", "e2-standard-2", None)
+    );
     manager.logs("'n9-standard-2' does not exist");
 
     let orders = || manager.log().matches("Creating machine").count();

@@ -13,7 +13,8 @@ const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/example.toml"
 
 /// The exit code, and stdout followed by stderr.
 fn check(config: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> (i32, String) {
-    let output = Command::new(PROGRAM).env_clear().args(["check", "--config"]).arg(config).args(arguments).output().unwrap();
+    let output =
+        Command::new(PROGRAM).env_clear().args(["check", "--config"]).arg(config).args(arguments).output().unwrap();
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
@@ -43,12 +44,15 @@ fn off_peak_keys_hold_to_the_second_in_summer_and_winter() {
                 OffPeakPeriods = [\"* * 0-9,16-23 * * mon-fri *\", \"* * * * * sat,sun *\"]";
     world.write_config(&world.pool(&[], keys));
     let in_force = |at: String| {
-        let report: Value = serde_json::from_str(&check(world.path("config.toml"), &["--json", "--at", &at]).1).unwrap();
+        let report: Value =
+            serde_json::from_str(&check(world.path("config.toml"), &["--json", "--at", &at]).1).unwrap();
         assert_eq!(report["most_vms"], 5);
         ["idle_count", "idle_time_seconds"].map(|key| report["runners"][0][key].as_u64().unwrap())
     };
-    for (weekday, saturday, offset) in [("2027-01-13", "2027-01-16", "+02:00"), ("2027-07-14", "2027-07-17", "+03:00")] {
-        let edges = ["09:59:59", "10:00:00", "15:59:59", "16:00:00"].map(|time| in_force(format!("{weekday}T{time}{offset}")));
+    for (weekday, saturday, offset) in [("2027-01-13", "2027-01-16", "+02:00"), ("2027-07-14", "2027-07-17", "+03:00")]
+    {
+        let edges =
+            ["09:59:59", "10:00:00", "15:59:59", "16:00:00"].map(|time| in_force(format!("{weekday}T{time}{offset}")));
         assert_eq!(edges, [[0, 120], [1, 600], [1, 600], [0, 120]]);
         assert_eq!(in_force(format!("{saturday}T12:00:00{offset}")), [0, 120]);
     }
@@ -63,7 +67,14 @@ fn a_broken_config_is_refused_whole_before_anything_starts() {
     let (code, report) = check(world.path("config.toml"), &[]);
     assert_eq!(code, 1);
     for text in [manager.log(), report] {
-        assert_has(&text, &["config.toml:2: concurrent", ":11: runners.machine.MachineOptions: google-disk-size", ":12: runners.machine.IdleCount"]);
+        assert_has(
+            &text,
+            &[
+                "config.toml:2: concurrent",
+                ":11: runners.machine.MachineOptions: google-disk-size",
+                ":12: runners.machine.IdleCount",
+            ],
+        );
     }
     assert_eq!(world.gitlab.calls(Endpoint::Request), 0);
     assert!(!world.path("state").exists());

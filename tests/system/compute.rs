@@ -17,7 +17,9 @@ use crate::{
 fn start_with_credentials(world: &World, key_file: Option<&Path>) -> Manager {
     world.write_config(&world.pool(&[], ""));
     let mut command = world.command(Path::new(PROGRAM));
-    command.env_remove("GOOGLE_APPLICATION_CREDENTIALS").envs(key_file.map(|path| ("GOOGLE_APPLICATION_CREDENTIALS", path)));
+    command
+        .env_remove("GOOGLE_APPLICATION_CREDENTIALS")
+        .envs(key_file.map(|path| ("GOOGLE_APPLICATION_CREDENTIALS", path)));
     world.spawn(command.arg("--rehearse").arg(world.path("vms")))
 }
 
@@ -49,7 +51,10 @@ fn the_insert_call_carries_every_option() {
         ("/labels", labels),
         ("/tags/items", json!(["docker-machine", "ci", "linux"])),
         ("/disks/0/autoDelete", json!(true)),
-        ("/disks/0/initializeParams/sourceImage", json!("projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64")),
+        (
+            "/disks/0/initializeParams/sourceImage",
+            json!("projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64"),
+        ),
         ("/disks/0/initializeParams/diskSizeGb", json!("30")),
         ("/disks/0/initializeParams/diskType", json!(format!("zones/{ZONE}/diskTypes/pd-ssd"))),
         ("/networkInterfaces/0/network", json!("projects/builds/global/networks/own")),
@@ -128,7 +133,8 @@ fn a_failing_delete_is_visible_retried_and_holds_up_no_job() {
     let world = World::new();
     let compute = &world.google.compute;
     compute.fail(Call::Delete, Fault::Unavailable, usize::MAX);
-    let manager = world.start(&world.pool(&[], "MaxBuilds = 1").replace("[runners.machine]", "limit = 1\n[runners.machine]"));
+    let manager =
+        world.start(&world.pool(&[], "MaxBuilds = 1").replace("[runners.machine]", "limit = 1\n[runners.machine]"));
     let stuck = world.vm_of(world.passes_a_job());
     world.passes_a_job();
     assert_has(&manager.logs("Cannot delete"), &[&stuck.name]);
@@ -147,7 +153,9 @@ fn a_vm_that_someone_else_deleted_or_stopped_is_replaced() {
     world.google.compute.stop(&vms[1].name);
     vms.iter().for_each(|vm| world.loses(vm));
     world.has_vms(2);
-    wait_until("the two to be forgotten", || manager.metric("builders", "") == 2.0 && manager.metric("builders", "idle") == 2.0);
+    wait_until("the two to be forgotten", || {
+        manager.metric("builders", "") == 2.0 && manager.metric("builders", "idle") == 2.0
+    });
 }
 
 #[test]

@@ -19,8 +19,13 @@ fn demo(world: &World, arguments: &[&str]) -> Manager {
 fn assert_nothing_is_left_in(folder: &Path) {
     assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
     let mark = format!("HOME={}", folder.display());
-    let environments = fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read(entry.ok()?.path().join("environ")).ok());
-    assert_eq!(environments.filter(|bytes| String::from_utf8_lossy(bytes).contains(&mark)).count(), 0, "processes are left");
+    let environments =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read(entry.ok()?.path().join("environ")).ok());
+    assert_eq!(
+        environments.filter(|bytes| String::from_utf8_lossy(bytes).contains(&mark)).count(),
+        0,
+        "processes are left"
+    );
 }
 
 #[test]
@@ -28,7 +33,15 @@ fn the_demo_runs_its_pipeline_and_leaves_nothing_behind() {
     let world = World::new();
     let mut demo = demo(&world, &[]);
     assert!(demo.exit().success());
-    let expected = ["Stand-ins:", "| cache miss", "| cache hit", "| Hello from commit", "deletes builder-", "6 jobs passed", "now stands at 1."];
+    let expected = [
+        "Stand-ins:",
+        "| cache miss",
+        "| cache hit",
+        "| Hello from commit",
+        "deletes builder-",
+        "6 jobs passed",
+        "now stands at 1.",
+    ];
     assert_has(&demo.log(), &expected);
     assert_nothing_is_left_in(&world.path("work"));
 }
@@ -50,14 +63,32 @@ fn a_users_pools_are_rehearsed_without_their_address_token_keys_or_scripts() {
     let hook = format!("pre_build_script = \"touch {}\"\n", world.path("touched").display());
     let schedule = "[[runners.machine.autoscaling]]\nPeriods = [\"* * * * * * *\"]\nIdleCount = 500";
     let pools = [
-        [world.runner("docker+machine"), hook, machine(&["google-machine-type=c3-standard-4"], "MaxBuilds = 1"), world.bucket("")],
+        [
+            world.runner("docker+machine"),
+            hook,
+            machine(&["google-machine-type=c3-standard-4"], "MaxBuilds = 1"),
+            world.bucket(""),
+        ],
         [world.runner_as("big", TOKEN, "docker+machine"), machine(&[], schedule), world.runner("shell"), String::new()],
     ];
     world.write_config(&format!("concurrent = 2\n{}", pools.concat().concat()));
     let mut demo = demo(&world, &["--config", "config.toml"]);
     assert!(demo.exit().success());
-    assert_has(&demo.log(), &["Spot c3-standard-4 in europe-north1-a", "MaxBuilds = 1", "cut down", "the pool keeps 3 idle", "6 jobs passed"]);
-    let outside = (world.gitlab.calls(Endpoint::Request), world.google.compute.all_vms_ever().len(), world.google.storage.answers().len());
+    assert_has(
+        &demo.log(),
+        &[
+            "Spot c3-standard-4 in europe-north1-a",
+            "MaxBuilds = 1",
+            "cut down",
+            "the pool keeps 3 idle",
+            "6 jobs passed",
+        ],
+    );
+    let outside = (
+        world.gitlab.calls(Endpoint::Request),
+        world.google.compute.all_vms_ever().len(),
+        world.google.storage.answers().len(),
+    );
     assert_eq!((outside, world.path("touched").exists()), ((0, 0, 0), false));
     assert_nothing_is_left_in(&world.path("work"));
 }

@@ -1,12 +1,6 @@
 //! A job has taken over its builder, and speaks in the agent's place.
 
-use std::{
-    fs,
-    io::Write,
-    os::unix::net::UnixListener,
-    sync::Arc,
-    thread,
-};
+use std::{fs, io::Write, os::unix::net::UnixListener, sync::Arc, thread};
 
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
@@ -38,7 +32,11 @@ fn attached_offset(stream: &mut impl std::io::Read) -> Option<usize> {
 
 fn peak_memory(manager: &Manager) -> usize {
     let status = fs::read_to_string(format!("/proc/{}/status", manager.pid())).unwrap();
-    status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<usize>().ok()).unwrap() * 1024
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<usize>().ok())
+        .unwrap()
+        * 1024
 }
 
 /// Given the log's offset and the number of the frame, gives that frame. There is no last one.
@@ -49,7 +47,7 @@ fn a_hostile_builder_costs_bounded_memory_and_other_jobs_nothing() {
     let world = World::new();
     let manager = world.start(&world.pool(&[], ""));
     let bystander = world.begin(world.held_job("bystander"));
-    let success = json!({ "type": "finished", "run": { "job": bystander, "attempt": 0 }, "outcome": { "state": "success" } });
+    let success = json!({ "type": "finished", "run": { "job": bystander, "attempt": 0 }, "outcome": "success" });
     let attacks: [(&str, Attack); 5] = [
         ("output_limit", Arc::new(|offset, number| log(offset + number * 50_000, &[b'x'; 50_000]))),
         ("a gap or a repeat", Arc::new(|offset, _| log(offset + 1, b"forged\n"))),

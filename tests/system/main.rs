@@ -3,11 +3,13 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod builders;
 mod capacity;
 mod check;
 mod compute;
 mod demo;
 mod gitlab;
+mod host;
 mod hostile;
 mod operation;
 mod pool;

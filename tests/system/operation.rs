@@ -1,6 +1,6 @@
 //! What an operator sees and does: HTTP, logs, signals and the state folder.
 
-use std::{fs, io::Write, thread};
+use std::{fs, io::Write, os::unix::fs::PermissionsExt, thread};
 
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
@@ -24,7 +24,9 @@ fn metrics_and_probes_tell_what_happened() {
     world.release("job");
     world.succeeded(id);
     manager.has_builders("idle", 1);
-    for (name, label) in [("jobs_finished_total", "success"), ("job_wait_seconds_count", "test"), ("boot_seconds_count", "test")] {
+    for (name, label) in
+        [("jobs_finished_total", "success"), ("job_wait_seconds_count", "test"), ("boot_seconds_count", "test")]
+    {
         assert_eq!(manager.metric(name, label), 1.0, "{name}");
     }
     assert!(manager.metric("api_calls_total", "gitlab") >= 3.0 && manager.metric("api_calls_total", "create") == 1.0);
@@ -35,7 +37,8 @@ fn metrics_and_probes_tell_what_happened() {
 fn logs_come_in_the_format_asked_for() {
     let world = World::new();
     let log_in = |format: &str| {
-        let manager = world.start(&format!("log_format = {format:?}\nlog_level = \"debug\"\n{}", world.runner("shell")));
+        let manager =
+            world.start(&format!("log_format = {format:?}\nlog_level = \"debug\"\n{}", world.runner("shell")));
         world.passes_a_job();
         (manager.logs("Job succeeded"), manager.log())
     };
@@ -95,15 +98,18 @@ fn shutdown_drain_deletes_idle_builders_and_spares_busy_ones() {
 
 #[test]
 fn a_jobs_secrets_are_private_on_disk_and_leave_with_the_job() {
-    use std::os::unix::fs::PermissionsExt;
     let world = World::new();
     let manager = world.start(&world.pool(&[], "IdleTime = 600"));
     let id = world.begin(world.held_job("job").variable_with("PASSWORD", "hunter2hunter2", &["masked"]));
     let modes_of_holders = |folder| {
         let files = walkdir::WalkDir::new(world.path(folder)).into_iter().filter_map(Result::ok);
-        let holds_it = |path: &std::path::Path| fs::read(path).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains("hunter2"));
+        let holds_it = |path: &std::path::Path| {
+            fs::read(path).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains("hunter2"))
+        };
         let holders = files.filter(|file| file.file_type().is_file() && holds_it(file.path()));
-        holders.filter_map(|file| Some(file.metadata().ok()?.permissions().mode() & 0o777)).collect::<Vec<_>>()
+        holders
+            .filter_map(|file| Some(fs::metadata(file.path()).ok()?.permissions().mode() & 0o777))
+            .collect::<Vec<_>>()
     };
     assert_eq!(modes_of_holders("state"), [0o600]);
     world.release("job");

@@ -37,7 +37,11 @@ fn waiting_jobs_order_vms_side_by_side_up_to_max_growth_rate() {
 #[test]
 fn a_warm_builder_is_reused_until_max_builds() {
     let world = World::new();
-    let manager = world.start(&world.pool(&[], "IdleCount = 1\nIdleTime = 600\nMaxBuilds = 2").replace("[runners.machine]", "limit = 1\n[runners.machine]"));
+    let manager = world.start(
+        &world
+            .pool(&[], "IdleCount = 1\nIdleTime = 600\nMaxBuilds = 2")
+            .replace("[runners.machine]", "limit = 1\n[runners.machine]"),
+    );
     manager.has_builders("idle", 1);
     let warm = world.has_vms(1).remove(0);
     let used = [(); 3].map(|()| world.vm_of(world.passes_a_job()).id);

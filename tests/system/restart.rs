@@ -44,7 +44,10 @@ fn a_job_that_ended_meanwhile_is_delivered_and_use_counts_survive() {
 
     let manager = world.restart();
     let job = world.finished(id);
-    assert_eq!((job.failure_reason.as_deref(), job.exit_code, job.lines_equal_to("released")), (Some("script_failure"), Some(3), 1));
+    assert_eq!(
+        (job.failure_reason.as_deref(), job.exit_code, job.lines_equal_to("released")),
+        (Some("script_failure"), Some(3), 1)
+    );
     manager.has_builders("idle", 1);
     assert_eq!(world.vm_of(world.passes_a_job()).id, vm.id);
     world.loses(&vm);
@@ -77,7 +80,8 @@ fn another_version_finishes_the_job_and_retires_the_old_agent() {
     let other = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     fs::hard_link(PROGRAM, other.path().join("spotrunner")).unwrap();
     fs::write(other.path().join("spotrunner-agent"), "another version").unwrap();
-    let _manager = world.spawn(world.command(&other.path().join("spotrunner")).arg("--rehearse").arg(world.path("vms")));
+    let _manager =
+        world.spawn(world.command(&other.path().join("spotrunner")).arg("--rehearse").arg(world.path("vms")));
     world.release("job");
     assert_eq!(world.succeeded(id).lines_equal_to("released"), 1);
     world.loses(&old);

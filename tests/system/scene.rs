@@ -20,7 +20,9 @@ pub fn machine(options: &[&str], keys: &str) -> String {
     let zone = format!("google-zone={ZONE}");
     let first = ["google-project=builds", &zone, "google-preemptible", "google-use-internal-ip"];
     let options = [&first, options].concat();
-    format!("[runners.machine]\nMachineDriver = \"google\"\nMachineName = \"vm-%s\"\nMachineOptions = {options:?}\n{keys}\n")
+    format!(
+        "[runners.machine]\nMachineDriver = \"google\"\nMachineName = \"vm-%s\"\nMachineOptions = {options:?}\n{keys}\n"
+    )
 }
 
 impl World {
@@ -42,7 +44,11 @@ impl World {
     }
 
     pub fn starts_of(&self, id: u64) -> usize {
-        fs::read_to_string(self.path("starts")).unwrap_or_default().lines().filter(|line| line.parse() == Ok(id)).count()
+        fs::read_to_string(self.path("starts"))
+            .unwrap_or_default()
+            .lines()
+            .filter(|line| line.parse() == Ok(id))
+            .count()
     }
 
     /// Enqueues a held job and waits until its script runs.
@@ -65,7 +71,8 @@ impl World {
     pub fn vm_of(&self, id: u64) -> Vm {
         wait_for(&format!("job {id} to name its builder"), || {
             let log = self.gitlab.job(id).log();
-            let named = self.google.compute.all_vms_ever().into_iter().filter_map(|vm| Some((log.rfind(&vm.name)?, vm)));
+            let named =
+                self.google.compute.all_vms_ever().into_iter().filter_map(|vm| Some((log.rfind(&vm.name)?, vm)));
             named.max_by_key(|(position, _)| *position).map(|(_, vm)| vm)
         })
     }
@@ -78,15 +85,20 @@ impl World {
 
     #[track_caller]
     pub fn loses(&self, vm: &Vm) {
-        wait_until(&format!("{} to be deleted", vm.name), || self.google.compute.vms().iter().all(|other| other.id != vm.id));
+        wait_until(&format!("{} to be deleted", vm.name), || {
+            self.google.compute.vms().iter().all(|other| other.id != vm.id)
+        });
     }
 
     /// The process that listens on a rehearsed VM's socket.
     pub fn agent_of(&self, vm: &Vm) -> Pid {
         let stream = UnixStream::connect(self.path(format!("vms/{}/agent/agent.sock", vm.name))).unwrap();
-        let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+        let (mut peer, mut size) =
+            (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
         // SAFETY: `peer` and `size` describe the structure that this option fills.
-        let result = unsafe { libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size) };
+        let result = unsafe {
+            libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size)
+        };
         assert!(result == 0 && peer.pid > 1);
         Pid::from_raw(peer.pid)
     }
@@ -106,20 +118,25 @@ impl Manager {
     /// The sum of the samples of `spotrunner_NAME` whose labels hold `label`.
     pub fn metric(&self, name: &str, label: &str) -> f64 {
         let metrics = self.get("/metrics").1;
-        let samples = metrics.lines().filter(|line| line.starts_with(&format!("spotrunner_{name}{{")) && line.contains(label));
+        let samples =
+            metrics.lines().filter(|line| line.starts_with(&format!("spotrunner_{name}{{")) && line.contains(label));
         samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
     #[track_caller]
     pub fn has_builders(&self, state: &str, count: u32) {
-        wait_until(&format!("{count} {state} builders"), || self.metric("builders", &format!("{state:?}")) == f64::from(count));
+        wait_until(&format!("{count} {state} builders"), || {
+            self.metric("builders", &format!("{state:?}")) == f64::from(count)
+        });
     }
 
     #[track_caller]
     pub fn becomes_ready(&self, is_ready: bool) -> String {
         let status = if is_ready { 200 } else { 503 };
         wait_for(&format!("/readyz to answer {status}"), || {
-            Some(self.get("/readyz")).filter(|answer| answer.0 == status && answer.1 != "starting\n").map(|answer| answer.1)
+            Some(self.get("/readyz"))
+                .filter(|answer| answer.0 == status && answer.1 != "starting\n")
+                .map(|answer| answer.1)
         })
     }
 }

@@ -35,7 +35,9 @@ fn soak(count: usize) {
         format!("echo $CI_JOB_ID >>{:?}", world.path("starts")),
         format!("for n in $(seq {LINES}); do echo line $n; sleep 0.05; done"),
     ];
-    let job = |number: usize| Job::new(&script).variable("SPOTRUNNER_RERUN", if number.is_multiple_of(2) { "always" } else { "never" });
+    let job = |number: usize| {
+        Job::new(&script).variable("SPOTRUNNER_RERUN", if number.is_multiple_of(2) { "always" } else { "never" })
+    };
     gitlab.enqueue_all((0..count).map(job)).unwrap();
     let config = world.pool(&[], "IdleTime = 2").replace("concurrent = 4", "concurrent = 8");
     let mut manager = world.start(&config.replace("[runners.machine]", "limit = 8\n[runners.machine]"));
@@ -64,14 +66,20 @@ fn soak(count: usize) {
     wait_until_within(LONGEST_STALL, "every VM to go", || compute.vms().is_empty());
 
     let mut starts = BTreeMap::<u64, usize>::new();
-    fs::read_to_string(world.path("starts")).unwrap().lines().for_each(|id| *starts.entry(id.parse().unwrap()).or_default() += 1);
+    fs::read_to_string(world.path("starts"))
+        .unwrap()
+        .lines()
+        .for_each(|id| *starts.entry(id.parse().unwrap()).or_default() += 1);
     let mut outcomes = BTreeMap::<&str, usize>::new();
     for job in gitlab.jobs() {
         *outcomes.entry(judge(&job, starts.get(&job.id).copied().unwrap_or(0), &kills)).or_default() += 1;
     }
     assert!(compute.most_vms() <= 8 && preemptions > 0);
     let (vms, seconds) = (compute.all_vms_ever().len(), started.elapsed().as_secs());
-    println!("{count} jobs, {} kills, {preemptions} preemptions, {vms} VMs made, 0 left, {seconds} s: {outcomes:#?}", kills.len());
+    println!(
+        "{count} jobs, {} kills, {preemptions} preemptions, {vms} VMs made, 0 left, {seconds} s: {outcomes:#?}",
+        kills.len()
+    );
 }
 
 fn judge(job: &Record, starts: usize, kills: &[Instant]) -> &'static str {
@@ -85,7 +93,13 @@ fn judge(job: &Record, starts: usize, kills: &[Instant]) -> &'static str {
     match job.status {
         Status::Success => {
             assert!(starts >= 1 && lines.len() as u32 == LINES, "job {id} passed without running:\n{log}");
-            if reruns > 0 { "passed after a rerun" } else if log.contains("moves to") { "passed after a move" } else { "passed" }
+            if reruns > 0 {
+                "passed after a rerun"
+            } else if log.contains("moves to") {
+                "passed after a move"
+            } else {
+                "passed"
+            }
         }
         Status::Failed => {
             assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"), "job {id}:\n{log}");
@@ -95,7 +109,8 @@ fn judge(job: &Record, starts: usize, kills: &[Instant]) -> &'static str {
         // GitLab cannot take a job back, so one whose payload had not reached the disk at a kill is stranded.
         _ => {
             let taken_at = job.taken_at.unwrap();
-            let is_at_a_kill = kills.iter().any(|&kill| kill.max(taken_at) - kill.min(taken_at) < Duration::from_secs(1));
+            let is_at_a_kill =
+                kills.iter().any(|&kill| kill.max(taken_at) - kill.min(taken_at) < Duration::from_secs(1));
             assert!(is_at_a_kill && !job.heard_from && starts == 0, "job {id} was lost:\n{log}");
             "stranded: handed out at the instant of a kill"
         }

@@ -47,9 +47,11 @@ impl Rehearsal {
 
     pub fn of(path: &Path) -> anyhow::Result<Self> {
         let settings = config::load(path)?.settings;
-        let pools: Vec<_> = settings.runners.iter().filter_map(|runner| Some((runner, runner.pool.as_ref()?))).collect();
+        let pools: Vec<_> =
+            settings.runners.iter().filter_map(|runner| Some((runner, runner.pool.as_ref()?))).collect();
         ensure!(!pools.is_empty(), "{} has no docker+machine runner, so it has no pool to rehearse", path.display());
-        let mut notes = vec![format!("Rehearsing the pools of {}, without its URLs, tokens, keys or scripts.", path.display())];
+        let mut notes =
+            vec![format!("Rehearsing the pools of {}, without its URLs, tokens, keys or scripts.", path.display())];
         let has_many_idle = pools.iter().any(|(_, pool)| pool.policy.schedule.largest_idle_count() > MOST_IDLE);
         if pools.len() > MOST_POOLS || has_many_idle || settings.concurrent > MOST_CONCURRENT {
             notes.push(format!(

@@ -62,7 +62,14 @@ impl Stage {
         fs::write(&config, rehearsal.config(&gitlab.url(), key_file.to_str().context("TMPDIR is not UTF-8")?))?;
 
         let mut command = Command::new(env::current_exe()?);
-        command.arg("run").arg("--config").arg(config).arg("--rehearse").arg(vms).arg("--state-dir").arg(folder.join("state"));
+        command
+            .arg("run")
+            .arg("--config")
+            .arg(config)
+            .arg("--rehearse")
+            .arg(vms)
+            .arg("--state-dir")
+            .arg(folder.join("state"));
         command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path))).envs(google.environment());
         command.env("HOME", &folder).env("TMPDIR", &folder).env("GOOGLE_APPLICATION_CREDENTIALS", key_file);
         command.current_dir(&folder).process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
@@ -148,10 +155,14 @@ fn retell(line: String) -> Option<String> {
     Some(match field("msg") {
         "Creating machine" => format!("creates {} ({}): {}", field("builder"), field("placement"), field("reason")),
         "Removing machine" => format!("deletes {}: {}", field("builder"), field("reason")),
-        _ if !field("address").is_empty() && field("level") == "info" => format!("serves http://{}/metrics", field("address")),
+        _ if !field("address").is_empty() && field("level") == "info" => {
+            format!("serves http://{}/metrics", field("address"))
+        }
         // `check` gives these, with the lines of the user's own file.
         message if message.contains("config.toml:") => return None,
-        message if field("level") != "info" => format!("{message} {}{}{}", field("error"), field("reason"), field("cause")),
+        message if field("level") != "info" => {
+            format!("{message} {}{}{}", field("error"), field("reason"), field("cause"))
+        }
         _ => return None,
     })
 }

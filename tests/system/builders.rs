@@ -1,0 +1,195 @@
+//! Real builders: SSH, the uploaded agent, systemd and Docker, on test hosts.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use spotrunner::sandbox::compute::{Call, Power, Vm};
+
+use crate::{
+    harness::{Job, Status, World, docker, wait_until},
+    host::{Image, with_hosts},
+    scene::assert_has,
+};
+
+const HOME: &str = "/var/lib/google/spotrunner";
+const ONE_WARM: &str = "IdleCount = 1\nIdleTime = 600";
+const REUSED: &str = "IdleTime = 600";
+
+/// Runs until [`release`].
+fn held_job() -> Job {
+    Job::new(["echo started", "until [ -e /released ]; do sleep 0.2; done", "echo released"])
+}
+
+fn release(world: &World, vm: &Vm) {
+    world.on_host(vm, "for container in $(docker ps --quiet); do docker exec $container touch /released || true; done");
+}
+
+fn logins(world: &World, vm: &Vm) -> usize {
+    world.on_host(vm, "cat /var/log/sshd.log").matches("Accepted publickey").count()
+}
+
+#[test]
+fn jobs_run_in_docker_on_an_image_with_noexec_folders_and_no_published_key() {
+    with_hosts(Image { noexec: true, published_key: "none", ..Image::PLAIN }, |world| {
+        let options = ["google-metadata=startup-script=touch /run/own-script-ran", "engine-label=made-by=test"];
+        let manager = world.start_over_ssh(&options, &format!("{REUSED}\n{}", world.bucket("")));
+        let first = Job::new(["test -e /.dockerenv", "cp README.md made", "echo kept >cached"]);
+        let first = world.succeeded(world.enqueue(first.artifacts(&["made"]).cache("key", &["cached"])));
+        let second = Job::new(["cat made cached"]).needs(first.id).cache("key", &["cached"]);
+        let second = world.succeeded(world.enqueue(second));
+        assert_eq!([second.lines_equal_to("A sample project."), second.lines_equal_to("kept")], [1, 1]);
+        assert_eq!(world.google.storage.objects().len(), 1);
+
+        manager.has_builders("busy", 0);
+        let vm = world.vm_of(first.id);
+        let report = "test -e /run/own-script-ran; iptables -t mangle -S FORWARD; docker info --format '{{.Labels}}'";
+        assert_has(&world.on_host(&vm, report), &["--clamp-mss-to-pmtu", "made-by=test"]);
+        assert_eq!(world.on_host(&vm, "docker ps --all --quiet"), "");
+        assert_eq!((logins(world, &vm), vm.guest_attributes.contains_key("spotrunner/agent")), (1, true));
+    });
+}
+
+#[test]
+fn docker_is_installed_where_the_image_lacks_it_even_while_apt_is_locked() {
+    with_hosts(Image { has_docker: false, ..Image::PLAIN }, |world| {
+        let lock = "perl -e 'open F, q(>), q(/var/lib/apt/lists/lock); $lock = pack(q(s x30), 1); fcntl(F, 6, $lock) or die; \
+                    sleep 1 until -e q(/var/lib/google/spotrunner/state/agent.sock); sleep 2'";
+        let _manager = world.start_over_ssh(&[&format!("google-metadata=startup-script={lock}")], REUSED);
+        let vm = world.vm_of(world.passes_a_job());
+        assert_has(&world.on_host(&vm, "tail /var/log/apt/history.log"), &["docker.io"]);
+    });
+}
+
+#[test]
+fn a_job_outlives_its_ssh_session_and_its_manager() {
+    with_hosts(Image::PLAIN, |world| {
+        world.google.compute.change(|conditions| conditions.guest_attributes_off = true);
+        let manager = world.start_over_ssh(&[], REUSED);
+        let id = world.begin(held_job());
+        let vm = world.vm_of(id);
+        assert!(vm.guest_attributes.is_empty(), "the host key came from the serial port");
+        world.on_host(&vm, "systemctl restart login.service");
+        wait_until("a second login", || logins(world, &vm) == 2);
+        manager.stop(Signal::SIGKILL);
+        release(world, &vm);
+        let _manager = world.restart_over_ssh();
+        let job = world.succeeded(id);
+        assert_eq!([job.lines_equal_to("started"), job.lines_equal_to("released")], [1, 1]);
+    });
+}
+
+#[test]
+fn only_the_key_that_google_vouched_for_before_the_first_job_is_trusted() {
+    with_hosts(Image { published_key: "another", ..Image::PLAIN }, |world| {
+        let manager = world.start_over_ssh(&[], REUSED);
+        let id = world.enqueue(held_job());
+        let compute = &world.google.compute;
+        wait_until("a key", || compute.vms().first().is_some_and(|vm| !vm.guest_attributes.is_empty()));
+        let vm = compute.vms().remove(0);
+        let reads = compute.calls(Call::GuestAttributes);
+        wait_until("the key to be read, refused and read again", || compute.calls(Call::GuestAttributes) >= reads + 2);
+        assert_eq!(logins(world, &vm), 0);
+
+        let publish = "\
+            systemd-run --quiet sh -c 'curl -sf -H \"Metadata-Flavor: Google\" -X PUT --data \"$$(cut -d \" \" -f 2 /etc/ssh/ssh_host_ed25519_key.pub)\" \
+            http://$$GCE_METADATA_HOST/computeMetadata/v1/instance/guest-attributes/hostkeys/ssh-ed25519'";
+        world.on_host(&vm, publish);
+        world.prints(id, "started");
+
+        let swap = "cd /etc/ssh; cp another_key ssh_host_ed25519_key; cp another_key.pub ssh_host_ed25519_key.pub";
+        world.on_host(&vm, &format!("{swap}; {publish}; systemctl restart login.service"));
+        let job = world.finished(id);
+        assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"));
+        assert_has(&job.log(), &["host key"]);
+        world.loses(&vm);
+        drop(manager);
+    });
+}
+
+#[test]
+fn an_orderly_shutdown_and_a_power_cut_are_never_script_failures() {
+    with_hosts(Image::PLAIN, |world| {
+        let _manager = world.start_over_ssh(&[], "");
+        let shut_down = world.begin(held_job());
+        world.on_host(&world.vm_of(shut_down), "systemctl --no-block poweroff");
+        let job = world.finished(shut_down);
+        assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"));
+        assert_has(&job.log(), &["was shut down"]);
+
+        let cut_off = world.begin(held_job());
+        world.google.compute.preempt(&world.vm_of(cut_off).name, Duration::ZERO);
+        let job = world.finished(cut_off);
+        assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"));
+        assert_has(&job.log(), &["was preempted"]);
+        world.has_vms(0);
+    });
+}
+
+#[test]
+fn an_abandoned_agent_powers_off_its_own_vm() {
+    with_hosts(Image::PLAIN, |world| {
+        let manager = world.start_over_ssh(&[], ONE_WARM);
+        manager.has_builders("idle", 1);
+        manager.stop(Signal::SIGKILL);
+        let vm = world.has_vms(1).remove(0);
+        // The same agent again, with its half hour of patience cut short.
+        let agent = format!(
+            "{HOME}/spotrunner-agent serve --dir /run/impatient --abandoned-after-seconds 1 --own-host {}",
+            vm.id
+        );
+        world.on_host(&vm, &format!("mkdir /run/impatient; systemd-run --quiet {agent}"));
+        wait_until("the VM to stop", || world.google.compute.vms()[0].power == Power::Terminated);
+        let _manager = world.restart_over_ssh();
+        world.loses(&vm);
+    });
+}
+
+#[test]
+fn a_builder_whose_docker_has_stopped_is_replaced() {
+    with_hosts(Image::PLAIN, |world| {
+        let manager = world.start_over_ssh(&[], ONE_WARM);
+        manager.has_builders("idle", 1);
+        let sick = world.has_vms(1).remove(0);
+        world.on_host(&sick, "systemctl stop docker.socket docker.service");
+        assert_has(&manager.logs("Removing machine"), &["Docker"]);
+        world.loses(&sick);
+        world.passes_a_job();
+    });
+}
+
+#[test]
+fn a_filling_disk_is_pruned_and_a_full_one_retired() {
+    with_hosts(Image { docker_disk: "200m", ..Image::PLAIN }, |world| {
+        let manager = world.start_over_ssh(&[], REUSED);
+        let vm = world.vm_of(world.passes_a_job());
+        manager.has_builders("idle", 1);
+        let fill = "fallocate --length $(($(df --output=avail /var/lib/docker | tail -n 1) - 20000))K";
+        world.on_host(&vm, &format!("docker volume create junk; {fill} /var/lib/docker/volumes/junk/_data/file"));
+        assert_eq!(world.vm_of(world.passes_a_job()).id, vm.id);
+        manager.has_builders("idle", 1);
+        assert!(!world.on_host(&vm, "docker volume ls").contains("junk"));
+        assert_has(&world.on_host(&vm, "docker images --format {{.Repository}}:{{.Tag}}"), &[docker::TOOLS]);
+
+        world.on_host(&vm, &format!("{fill} /var/lib/docker/beyond-pruning"));
+        world.passes_a_job();
+        world.loses(&vm);
+        manager.logs("google-disk-size");
+    });
+}
+
+#[test]
+fn failing_boots_are_reported_with_step_cause_and_console_and_then_paused() {
+    with_hosts(Image::PLAIN, |world| {
+        let docker = "[runners.docker]\nhelper_image = \"registry.invalid/helper:1\"\npull_policy = \"never\"";
+        world.write_config(&world.pool(&[], &format!("{ONE_WARM}\n{docker}")));
+        let manager = world.restart_over_ssh();
+        assert_has(
+            &manager.logs("failed to boot"),
+            &["pulling the helper image", "no route to the registry", "guest: booted"],
+        );
+        manager.becomes_ready(false);
+        let id = world.gitlab.enqueue_all(vec![Job::new(["true"]); 2]).unwrap()[1];
+        world.has_vms(0);
+        assert_eq!((world.google.compute.all_vms_ever().len(), world.gitlab.job(id).status), (2, Status::Pending));
+    });
+}

@@ -1,0 +1,158 @@
+//! Test hosts: VMs made of namespaces, with real systemd, sshd, sudo and dockerd.
+//!
+//! Each sees a copy-on-write view of this machine's disk, and a private network that leads only to
+//! the test. So an agent may install, prune and power off there without touching this machine.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, BufRead, BufReader},
+    net::{IpAddr, Ipv4Addr},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{ChildStdin, Command, Stdio},
+    sync::{Arc, Mutex},
+    thread::{self, JoinHandle},
+};
+
+use nix::sched::{CloneFlags, unshare};
+use spotrunner::sandbox::compute::{Guest, Machines, Vm};
+
+use crate::harness::{
+    Manager, PROGRAM, World,
+    docker::{self, output_of},
+};
+
+const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
+const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Clone, Copy)]
+pub struct Image {
+    pub has_docker: bool,
+    /// `/home` and `/tmp`, as on Container-Optimized OS.
+    pub noexec: bool,
+    /// Which host key the guest environment publishes: `own`, `none` or `another`.
+    pub published_key: &'static str,
+    pub docker_disk: &'static str,
+}
+
+impl Image {
+    pub const PLAIN: Self = Self { has_docker: true, noexec: false, published_key: "own", docker_disk: "2g" };
+}
+
+struct Hosts {
+    root: PathBuf,
+    image: Image,
+    /// Closing the pipe cuts the power, and the thread ends once the host has.
+    running: Mutex<BTreeMap<String, (ChildStdin, JoinHandle<()>)>>,
+}
+
+/// Runs the test in a network namespace of its own, with test hosts for VMs.
+pub fn with_hosts(image: Image, test: impl FnOnce(&World) + Send + 'static) {
+    // The namespace is seen only by this thread and what it starts.
+    let isolated = thread::spawn(move || {
+        unshare(CloneFlags::CLONE_NEWNET).expect("test hosts need root");
+        let network = format!("ip link set lo up; ip link add vpc type bridge; ip address add {GATEWAY}/24 dev vpc");
+        // With a fixed address the bridge keeps its neighbours as hosts come and go.
+        let script = format!("{network}; ip link set vpc address 02:00:00:00:00:01 up");
+        output_of(Command::new("sh").args(["-ec", &script]).env("PATH", PATH));
+        let mut hosts = None;
+        let world = World::with_machines(GATEWAY.into(), |root| {
+            hosts.insert(Arc::new(Hosts { root, image, running: Mutex::default() })).clone()
+        });
+        let _power_cut = PowerCut(hosts.unwrap(), &world);
+        test(&world);
+    });
+    isolated.join().unwrap();
+}
+
+struct PowerCut<'a>(Arc<Hosts>, &'a World);
+
+impl Drop for PowerCut<'_> {
+    fn drop(&mut self) {
+        for vm in self.1.google.compute.all_vms_ever() {
+            if thread::panicking() {
+                let logs = "journalctl --no-pager | tail -n 40; tail /var/log/sshd.log /var/lib/google/spotrunner/state/agent.log";
+                let logs =
+                    self.1.enter(&vm, logs).and_then(|mut command| command.output().ok()).map(|output| output.stdout);
+                eprintln!("--- {}\n{}{}", vm.name, vm.console, String::from_utf8_lossy(&logs.unwrap_or_default()));
+            }
+            self.0.power_off(&vm.name);
+        }
+    }
+}
+
+impl Machines for Hosts {
+    fn address(&self, number: usize) -> IpAddr {
+        Ipv4Addr::from_bits(GATEWAY.to_bits() + 1 + number as u32).into()
+    }
+
+    fn boot(&self, guest: Guest) -> io::Result<()> {
+        let (vm, image) = (guest.vm(), self.image);
+        let disk = self.root.join(&vm.name);
+        fs::create_dir(&disk)?;
+        let (console, console_end) = io::pipe()?;
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/system/host/power.sh"));
+        command.env_clear().env("DISK", disk).env("TOOLS_ARCHIVE", docker::archive(docker::TOOLS)).envs([
+            ("PATH", PATH),
+            ("LINK", &format!("vm{}", vm.id % 1000)),
+            ("ADDRESS", &vm.address.to_string()),
+            ("GCE_METADATA_HOST", &guest.metadata_host.to_string()),
+            ("TOOLS_IMAGE", docker::TOOLS),
+            ("HAS_DOCKER", &image.has_docker.to_string()),
+            ("SCRATCH_OPTIONS", if image.noexec { "noexec" } else { "exec" }),
+            ("PUBLISHED_KEY", image.published_key),
+            ("DOCKER_DISK", image.docker_disk),
+        ]);
+        // In a group of its own, it outlives a Ctrl-C for long enough to clean up.
+        command.process_group(0).stdin(Stdio::piped()).stdout(console_end.try_clone()?).stderr(console_end);
+        let mut host = command.spawn()?;
+        let power = host.stdin.take().unwrap();
+        let watcher = thread::spawn(move || {
+            for line in BufReader::new(console).lines().map_while(Result::ok) {
+                guest.write_to_console(&format!("{line}\n"));
+            }
+            host.wait().unwrap();
+            guest.halted();
+        });
+        self.running.lock().unwrap().insert(vm.name, (power, watcher));
+        Ok(())
+    }
+
+    fn power_off(&self, name: &str) {
+        let _ = fs::remove_file(self.root.join(name).join("pid"));
+        let host = self.running.lock().unwrap().remove(name);
+        if let Some((power, watcher)) = host {
+            drop(power);
+            watcher.join().unwrap();
+        }
+    }
+}
+
+impl World {
+    /// Starts a manager that reaches its VMs over SSH, with a pool that runs the test images.
+    pub fn start_over_ssh(&self, options: &[&str], keys: &str) -> Manager {
+        self.write_config(&self.pool(options, &format!("{keys}\n{}", docker::table_without_loading())));
+        self.restart_over_ssh()
+    }
+
+    pub fn restart_over_ssh(&self) -> Manager {
+        self.spawn(&mut self.command(Path::new(PROGRAM)))
+    }
+
+    /// Runs a script as root inside a test host.
+    #[track_caller]
+    pub fn on_host(&self, vm: &Vm, script: &str) -> String {
+        output_of(&mut self.enter(vm, script).expect("the host has booted"))
+    }
+
+    /// `None` unless the host is running on its own disk.
+    fn enter(&self, vm: &Vm, script: &str) -> Option<Command> {
+        let pid = fs::read_to_string(self.path(format!("vms/{}/pid", vm.name))).ok()?;
+        let script = format!("[ -d /run/test-host ] || exit 1; {script}");
+        let mut command = Command::new("nsenter");
+        command.args(["--target", pid.trim(), "--mount", "--net", "--pid", "--uts", "--ipc", "--root", "--wd"]);
+        command.args(["sh", "-ec", &script]).env_clear().env("PATH", PATH);
+        Some(command)
+    }
+}

@@ -31,7 +31,7 @@ fn the_example_is_usable_and_described_in_plain_words() {
             "Mon-Fri 00:00-10:00  0 idle, others deleted after 2 min unused",
             "10:00-16:00  1 idle, others deleted after 10 min unused",
             "Sat-Sun 00:00-24:00  0 idle",
-            "This file can have at most 10 VMs.",
+            "This file can have at most 10 VMs,",
             "The configuration is usable.",
         ],
     );

@@ -29,7 +29,7 @@ fn metrics_and_probes_tell_what_happened() {
     {
         assert_eq!(manager.metric(name, label), 1.0, "{name}");
     }
-    assert!(manager.metric("api_calls_total", "gitlab") >= 3.0 && manager.metric("api_calls_total", "create") == 1.0);
+    assert!(manager.metric("api_calls_total", "gitlab") >= 3.0 && manager.metric("api_calls_total", "insert") == 1.0);
     assert_eq!((manager.get("/healthz").0, manager.get("/elsewhere").0), (200, 404));
 }
 
@@ -40,7 +40,9 @@ fn logs_come_in_the_format_asked_for() {
         let manager =
             world.start(&format!("log_format = {format:?}\nlog_level = \"debug\"\n{}", world.runner("shell")));
         world.passes_a_job();
-        (manager.logs("Job succeeded"), manager.log())
+        let logged = (manager.logs("Job succeeded"), manager.log());
+        manager.stop(Signal::SIGQUIT);
+        logged
     };
     let (line, _) = log_in("runner");
     assert!(line.starts_with("Job succeeded   ") && line.contains(" job=1"), "{line}");
@@ -128,18 +130,20 @@ fn with_its_disk_full_the_manager_takes_no_job_and_loses_none() {
         fs::create_dir(world.path("state")).unwrap();
         mount(Some("tmpfs"), &world.path("state"), Some("tmpfs"), MsFlags::empty(), Some("size=128m")).unwrap();
         let manager = world.start(&world.pool(&[], "IdleTime = 600"));
-        let running = world.begin(world.held_job("job"));
+        let ending = format!("seq 20000; touch {:?}", world.path("ended"));
+        let running = world.begin(world.held_job("job").after_script([ending]));
 
         let mut filler = fs::File::create(world.path("state/filler")).unwrap();
         while filler.write_all(&[0; 1 << 16]).is_ok() {}
         assert_has(&manager.becomes_ready(false), &["disk is full"]);
         let queued = world.enqueue(Job::new(["true"]));
         world.release("job");
-        manager.logs("No space left");
+        wait_until("the job to end", || world.path("ended").exists());
         assert_eq!(world.gitlab.job(queued).status, Status::Pending);
 
         filler.set_len(0).unwrap();
-        assert_eq!(world.succeeded(running).lines_equal_to("released"), 1);
+        let log = world.succeeded(running).log();
+        assert!(log.lines().filter_map(|line| line.parse::<u32>().ok()).eq(1..=20000));
         world.succeeded(queued);
         manager.stop(Signal::SIGTERM);
         let _manager = world.restart();

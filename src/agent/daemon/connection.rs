@@ -1,6 +1,6 @@
 //! One manager's connection.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use futures::{SinkExt, StreamExt};
 use tokio::{
@@ -54,7 +54,7 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     tokio::select! {
         biased;
         _ = async { tokio::join!(going_down, sick) } => {}
-        _ = write(writer, queue) => {}
+        _ = write(writer, queue, &agent.options.dir) => {}
         () = listen => {}
     }
     agent.managers.send_modify(|count| *count -= 1);
@@ -141,7 +141,7 @@ async fn say(outbox: &Outbox, message: FromAgent) {
     outbox.send(Outgoing::Frame(Frame::Message(message))).await.ok();
 }
 
-async fn write(writer: OwnedWriteHalf, mut queue: mpsc::Receiver<Outgoing>) -> anyhow::Result<()> {
+async fn write(writer: OwnedWriteHalf, mut queue: mpsc::Receiver<Outgoing>, home: &Path) -> anyhow::Result<()> {
     let mut frames = FramedWrite::new(writer, Wire::for_agent());
     loop {
         let frame = match timeout(HEARTBEAT * 2 / 3, queue.recv()).await {
@@ -149,6 +149,10 @@ async fn write(writer: OwnedWriteHalf, mut queue: mpsc::Receiver<Outgoing>) -> a
             Ok(Some(Outgoing::Exit) | None) => return Ok(()),
             Err(_) => Frame::Message(FromAgent::Heartbeat),
         };
+        // Losing its folder is a power cut: what that does to the job is not the job's outcome.
+        if matches!(frame, Frame::Message(_)) && !home.exists() {
+            return Ok(());
+        }
         timeout(WRITE_DEADLINE, frames.send(frame)).await??;
     }
 }

@@ -27,7 +27,10 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
         }
     }
     if most_vms(settings) > 0 {
-        lines.push(format!("\nThis file can have at most {}.", counted(most_vms(settings), "VM")));
+        lines.push(format!(
+            "\nThis file can have at most {}, besides any being deleted.",
+            counted(most_vms(settings), "VM")
+        ));
     }
     lines.push(String::new());
     lines.extend(warnings.iter().map(|warning| format!("warning: {warning}")));

@@ -52,7 +52,8 @@ pub(super) fn insert(shared: &Arc<Shared>, request: &Request<'_>) -> Result<Valu
         Ok(()) => {
             lifecycle::boot(shared, &vm, project.conditions.boot_time, operation);
             project.vms.push(vm);
-            project.most_vms = project.most_vms.max(project.existing().count());
+            let powered = project.existing().filter(|vm| vm.power <= Power::Running).count();
+            project.most_vms = project.most_vms.max(powered);
         }
     }
     Ok(accepted)

@@ -95,6 +95,7 @@ impl Compute {
         self.shared.project().vms.clone()
     }
 
+    /// The most at one time, leaving out those that were stopping or stopped.
     pub fn most_vms(&self) -> usize {
         self.shared.project().most_vms
     }

@@ -58,4 +58,10 @@ if [ "$HAS_DOCKER" = false ]; then
     done >archive/Packages
     echo 'deb [trusted=yes] file:/srv/archive ./' >/etc/apt/sources.list
     dpkg --remove --force-depends --no-triggers docker.io >/dev/null 2>&1
+
+    # As at a first boot, something holds apt's lock: here, until apt has failed once.
+    printf '#!/bin/sh\n/usr/bin/apt-get "$@" || { touch /run/apt-failed; exit 100; }\n' >/usr/local/bin/apt-get
+    chmod +x /usr/local/bin/apt-get
+    perl -MFcntl -e 'open LOCK, ">", "/var/lib/apt/lists/lock"; $whole = pack "s x30", F_WRLCK;
+        fcntl LOCK, F_SETLK, $whole or die; sleep 1 until -e "/run/apt-failed"' &
 fi

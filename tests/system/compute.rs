@@ -138,7 +138,7 @@ fn a_failing_delete_is_visible_retried_and_holds_up_no_job() {
     let stuck = world.vm_of(world.passes_a_job());
     world.passes_a_job();
     assert_has(&manager.logs("Cannot delete"), &[&stuck.name]);
-    assert!(manager.metric("builders", "delete_stuck") >= 1.0);
+    wait_until("the gauge to show it", || manager.metric("builders", "delete_stuck") >= 1.0);
     compute.heal();
     world.has_vms(0);
 }

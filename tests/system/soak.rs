@@ -42,6 +42,7 @@ fn soak(count: usize) {
     let config = world.pool(&[], "IdleTime = 2").replace("concurrent = 4", "concurrent = 8");
     let mut manager = world.start(&config.replace("[runners.machine]", "limit = 8\n[runners.machine]"));
 
+    let mut received = Vec::new();
     let mut random = fastrand::Rng::with_seed(1);
     let (mut kills, mut preemptions, mut progress) = (Vec::new(), 0, (0, Instant::now()));
     while gitlab.count(|job| job.status == Status::Pending || (job.status.is_live() && job.heard_from)) > 0 {
@@ -54,8 +55,10 @@ fn soak(count: usize) {
         }
         sleep(Duration::from_millis(random.u64(500..2000)));
         assert!(manager.is_running());
-        manager.stop(Signal::SIGKILL);
+        manager.signal(Signal::SIGKILL);
         kills.push(Instant::now());
+        manager.exit();
+        received.extend(manager.log().lines().filter_map(received_job));
         manager = world.restart();
         let ended = gitlab.count(|job| job.status.is_final());
         progress = if ended > progress.0 { (ended, Instant::now()) } else { progress };
@@ -72,14 +75,19 @@ fn soak(count: usize) {
         .for_each(|id| *starts.entry(id.parse().unwrap()).or_default() += 1);
     let mut outcomes = BTreeMap::<&str, usize>::new();
     for job in gitlab.jobs() {
+        assert!(job.status.is_final() || !received.contains(&job.id), "job {} was received and then lost", job.id);
         *outcomes.entry(judge(&job, starts.get(&job.id).copied().unwrap_or(0), &kills)).or_default() += 1;
     }
-    assert!(compute.most_vms() <= 8 && preemptions > 0);
+    assert!(compute.most_vms() <= 8 && preemptions > 0 && !received.is_empty());
     let (vms, seconds) = (compute.all_vms_ever().len(), started.elapsed().as_secs());
     println!(
         "{count} jobs, {} kills, {preemptions} preemptions, {vms} VMs made, 0 left, {seconds} s: {outcomes:#?}",
         kills.len()
     );
+}
+
+fn received_job(line: &str) -> Option<u64> {
+    line.strip_prefix("Checking for jobs... received")?.split_once("job=")?.1.split(' ').next()?.parse().ok()
 }
 
 fn judge(job: &Record, starts: usize, kills: &[Instant]) -> &'static str {
@@ -109,9 +117,9 @@ fn judge(job: &Record, starts: usize, kills: &[Instant]) -> &'static str {
         // GitLab cannot take a job back, so one whose payload had not reached the disk at a kill is stranded.
         _ => {
             let taken_at = job.taken_at.unwrap();
-            let is_at_a_kill =
-                kills.iter().any(|&kill| kill.max(taken_at) - kill.min(taken_at) < Duration::from_secs(1));
-            assert!(is_at_a_kill && !job.heard_from && starts == 0, "job {id} was lost:\n{log}");
+            let gap = kills.iter().map(|&kill| kill.max(taken_at) - kill.min(taken_at)).min().unwrap();
+            assert!(gap < Duration::from_secs(1) && !job.heard_from && starts == 0, "job {id} was lost:\n{log}");
+            println!("job {id} was handed out within {gap:?} of a kill");
             "stranded: handed out at the instant of a kill"
         }
     }

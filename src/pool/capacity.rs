@@ -82,6 +82,10 @@ impl<'a> Capacity<'a> {
         self.placements.entry(builder.placement).or_default().existing -= 1;
     }
 
+    pub fn is_growing(&self) -> bool {
+        self.booting > 0
+    }
+
     pub fn is_over_limit(&self) -> bool {
         self.policy.limit.is_some_and(|limit| self.total > limit)
     }

@@ -214,7 +214,8 @@ impl<'a> Planner<'a> {
             && builders.iter().any(stands_in)
             && !self.present.spot_is_back()
             && self.present.spot_is_worth_a_try();
-        if (is_starved || pays_extra) && self.create(policy.max_age, Shortfall::Probe) {
+        // Any builder on its way answers the same question.
+        if (is_starved || pays_extra) && !self.present.is_growing() && self.create(policy.max_age, Shortfall::Probe) {
             self.spares_ordered += 1;
         }
     }

@@ -134,3 +134,10 @@ fn failing_boots_are_tried_one_at_a_time_ever_more_rarely() {
     orders.retain(|count| *count > 0);
     assert_eq!(orders, [5, 1, 1, 1, 1, 1, 1, 1, 1], "in an hour");
 }
+
+#[test]
+fn an_unanswered_order_stops_the_taking_of_jobs_and_causes_no_second_one() {
+    let world =
+        World { vms: vec![vm(State::Ordered { stalled: true })], waiting: vec![job(1, false, 1)], ..World::new() };
+    assert_eq!((world.plan().steps, world.plan().room), (vec![], 0));
+}

@@ -9,7 +9,7 @@ const LOCAL_ONLY: &str = "caches stay on the machine that made them";
 
 pub(super) fn read(cache: Table<'_>) -> Option<Bucket> {
     let kind = cache.text("Type").unwrap_or_default();
-    if !["gcs", "gcsv2"].contains(&kind.as_str()) {
+    if !["gcs", "gcsv2"].contains(&kind.to_ascii_lowercase().as_str()) {
         if !kind.is_empty() {
             cache.at("Type").warn(format!(r#"{kind:?} is not supported, so {LOCAL_ONLY}; use Type = "gcs""#));
         } else if ["gcs", "s3", "azure"].iter().any(|key| cache.in_use(key).is_some()) {

@@ -8,6 +8,8 @@ use std::{
 
 use serde::Serialize;
 
+const MOST_FINDINGS: usize = 10_000;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Finding {
     file: String,
@@ -74,8 +76,18 @@ impl<'a> Reading<'a> {
         (self.environment)(name).filter(|value| !value.is_empty())
     }
 
+    /// Such a file is refused, so it is no use to look for more.
+    pub fn is_flooded(&self) -> bool {
+        self.mistakes.borrow().len() + self.warnings.borrow().len() > MOST_FINDINGS
+    }
+
     /// The warnings, if there was no mistake.
     pub fn finish(&self) -> Result<Vec<Finding>, ConfigError> {
+        if self.is_flooded() {
+            let message =
+                format!("it has over {MOST_FINDINGS} mistakes and unknown keys; check that it is the right file");
+            return Err(ConfigError::whole_file(&self.path, message));
+        }
         let [mistakes, warnings] = [&self.mistakes, &self.warnings].map(|findings| {
             let mut findings = findings.take();
             findings.sort();

@@ -68,7 +68,7 @@ fn runners(file: &Table<'_>) -> Vec<super::Runner> {
             Err(skip) => skipped.push(skip),
         }
     }
-    if runners.is_empty() && skipped.is_empty() {
+    if runners.is_empty() && skipped.is_empty() && file.in_use("runners").is_none() {
         file.at("runners").error("there is no runner; add a [[runners]] table with url, token and executor");
     }
     for (place, reason) in skipped {

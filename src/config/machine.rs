@@ -75,7 +75,7 @@ fn placements(options: &Options<'_>) -> Vec<Placement> {
         for option in options.all(name) {
             if !fits(&option.value) {
                 option.reject(&format!("write one name, such as {default}, and repeat the option for more"));
-            } else if !values.contains(&option.value) && values.len() <= MOST_PLACEMENTS {
+            } else if !values.contains(&option.value) {
                 values.push(option.value);
             }
         }

@@ -9,6 +9,7 @@ use toml::{
 
 use super::findings::{Place, Reading, suggestion};
 
+const LONGEST_LIST: usize = 1000;
 const LARGEST_COUNT: i64 = 10_000_000;
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
@@ -30,6 +31,9 @@ impl<'a> Table<'a> {
     }
 
     pub fn get(&self, key: &str) -> Option<Value<'a>> {
+        if self.place.reading.is_flooded() {
+            return None;
+        }
         self.asked.borrow_mut().push(key.into());
         let mut spellings: Vec<_> = self.entries?.iter().filter(|(name, _)| same_key(name.get_ref(), key)).collect();
         spellings.sort_by_key(|(name, _)| name.get_ref() != key);
@@ -185,7 +189,7 @@ impl<'a> Table<'a> {
 impl Drop for Table<'_> {
     fn drop(&mut self) {
         let asked = self.asked.take();
-        for (name, value) in self.entries.into_iter().flatten() {
+        for (name, value) in self.entries.into_iter().flatten().take_while(|_| !self.place.reading.is_flooded()) {
             if !asked.iter().any(|key| same_key(name.get_ref(), key)) {
                 let hint = suggestion(name.get_ref(), asked.iter().map(String::as_str));
                 self.child(name.get_ref(), value).place.warn(format!("is not a known key, and is ignored{hint}"));
@@ -209,6 +213,10 @@ impl<'a> Value<'a> {
 
     pub fn items(&self) -> Vec<Value<'a>> {
         let array = self.expect(self.value.as_array(), "a list in square brackets");
+        if array.is_some_and(|array| array.len() > LONGEST_LIST) {
+            self.place.error(format!("has more entries than the limit of {LONGEST_LIST}; list fewer"));
+            return Vec::new();
+        }
         let item = |item: &'a Spanned<DeValue<'a>>| Value {
             place: Place { offset: item.span().start, ..self.place.clone() },
             value: item.get_ref(),

@@ -205,7 +205,13 @@ fn a_file_saved_on_windows_reads_the_same_and_finds_its_certificate() {
 }
 
 #[test]
-fn endless_and_absurdly_nested_files_are_refused() {
+fn files_past_the_limits_are_refused() {
+    let error = |text: &str| read(text).unwrap_err().to_string();
+    assert!(error(&RUNNER.repeat(1001)).contains("runners: has more entries than the limit of 1000"));
+    assert!(error(&(0..10_002).map(|number| format!("k{number} = 1\n")).collect::<String>()).contains("over 10000"));
+    assert!(
+        error("runners = []").contains("there is no runner") && error("[[runners]]").contains("no runner is usable")
+    );
     assert!(load(Path::new("/dev/zero")).unwrap_err().to_string().contains("over the limit of 4096 KiB"));
     for text in [format!("a = {}", "[".repeat(100_000)), format!("{}a = 1", "a.".repeat(100_000))] {
         assert!(read(&text).unwrap_err().to_string().contains("not valid TOML"));

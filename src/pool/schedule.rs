@@ -27,6 +27,7 @@ impl Schedule {
         Self { otherwise, sections: sections.into() }
     }
 
+    #[cfg(test)]
     pub fn constant(idle: Idle) -> Self {
         Self::new(idle, Vec::new())
     }

@@ -124,18 +124,24 @@ fn an_orderly_shutdown_and_a_power_cut_are_never_script_failures() {
 }
 
 #[test]
-fn an_abandoned_agent_powers_off_its_own_vm() {
+fn an_abandoned_agent_powers_off_its_own_vm_and_no_other() {
     with_hosts(Image::PLAIN, |world| {
-        let manager = world.start_over_ssh(&[], ONE_WARM);
-        manager.has_builders("idle", 1);
+        let manager = world.start_over_ssh(&[], REUSED);
+        let vm = world.vm_of(world.passes_a_job());
+        // The same agent again, with none of its half hour of patience.
+        let abandon = |id: u64| {
+            let agent =
+                format!("{HOME}/spotrunner-agent serve --dir /run/{id} --abandoned-after-seconds 0 --own-host {id}");
+            world.on_host(&vm, &format!("mkdir /run/{id}; systemd-run --quiet {agent}"));
+        };
+        abandon(vm.id + 1);
+        wait_until("it to see that the VM is not its own", || {
+            world.on_host(&vm, "journalctl").contains("left unchanged")
+        });
+        assert_eq!(world.vm_of(world.passes_a_job()).id, vm.id);
+
         manager.stop(Signal::SIGKILL);
-        let vm = world.has_vms(1).remove(0);
-        // The same agent again, with its half hour of patience cut short.
-        let agent = format!(
-            "{HOME}/spotrunner-agent serve --dir /run/impatient --abandoned-after-seconds 1 --own-host {}",
-            vm.id
-        );
-        world.on_host(&vm, &format!("mkdir /run/impatient; systemd-run --quiet {agent}"));
+        abandon(vm.id);
         wait_until("the VM to stop", || world.google.compute.vms()[0].power == Power::Terminated);
         let _manager = world.restart_over_ssh();
         world.loses(&vm);

@@ -76,7 +76,7 @@ fn runners_take_turns_at_a_single_slot() {
 #[test]
 fn a_cancel_stops_the_script_and_the_builder_serves_on() {
     let world = World::new();
-    let _manager = world.start(&world.pool(&[], "IdleTime = 600"));
+    let manager = world.start(&world.pool(&[], "IdleTime = 600"));
     let chatty = || Job::new(["echo started", "while sleep 0.2; do echo tick; done"]).after_script(["echo tidied"]);
     let graceful = world.begin(chatty());
     world.gitlab.cancel(graceful);
@@ -86,7 +86,7 @@ fn a_cancel_stops_the_script_and_the_builder_serves_on() {
     let forced = world.begin(chatty());
     let vm = world.vm_of(forced);
     world.gitlab.force_cancel(forced);
-    _manager.has_builders("busy", 0);
+    manager.has_builders("busy", 0);
     assert!(world.google.compute.vms().iter().any(|other| other.id == vm.id));
     world.passes_a_job();
 }

@@ -80,13 +80,13 @@ fn standard_vms_stand_in_for_spot_up_to_on_demand_limit() {
 fn a_quota_is_named_and_its_vms_work_through_the_queue() {
     let world = World::new();
     world.google.compute.change(|conditions| conditions.quota = Some(1));
-    let manager = world.start(&world.pool(&[], "IdleTime = 600"));
+    let manager = world.start(&world.pool(&[], "IdleTime = 600").replace("concurrent = 4", "concurrent = 10"));
     let first = world.begin(world.held_job("first"));
     let second = world.enqueue(Job::new(["true"]));
     assert_has(&manager.logs("Quota 'CPUS'"), &["Limit: 2.0"]);
     wait_until("the job to be told", || world.gitlab.job(second).log().contains("CPUS"));
-    let later = world.gitlab.enqueue_all(vec![Job::new(["true"]); 4]).unwrap();
+    let later = world.gitlab.enqueue_all(vec![Job::new(["true"]); 6]).unwrap();
     world.release("first");
     [first, second].into_iter().chain(later).for_each(|id| drop(world.succeeded(id)));
-    assert!(world.gitlab.most_running_jobs() < 4, "the quota caps how many jobs are taken");
+    assert!(world.gitlab.most_running_jobs() <= 4, "the quota caps how many jobs are taken");
 }

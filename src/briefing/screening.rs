@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::bare_assignment;
 use crate::{
-    job::{Refusal, payload::Image},
+    job::{LONGEST_VARIABLE, Refusal, Variable, payload::Image},
     protocol::{Job, JobSettings},
 };
 
@@ -35,6 +35,13 @@ pub(super) fn check(job: &Job) -> Result<(), Refusal> {
     }
     if payload.main_steps().next().is_none() {
         return Err(Refusal::configuration("GitLab sent this job without a script. Give it a `script:`."));
+    }
+    let is_too_long = |it: &&Variable| !it.file && it.key.len() + it.value.expose().len() > LONGEST_VARIABLE;
+    if let Some(variable) = job.variables.in_force().find(is_too_long) {
+        return Err(Refusal::configuration(format!(
+            "the variable {} is over 128 KiB, and Linux would start no program with it. Make it a file variable.",
+            variable.key
+        )));
     }
     job.caches()?;
     if job.settings.docker.is_some() {

@@ -19,4 +19,4 @@ pub use payload::Payload;
 pub use refusal::Refusal;
 pub use secret::Secret;
 pub use ticket::Ticket;
-pub use variables::{Variable, Variables, parse_boolean};
+pub use variables::{LONGEST_VARIABLE, Variable, Variables, parse_boolean};

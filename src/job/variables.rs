@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Refusal, Secret};
 
+/// Linux refuses to start a program with a longer variable.
+pub const LONGEST_VARIABLE: usize = 128 * 1024 - 2;
 /// One pass can square the size of the input, so the result is bounded. GitLab's own limits are far lower.
 const MOST_EXPANDED_BYTES: usize = 32 * 1024 * 1024;
 

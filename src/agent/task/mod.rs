@@ -30,9 +30,7 @@ use serde::{Deserialize, Serialize};
 pub use workspace::DISK_ADVICE;
 
 use super::{block_on, executor::exit_code, log::Voice, script::FIND_SHELL};
-
-/// Linux refuses to start a program with a longer variable.
-pub const LONGEST_VARIABLE: usize = 128 * 1024 - 2;
+use crate::job::LONGEST_VARIABLE;
 
 #[derive(Serialize, Deserialize)]
 pub struct Task {

@@ -9,8 +9,8 @@ use bollard::models::{
 
 use super::{Admitted, Context, admission::matches, services::Service};
 use crate::{
-    agent::{script::FIND_SHELL, task::LONGEST_VARIABLE},
-    job::Refusal,
+    agent::script::FIND_SHELL,
+    job::{LONGEST_VARIABLE, Refusal},
     protocol::{DockerSettings, Resources},
 };
 

@@ -1,0 +1,23 @@
+//! What a job can observe, through the real manager and agent, with real shells, git and Docker.
+
+mod artifacts;
+mod caches;
+mod docker_in_docker;
+mod docker_settings;
+mod endings;
+mod git;
+#[path = "../harness/mod.rs"]
+mod harness;
+mod images;
+mod notice;
+mod peer;
+mod pulls;
+mod refusals;
+mod registry;
+mod runner;
+mod scripts;
+mod second_engine;
+mod secrets;
+mod services;
+mod variables;
+mod wire;

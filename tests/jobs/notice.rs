@@ -1,0 +1,105 @@
+//! The agent's promises to the manager: grants, repeats, and news of the VM's end.
+
+use std::{fs, path::Path};
+
+use axum::{Router, extract::RawQuery, routing::get};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::json;
+use spotrunner::sandbox::Server;
+
+use crate::{
+    harness::{wait_for, wait_until},
+    wire::{Agent, assignment, run_id},
+};
+
+const NO_METADATA: &str = "127.0.0.1:9";
+
+/// Says that the VM is preempted once `flag` exists, but never answers a long poll.
+fn slow_metadata(flag: &Path) -> Server {
+    let flag = flag.to_owned();
+    let preempted = move |RawQuery(query): RawQuery| async move {
+        if query.is_some() {
+            std::future::pending::<()>().await;
+        }
+        ([("etag", "1")], if flag.exists() { "TRUE" } else { "FALSE" })
+    };
+    Server::start([127, 0, 0, 1].into(), Router::new().route("/computeMetadata/v1/instance/preempted", get(preempted)))
+        .unwrap()
+}
+
+fn pid_in(file: &Path) -> Pid {
+    Pid::from_raw(wait_for("the script to start", || fs::read_to_string(file).ok()?.trim().parse().ok()))
+}
+
+fn is_alive(pid: Pid) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+#[test]
+fn a_script_waits_for_its_grant_and_runs_once_however_often_it_is_started() {
+    let folder = tempfile::Builder::new().prefix(&"long".repeat(30)).tempdir().unwrap();
+    let start = json!({"type": "start", "run": run_id(), "assignment": assignment(folder.path(), "", &["echo ran >>~/runs"], json!({}))});
+    let attach = |offset| json!({"type": "attach", "run": run_id(), "offset": offset});
+    let mut first = Agent::start(folder.path(), &[], NO_METADATA);
+    [json!({"type": "from_the_future"}), start.clone(), attach(0)].into_iter().for_each(|message| first.send(message));
+    assert_eq!(first.until("ask")["grant"], "script");
+
+    let mut second = Agent::start(folder.path(), &[], NO_METADATA);
+    [start.clone(), attach(first.log.len())].into_iter().for_each(|message| second.send(message));
+    assert_eq!(second.until("ask")["grant"], "script");
+    assert!(!folder.path().join("runs").exists());
+    second.send(json!({"type": "grant", "run": run_id(), "grant": "script"}));
+    let before = first.log.clone();
+    assert_eq!([&first.until("finished")["outcome"], &second.until("finished")["outcome"]], ["success"; 2]);
+    assert_eq!(before + &second.log, first.log);
+
+    second.send(json!({"type": "release"}));
+    second.until("ready");
+    [start, attach(0)].into_iter().for_each(|message| second.send(message));
+    second.until("no_such_run");
+    assert_eq!(fs::read_to_string(folder.path().join("runs")).unwrap(), "ran\n");
+}
+
+#[test]
+fn a_script_that_dies_before_the_notice_arrives_is_not_called_a_failure() {
+    let folder = tempfile::tempdir().unwrap();
+    let metadata = slow_metadata(&folder.path().join("preempted"));
+    let start = || Agent::start(folder.path(), &["--watch-preemption"], &metadata.address().to_string());
+    let (mut agent, uploads) = (start(), json!({"artifacts": [{"paths": ["*"], "when": "always"}]}));
+    agent.begin(assignment(folder.path(), "", &["touch ~/preempted", "exit 143"], uploads));
+    assert_eq!(agent.until("going_down")["preempted"], true);
+    assert_eq!(start().until("going_down")["preempted"], true);
+    agent.send(json!({"type": "release"}));
+    agent.until("ready");
+    assert!(!agent.log.contains("Job failed") && !agent.log.contains("Uploading"), "{}", agent.log);
+}
+
+#[test]
+fn term_is_a_shutdown_and_ends_the_job_without_a_verdict() {
+    let folder = tempfile::tempdir().unwrap();
+    let metadata = slow_metadata(&folder.path().join("never"));
+    let mut agent = Agent::start(folder.path(), &["--watch-preemption"], &metadata.address().to_string());
+    agent.begin(assignment(folder.path(), "", &["echo $PPID >~/agent-pid", "sleep 600"], json!({})));
+    kill(pid_in(&folder.path().join("agent-pid")), Signal::SIGTERM).unwrap();
+    assert_eq!(agent.until("going_down")["preempted"], false);
+    assert_eq!(agent.next(), None);
+}
+
+#[test]
+fn an_agent_whose_folder_has_gone_kills_its_job_and_exits() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut agent = Agent::start(folder.path(), &["--once"], NO_METADATA);
+    agent.begin(assignment(
+        folder.path(),
+        "",
+        &["sleep 600 & echo $PPID >~/agent-pid; echo $! >~/job-pid", "wait"],
+        json!({}),
+    ));
+    let pids = ["job-pid", "agent-pid"].map(|name| pid_in(&folder.path().join(name)));
+    assert!(pids.into_iter().all(is_alive));
+    fs::remove_dir_all(folder.path().join("agent")).unwrap();
+    wait_until("both to end", || !pids.into_iter().any(is_alive));
+}

@@ -1,0 +1,80 @@
+//! Variables, and the masking of secret ones.
+
+use serde_json::json;
+
+use crate::{
+    harness::Job,
+    runner::{Checks, Runner, bare, in_image, with_both_executors},
+};
+
+with_both_executors!(variables_are_layered_expanded_once_and_carried_between_stages);
+
+fn variables_are_layered_expanded_once_and_carried_between_stages(in_docker: bool) {
+    let environment = "environment = ['A=runner', 'B=runner for $CI_PROJECT_NAME', 'CI_SERVER=overridden']";
+    let runner = Runner::unstarted(in_docker).started(environment, "");
+    let job = Job::new([
+        "echo \"$A, $B, $CI_SERVER, $CI_JOB_TIMEOUT, $CI_JOB_STATUS, $CI_RUNNER_VERSION, $CI_RUNNER_SHORT_TOKEN\"",
+        "echo \"$FF_TIMESTAMPS $FF_NETWORK_PER_BUILD $CI_CONCURRENT_PROJECT_ID ${CI_RUNNER_EXECUTABLE_ARCH%/*} $CI_JOB_IMAGE\"",
+        "echo \"$EXPANDED | $RAW\"",
+        "test \"$POINTER\" = \"$CI_PROJECT_DIR.tmp/FILE\" -a \"$RUNNER_TEMP_PROJECT_DIR\" = \"$CI_PROJECT_DIR.tmp\"",
+        "echo \"[$(cat $FILE)] $(wc -c <$FILE)\"; echo spoilt >$FILE",
+        "echo 'A=later $B' >>$GITLAB_ENV; echo OUT=made >>$GITLAB_ENV; export NAME=unseen; touch made",
+    ])
+    .after_script(["echo \"$A [$(cat $FILE)]\""])
+    .variable("A", "job")
+    .variable("CI_RUNNER_VERSION", "forged")
+    .variable("EXPANDED", "${A}s $$A [$NONE${A:-b}$PATH]")
+    .variable_with("RAW", "$A", &["raw"])
+    .variable_with("FILE", "for $A", &["file"])
+    .variable("POINTER", "$FILE")
+    .with(json!({"artifacts": [{"name": "dir/${NAME:-fallback}", "paths": ["$OUT"]}]}));
+    let job = runner.passes(in_image(job, crate::harness::docker::TOOLS));
+    job.shows(&[
+        "job, runner for project, yes, 600, running, 19.3.0, firstRunn",
+        "true false 0 linux spotrunner-test/tools:1",
+        "jobs $A [] | $A",
+        "[for job] 7",
+        "later $B [for job]",
+    ]);
+    assert_eq!(job.artifacts["archive"].file_name, "fallback.zip");
+    runner.passes(Job::new(["echo $A $(ls $CI_PROJECT_DIR.tmp)"])).shows(&["runner"]);
+}
+
+#[test]
+fn secrets_are_masked_on_every_stream_and_in_every_stage() {
+    let runner = Runner::shell("pre_get_sources_script = 'echo \"hook $SECRET\"'");
+    let job = Job::new([
+        "for ((n = 0; n < ${#SECRET}; n++)); do printf %s \"${SECRET:n:1}\"; echo noise >&2; done; echo ' in pieces'",
+        "echo \"stderr $SECRET\" >&2; echo \"file $(cat $KEY)\"; echo \"built $BUILT\"",
+        "echo $CI_REPOSITORY_URL | cut -d @ -f 1",
+        "printf '%s-%s\\n' glpat abc.123 corp abc '?X-Amz' 'Signature=abc&page=2'",
+    ])
+    .after_script(["printf 'after %s' $SECRET"])
+    .variable_with("SECRET", "hunter2-horse", &["masked"])
+    .variable_with("KEY", "hunter3-staple\n", &["masked", "file"])
+    .variable_with("BUILT", "hunter4-$CI_JOB_NAME", &["masked"])
+    .with(json!({"features": {"token_mask_prefixes": ["corp-"]}, "artifacts": [{"paths": ["hunter2-horse"]}]}));
+    runner
+        .passes(job)
+        .shows(&[
+            "hook [MASKED]",
+            "[MASKED] in pieces",
+            "file [MASKED]",
+            "built [MASKED]",
+            "http://gitlab-ci-token:[MASKED]",
+        ])
+        .shows(&["glpat-[MASKED]", "corp-[MASKED]", "?X-Amz-Signature=[MASKED]&page=2"])
+        .says(&["stderr [MASKED]", "after [MASKED]", "[MASKED]: no matching files"])
+        .lacks(&["hunter"]);
+}
+
+#[test]
+fn a_variable_too_long_for_the_environment_is_named() {
+    let runner = Runner::shell("");
+    let long = "x".repeat(200_000);
+    runner.passes(bare(["wc -c <$LONG"]).variable_with("LONG", &long, &["file"])).shows(&["200000"]);
+    runner
+        .run(bare(["true"]).variable("LONG", &long))
+        .failed_as("runner_configuration_error")
+        .says(&["LONG", "file variable"]);
+}

@@ -1,0 +1,101 @@
+//! Speaks to an agent as a manager does, for what a manager would hide.
+
+use std::{
+    io::{Read, Write},
+    path::Path,
+    process::{Child, Command, Stdio},
+};
+
+use serde_json::{Value, json};
+
+use crate::harness::docker::output_of;
+
+pub const AGENT: &str = env!("CARGO_BIN_EXE_spotrunner-agent");
+
+/// One connection. The agent itself ends when its folder is removed.
+pub struct Agent {
+    bridge: Child,
+    pub log: String,
+}
+
+pub fn run_id() -> Value {
+    json!({"job": 1, "attempt": 0})
+}
+
+/// A job for the shell, in `folder`, without a checkout.
+pub fn assignment(folder: &Path, gitlab: &str, script: &[&str], mut payload: Value) -> Value {
+    payload["id"] = 1.into();
+    payload["token"] = "job-token".into();
+    payload["steps"] = json!([{"name": "script", "script": script}]);
+    payload["variables"] = json!([{"key": "GIT_STRATEGY", "value": "none"}]);
+    let seat = json!({"working_directory": folder, "gitlab_url": gitlab});
+    json!({"payload": payload.to_string(), "seat": seat, "time_left": {"secs": 80, "nanos": 0}})
+}
+
+impl Agent {
+    pub fn start(folder: &Path, options: &[&str], metadata: &str) -> Self {
+        let mut start = Command::new(AGENT);
+        start.arg("start").args(options).arg("--dir").arg(folder.join("agent"));
+        output_of(start.env("GCE_METADATA_HOST", metadata).env("HOME", folder));
+        Self::attach(Command::new(AGENT).arg("attach").arg("--dir").arg(folder.join("agent")))
+    }
+
+    pub fn attach(command: &mut Command) -> Self {
+        Self { bridge: command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap(), log: String::new() }
+    }
+
+    pub fn send(&mut self, message: Value) {
+        let body = message.to_string();
+        let frame = [&(body.len() as u32 + 1).to_be_bytes()[..], &[0], body.as_bytes()].concat();
+        self.bridge.stdin.as_mut().unwrap().write_all(&frame).unwrap();
+    }
+
+    /// Starts the run with all grants given, and follows it.
+    pub fn begin(&mut self, assignment: Value) {
+        self.send(json!({"type": "start", "run": run_id(), "assignment": assignment}));
+        for grant in ["script", "uploads"] {
+            self.send(json!({"type": "grant", "run": run_id(), "grant": grant}));
+        }
+        self.send(json!({"type": "attach", "run": run_id(), "offset": 0}));
+    }
+
+    /// The next message but for heartbeats, of which too many fail the test. `None` once the agent has gone.
+    pub fn next(&mut self) -> Option<Value> {
+        let (output, mut heartbeats) = (self.bridge.stdout.as_mut().unwrap(), 0);
+        loop {
+            let mut length = [0; 4];
+            output.read_exact(&mut length).ok()?;
+            let mut frame = vec![0; u32::from_be_bytes(length) as usize];
+            output.read_exact(&mut frame).unwrap();
+            if frame[0] == 1 {
+                self.log += std::str::from_utf8(&frame[9..]).unwrap();
+                continue;
+            }
+            let message: Value = serde_json::from_slice(&frame[1..]).unwrap();
+            if !matches!(message["type"].as_str(), Some("heartbeat" | "hello")) {
+                return Some(message);
+            }
+            heartbeats += 1;
+            assert!(heartbeats < 45, "the agent has nothing more to say. Its log:\n{}", self.log);
+        }
+    }
+
+    /// Skips only requests for grants, which may cross with the grants themselves.
+    #[track_caller]
+    pub fn until(&mut self, kind: &str) -> Value {
+        loop {
+            let message = self.next().expect("the agent is still there");
+            if message["type"] == kind {
+                return message;
+            }
+            assert_eq!(message["type"], "ask", "waiting for {kind}, but got {message}");
+        }
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        self.bridge.kill().ok();
+        self.bridge.wait().ok();
+    }
+}

@@ -11,9 +11,9 @@ use crate::{
 
 with_both_executors!(a_cancel_is_graceful_or_final, timeouts_end_a_stage_or_the_job);
 
-/// Runs until it is stopped, and keeps a cache and an artifact if it fails.
+/// Prints until it is stopped, so that a cancel is noticed soon, and keeps a cache and an artifact if it fails.
 fn endless() -> Job {
-    let child = "sh -c 'trap \"echo child got TERM; exit\" TERM; echo started; while :; do sleep 0.1 & wait; done'";
+    let child = "sh -c 'trap \"echo child got TERM; exit\" TERM; echo started; while :; do echo tick; sleep 0.2 & wait; done'";
     let on_failure = json!([{"paths": ["partial"], "when": "on_failure", "key": "key"}]);
     Job::new(["touch partial", child, "exit 9"])
         .after_script(["echo \"after: $CI_JOB_STATUS\""])
@@ -77,7 +77,7 @@ fn after_script_sees_a_failure_and_fails_the_job_only_if_asked_to() {
 
 #[test]
 fn a_cancel_or_a_stage_timeout_before_the_script_skips_it() {
-    let hold = "pre_get_sources_script = 'echo fetching; sleep 600'";
+    let hold = "pre_get_sources_script = 'echo fetching; while sleep 0.2; do echo tick; done'";
     let runner = Runner::shell(hold);
     let id = runner.enqueue(endless());
     runner.prints(id, "fetching");
@@ -97,7 +97,7 @@ fn a_cancel_or_a_stage_timeout_before_the_script_skips_it() {
 #[test]
 fn a_script_that_ignores_term_is_killed_and_after_script_gets_a_new_container() {
     let runner = Runner::docker("", "");
-    let job = bare(["touch /outside inside", "trap '' TERM", "echo started", "while :; do sleep 1 || true; done"]);
+    let job = bare(["touch /outside inside", "trap '' TERM", "echo started", "while :; do echo tick; sleep 1 || true; done"]);
     let id = runner.enqueue(job.after_script(["echo $(ls /outside inside 2>/dev/null)"]));
     runner.prints(id, "started");
     runner.gitlab.cancel(id);

@@ -73,7 +73,7 @@ struct Console;
 
 impl Voice for Console {
     fn line(&self, text: impl Display) {
-        writeln!(io::stdout(), "{text}").ok();
+        println!("{text}");
     }
 }
 

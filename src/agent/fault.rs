@@ -1,5 +1,6 @@
 //! Why a stage, and so perhaps the job, failed.
 
+use super::task::DISK_ADVICE;
 use crate::job::{Failure, Outcome, Refusal};
 
 #[derive(Clone, Debug)]
@@ -40,8 +41,15 @@ impl From<Refusal> for Fault {
 /// An error that no one classified is the runner's.
 impl From<anyhow::Error> for Fault {
     fn from(error: anyhow::Error) -> Self {
-        let message = format!("{error:#}");
-        let full = message.to_lowercase().contains("no space left on device");
-        Self::new(Failure::System, if full { format!("{message}. {}", super::task::DISK_ADVICE) } else { message })
+        Self::new(Failure::System, explain(&error))
+    }
+}
+
+pub fn explain(error: &anyhow::Error) -> String {
+    let message = format!("{error:#}");
+    if message.to_lowercase().contains("no space left on device") {
+        format!("{message}. {DISK_ADVICE}")
+    } else {
+        message
     }
 }

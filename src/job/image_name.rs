@@ -19,10 +19,6 @@ impl<'a> ImageName<'a> {
         if self.repository == self.whole { format!("{}:latest", self.whole) } else { self.whole.into() }
     }
 
-    pub fn is_pinned(self) -> bool {
-        self.whole.contains('@')
-    }
-
     /// The registry and the path, as in `docker.io/library/redis`.
     pub fn location(self) -> String {
         match self.repository.split_once('/') {

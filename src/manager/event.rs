@@ -46,6 +46,8 @@ pub enum BuilderNews {
 
 pub enum JobNews {
     NeedsHost(HostRequest),
+    /// The next job can have its checkout and volumes, while its containers are still being removed.
+    LeftItsFolders,
     /// The outcome is stored, and the job needs its host no more.
     Vacated,
     Reported,

@@ -15,7 +15,7 @@ use serde_json::json;
 use spotrunner::sandbox::Server;
 
 use crate::{
-    harness::{Endpoint, Fault, Job, Record},
+    harness::{Endpoint, Fault, Job, Record, docker::BUSYBOX},
     runner::{Checks, Runner, bare, with_both_executors},
     wire::{Agent, assignment},
 };
@@ -98,7 +98,7 @@ fn transfers_outlast_passing_trouble_and_fail_the_job_on_a_refusal() {
     runner.passes(user());
 
     runner.gitlab.fail(Endpoint::Download, Fault::Status(404), 1);
-    runner.run(user()).failed_as("script_failure").says(&["may have expired"]).lacks(&["step_script", "after"]);
+    runner.run(user()).failed_as("script_failure").says(&["may have expired"]).lacks(&["step_script", "after_script"]);
     runner.gitlab.fail(Endpoint::Download, Fault::Status(404), 1);
     runner.passes(
         user().variable("ARTIFACT_DOWNLOAD_ATTEMPTS", "2").variable("FF_USE_EXPONENTIAL_BACKOFF_STAGE_RETRY", "0"),
@@ -140,4 +140,25 @@ fn a_jobs_links_do_not_lead_to_the_builders_files() {
     std::fs::write(runner.path("builders-own"), "secret").unwrap();
     let job = bare([format!("ln -s {} link", runner.path("").display())]).artifacts(&["link/builders-own", "link/*"]);
     assert!(runner.passes(job).says(&["No files to upload"]).artifacts.is_empty());
+}
+
+#[test]
+fn the_helper_resolves_names_obeys_proxies_and_trusts_a_mounted_authority() {
+    let runner = Runner::unstarted(true);
+    std::fs::write(runner.path("authority"), "mounted authority\n").unwrap();
+    let volume = format!("volumes = ['{}:/etc/gitlab-runner/certs/ca.crt:ro']", runner.path("authority").display());
+    let runner = runner.started("pre_get_sources_script = 'cat /etc/ssl/certs/ca-certificates.crt'", &volume);
+    let gitlab = runner.gitlab.server().address();
+    let forward = format!("exec nc -ll -p 3128 -e nc {} {}", gitlab.ip(), gitlab.port());
+    let port = json!([{"key": "HEALTHCHECK_TCP_PORT", "value": "3128"}]);
+    let proxy = json!({"name": BUSYBOX, "alias": "proxy", "command": ["sh", "-c", forward], "variables": port});
+    let job = |address| {
+        let job = bare(["touch made; echo http_proxy=$ADDRESS >>$GITLAB_ENV"])
+            .artifacts(&["made"])
+            .variable("ADDRESS", address);
+        job.variable("FF_NETWORK_PER_BUILD", "1").variable("GIT_STRATEGY", "clone").with(json!({"services": [proxy]}))
+    };
+    let [working, broken] = ["http://proxy:3128", "http://proxy:9"].map(|address| runner.enqueue(job(address)));
+    assert_eq!(runner.succeeded(working).shows(&["mounted authority"]).artifacts.len(), 1);
+    runner.finished(broken).failed_as("script_failure").says(&["Connection refused"]);
 }

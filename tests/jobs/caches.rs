@@ -144,3 +144,18 @@ fn without_a_bucket_the_cache_lasts_as_long_as_its_volume_and_keeps_its_owner() 
         runner.passes(job()).shows(&[second_finds]);
     }
 }
+
+#[test]
+fn a_key_is_data_and_a_restore_can_be_tried_again() {
+    let runner = with_bucket(false, "Shared = true");
+    let key = "it's `a` (é) key?#&%41;*";
+    let with_key = |script| job(&[script], json!([{"key": key, "paths": ["file"]}]));
+    runner.passes(with_key("echo kept >file"));
+    assert_eq!(runner.google.storage.objects().into_keys().collect::<Vec<_>>(), [format!("{OBJECTS}/{key}")]);
+    runner.google.storage.fail(StatusCode::BAD_GATEWAY, 3);
+    let patient = with_key("cat file").variable("RESTORE_CACHE_ATTEMPTS", "2");
+    runner
+        .passes(patient.variable("FF_USE_EXPONENTIAL_BACKOFF_STAGE_RETRY", "0"))
+        .says(&["Failed to extract"])
+        .shows(&["kept"]);
+}

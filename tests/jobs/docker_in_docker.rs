@@ -124,10 +124,16 @@ fn a_newer_engine_takes_a_mac_address_a_platform_and_privilege_for_services_alon
     let service = json!({"name": TOOLS, "command": ["sh", "-c", "mount -t tmpfs none /tmp && touch /builds/mounted"]});
     let platform = json!({"executor_opts": {"docker": {"platform": if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" }}}});
     let script = [
-        "cat /sys/class/net/eth0/address",
+        "cat /sys/class/net/eth0/address /proc/1/comm",
         "until [ -e /builds/mounted ]; do sleep 0.1; done",
         "mount -t tmpfs none /tmp || echo refused",
     ];
-    let job = world.succeeded(world.enqueue(bare(script).with(json!({"services": [service], "image": platform}))));
-    job.shows(&["02:00:00:00:00:42", "refused"]).lacks(&["Waiting for services"]);
+    let job = world.succeeded(
+        world.enqueue(
+            bare(script)
+                .variable("FF_USE_INIT_WITH_DOCKER_EXECUTOR", "1")
+                .with(json!({"services": [service], "image": platform})),
+        ),
+    );
+    job.shows(&["02:00:00:00:00:42", "docker-init", "refused"]).lacks(&["Waiting for services"]);
 }

@@ -20,7 +20,7 @@ fn assert_includes(found: &Value, expected: Value) {
 fn settings_reach_the_jobs_container_and_their_twins_the_services() {
     let runner = Runner::unstarted(true);
     let profile =
-        r#"{"defaultAction":"SCMP_ACT_ALLOW","syscalls":[{"names":["mkdir","mkdirat"],"action":"SCMP_ACT_ERRNO"}]}"#;
+        r#"{"defaultAction":"SCMP_ACT_ALLOW","syscalls":[{"names":["link","linkat"],"action":"SCMP_ACT_ERRNO"}]}"#;
     fs::write(runner.path("seccomp.json"), profile).unwrap();
     let keys = format!(
         r#"
@@ -65,7 +65,10 @@ fn settings_reach_the_jobs_container_and_their_twins_the_services() {
         runner.path("seccomp.json").display()
     );
     let runner = runner.started("", &keys);
-    let job = bare(["mkdir /tmp/d || echo $(id -u) $(hostname) $(ulimit -n) $FF_NETWORK_PER_BUILD", "sleep 600"]);
+    let job = bare([
+        "touch /tmp/a; ln /tmp/a /tmp/b || echo $(id -u) $(hostname) $(ulimit -n) $FF_NETWORK_PER_BUILD",
+        "sleep 600",
+    ]);
     let root = json!({"executor_opts": {"docker": {"user": "root"}}});
     let id = runner.enqueue(
         job.variable("FF_NETWORK_PER_BUILD", "1").with(json!({"services": [{"name": images::web()}], "image": root})),

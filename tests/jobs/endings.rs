@@ -13,7 +13,8 @@ with_both_executors!(a_cancel_is_graceful_or_final, timeouts_end_a_stage_or_the_
 
 /// Prints until it is stopped, so that a cancel is noticed soon, and keeps a cache and an artifact if it fails.
 fn endless() -> Job {
-    let child = "sh -c 'trap \"echo child got TERM; exit\" TERM; echo started; while :; do echo tick; sleep 0.2 & wait; done'";
+    let child =
+        "sh -c 'trap \"echo child got TERM; exit\" TERM; echo started; while :; do echo tick; sleep 0.2 & wait; done'";
     let on_failure = json!([{"paths": ["partial"], "when": "on_failure", "key": "key"}]);
     Job::new(["touch partial", child, "exit 9"])
         .after_script(["echo \"after: $CI_JOB_STATUS\""])
@@ -97,7 +98,8 @@ fn a_cancel_or_a_stage_timeout_before_the_script_skips_it() {
 #[test]
 fn a_script_that_ignores_term_is_killed_and_after_script_gets_a_new_container() {
     let runner = Runner::docker("", "");
-    let job = bare(["touch /outside inside", "trap '' TERM", "echo started", "while :; do echo tick; sleep 1 || true; done"]);
+    let job =
+        bare(["touch /outside inside", "trap '' TERM", "echo started", "while :; do echo tick; sleep 1 || true; done"]);
     let id = runner.enqueue(job.after_script(["echo $(ls /outside inside 2>/dev/null)"]));
     runner.prints(id, "started");
     runner.gitlab.cancel(id);
@@ -127,4 +129,14 @@ fn a_job_that_runs_out_of_memory_or_disk_is_told_so() {
     job.failed_as("script_failure").says(&["ran out of memory", "100 MiB"]).lacks(&["disk space"]);
     assert_eq!(job.exit_code, Some(137));
     runner.run(bare(["cat /dev/zero >filler"])).failed_as("script_failure").says(&["ran out of disk space"]);
+}
+
+#[test]
+fn prepare_timeout_ends_a_wait_for_services() {
+    let runner = Runner::docker("prepare_timeout = '2s'", "wait_for_services_timeout = 600");
+    let stuck = json!({"name": crate::images::web(), "variables": [{"key": "AWAIT", "value": "/never"}]});
+    runner
+        .run(bare(["true"]).with(json!({"services": [stuck]})))
+        .failed_as("job_execution_timeout")
+        .says(&["prepare_timeout"]);
 }

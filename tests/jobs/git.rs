@@ -68,7 +68,8 @@ fn strategies_and_flags_decide_what_is_kept() {
     sees(&[("GIT_STRATEGY", "empty")], json!({}), "project-empty:");
     sees(&[], json!({}), "project: README.md .git/marker");
     sees(&[], json!({"allow_git_fetch": false}), "project: README.md");
-    sees(&[("GIT_STRATEGY", "clone")], json!({}), "project: README.md");
+    sees(&[("GIT_STRATEGY", "clone"), ("FF_ENABLE_JOB_CLEANUP", "1")], json!({}), "project: README.md");
+    sees(&[("GIT_STRATEGY", "none")], json!({}), "project:");
 }
 
 #[test]

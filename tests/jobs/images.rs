@@ -1,10 +1,6 @@
 //! Images beyond the harness's two, made from those and this machine's programs.
 
-use std::{
-    fs::{self, File},
-    path::Path,
-    process::Command,
-};
+use std::{fs::File, path::Path, process::Command};
 
 use crate::harness::docker::{self, BUSYBOX, TOOLS, output_of};
 
@@ -18,10 +14,10 @@ pub fn derive(name: &str, base: &str, programs: &[&str], instructions: &[&str]) 
     if docker::docker(&["images", "--quiet", &image]).is_empty() {
         let folder = tempfile::tempdir().unwrap();
         let archive = folder.path().join("image.tar");
-        fs::copy(base, &archive).unwrap();
-        let add = r#"archive=$1; shift; for name; do program=$(command -v "$name")
-            tar --append --dereference --file "$archive" "$program" $(ldd "$program" | grep -o '/[^ ]*'); done"#;
-        output_of(Command::new("sh").args(["-ec", add, "sh"]).arg(&archive).args(programs));
+        let add = r#"mkdir root; tar -xf "$1" -C root; shift; for name; do program=$(command -v "$name")
+            cp --parents --dereference "$program" $(ldd "$program" | grep -o '/[^ ]*') root; done
+            tar -cf image.tar -C root ."#;
+        output_of(Command::new("sh").args(["-ec", add, "sh"]).arg(base).args(programs).current_dir(&folder));
         let changes: Vec<_> = instructions.iter().map(|instruction| format!("--change={instruction}")).collect();
         let changes = changes.iter().map(String::as_str);
         docker::docker(

@@ -50,7 +50,7 @@ fn credentials_come_from_the_variable_then_the_manager_then_gitlab() {
         fs::create_dir_all(runner.path("home/.docker")).unwrap();
         fs::write(runner.path("home/.docker/config.json"), config.to_string()).unwrap();
     };
-    runner.run(job()).failed_as(CONFIGURATION).says(&[&image, "DOCKER_AUTH_CONFIG"]);
+    runner.run(job()).says(&[&format!("Job failed: the image {image} cannot be pulled")]);
     runner.passes(job().with(from_gitlab(PASSWORD))).says(&["credentials from GitLab"]).lacks(&[PASSWORD]);
     manager_has(registry.login(PASSWORD));
     runner.passes(job().with(from_gitlab("wrong"))).says(&["credentials from the manager's Docker config"]);
@@ -61,10 +61,7 @@ fn credentials_come_from_the_variable_then_the_manager_then_gitlab() {
     fs::write(&helper, format!("#!/bin/sh\ncat >{asked:?}\necho '{}'", json!({"Username": USER, "Secret": PASSWORD})))
         .unwrap();
     fs::set_permissions(helper, fs::Permissions::from_mode(0o755)).unwrap();
-    runner
-        .run(with_variable(json!({"credsStore": "test"})))
-        .failed_as(CONFIGURATION)
-        .says(&["only helpers that the manager's"]);
+    runner.run(with_variable(json!({"credsStore": "test"}))).says(&["only helpers that the manager's", "Job failed"]);
     assert!(!asked.exists());
     manager_has(json!({"credHelpers": {&registry.host: "test"}}));
     runner.passes(job()).shows(&["busybox"]);

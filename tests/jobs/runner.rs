@@ -132,7 +132,8 @@ impl Checks for Record {
     fn sections(&self) -> Vec<String> {
         let trace = String::from_utf8_lossy(&self.trace);
         let names = |edge: &str| -> Vec<String> {
-            let marks = trace.split(edge).skip(1).filter_map(|rest| rest.split_once("\r\x1b[0K")?.0.split_once(':'));
+            let marks = trace.split(edge).skip(1).filter_map(|rest| rest.lines().next()?.split_once("\r\x1b[0K"));
+            let marks = marks.filter_map(|(mark, _)| mark.split_once(':'));
             marks.filter(|(time, _)| time.parse::<u64>().is_ok()).map(|(_, name)| name.into()).collect()
         };
         assert_eq!(names("section_start:").len(), names("section_end:").len());

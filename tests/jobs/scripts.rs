@@ -12,7 +12,7 @@ with_both_executors!(stages_run_in_order_each_in_its_section, one_shell_runs_all
 
 fn stages_run_in_order_each_in_its_section(in_docker: bool) {
     let hooks = "pre_build_script = 'FROM_PRE=set; echo pre'\npost_build_script = 'echo \"post $FROM_SCRIPT\"'";
-    let runner = Runner::unstarted(in_docker).started(hooks, "");
+    let runner = Runner::unstarted(in_docker).started(hooks, "volumes = ['/cache']");
     let first = runner.passes(Job::new(["echo artifact | tee over-both"]).artifacts(&["over-both"]));
     let quiet = ["prepare_executor", "prepare_script", "get_sources", "step_script"];
     assert_eq!(first.sections(), [&quiet[..], &["upload_artifacts_on_success", "cleanup_file_variables"]].concat());

@@ -27,7 +27,7 @@ fn variables_are_layered_expanded_once_and_carried_between_stages(in_docker: boo
     .variable_with("RAW", "$A", &["raw"])
     .variable_with("FILE", "for $A", &["file"])
     .variable("POINTER", "$FILE")
-    .with(json!({"artifacts": [{"name": "dir/${NAME:-fallback}", "paths": ["$OUT"]}]}));
+    .with(json!({"artifacts": [{"name": "dir/${NAME:-fallback}-$CI_JOB_STATUS", "paths": ["$OUT"]}]}));
     let job = runner.passes(in_image(job, crate::harness::docker::TOOLS));
     job.shows(&[
         "job, runner for project, yes, 600, running, 19.3.0, firstRunn",
@@ -36,7 +36,7 @@ fn variables_are_layered_expanded_once_and_carried_between_stages(in_docker: boo
         "[for job] 7",
         "later $B [for job]",
     ]);
-    assert_eq!(job.artifacts["archive"].file_name, "fallback.zip");
+    assert_eq!(job.artifacts["archive"].file_name, "fallback-success.zip");
     runner.passes(Job::new(["echo $A $(ls $CI_PROJECT_DIR.tmp)"])).shows(&["runner"]);
 }
 

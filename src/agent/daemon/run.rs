@@ -2,7 +2,7 @@
 
 use std::{
     panic::AssertUnwindSafe,
-    sync::{Arc, atomic::Ordering},
+    sync::{Arc, OnceLock, atomic::Ordering},
 };
 
 use futures::FutureExt;
@@ -70,7 +70,14 @@ impl Run {
         let log = Log::for_job(self.spool.clone(), &job, &assignment);
         let helper_name = |docker: &Option<_>| docker.as_ref().map(DockerSettings::helper_image_name);
         let helper_is_fresh = helper_name(&agent.docker.borrow()) == helper_name(&job.settings.docker);
-        let context = Context { job, assignment, log: log.clone(), program: agent.program.clone(), helper_is_fresh };
+        let context = Context {
+            job,
+            assignment,
+            log: log.clone(),
+            program: agent.program.clone(),
+            helper_is_fresh,
+            status: OnceLock::new(),
+        };
         let mut stages = Stages::new(context, self.orders.clone(), agent.notice.clone());
         let result = AssertUnwindSafe(stages.run()).catch_unwind().await;
         let panicked =

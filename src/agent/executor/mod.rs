@@ -4,7 +4,10 @@ pub mod docker;
 mod process;
 mod shell;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 pub use process::{Printed, Process, exit_code};
@@ -29,6 +32,8 @@ pub struct Context {
     pub program: Program,
     /// The helper image was pulled when the builder was prepared.
     pub helper_is_fresh: bool,
+    /// `CI_JOB_STATUS`, once the script has ended.
+    pub status: OnceLock<&'static str>,
 }
 
 /// Asks a script to end.
@@ -79,9 +84,11 @@ impl Context {
     /// The line that makes `spotrunner-agent task` do `work`.
     fn task_line(&self, work: Work) -> String {
         let job = &self.job;
+        let mut environment = if work.needs_environment() { job.variables.environment() } else { Vec::new() };
+        environment.extend(self.status.get().map(|status| ("CI_JOB_STATUS".into(), status.to_string())));
         let task = Task {
             place: Place { project: job.folders.project.clone().into(), temp: job.folders.temp.clone().into() },
-            environment: job.variables.environment(),
+            environment,
             open_umask: job.settings.docker.is_some() && !job.flag("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR"),
             work,
         };

@@ -66,7 +66,8 @@ impl Stages {
             result = self.run_scripts().await;
         }
         if let Err(fault) = &result {
-            if fault.reason == Failure::System || self.is_over() || self.notice.is_going_down().await {
+            let is_final = fault.reason == Failure::System || fault.reason == Failure::Timeout && !self.script_began;
+            if is_final || self.is_over() || self.notice.is_going_down().await {
                 return result;
             }
             if fault.reason == Failure::Script {
@@ -145,14 +146,18 @@ impl Stages {
             }
         }
 
-        let Some(step) = job.payload.after_script() else { return result };
         let status = match result.as_ref().map_err(|fault| fault.reason) {
             Ok(()) => "success",
-            Err(_) if self.is_over() || self.notice.is_going_down().await => return result,
+
             Err(Failure::Canceled) => "canceled",
             Err(Failure::Timeout) => "timedout",
             Err(_) => "failed",
         };
+        context.status.get_or_init(|| status);
+        let Some(step) = job.payload.after_script() else { return result };
+        if result.is_err() && (self.is_over() || self.notice.is_going_down().await) {
+            return result;
+        }
         let _section = self.log.section("after_script", "Running after_script");
         let limit = self.limits.by_variable(job, "RUNNER_AFTER_SCRIPT_TIMEOUT", Some(AFTER_SCRIPT_LIMIT), &self.log);
         match self.script(&script::after_script(job, step, status), &limit, Cancel::Abort).await {

@@ -23,7 +23,7 @@ use super::{
     transfer::{self, RETRY_PAUSE},
 };
 use crate::{
-    agent::log::Voice,
+    agent::{fault::explain, log::Voice},
     protocol::{CacheUrls, TlsPem},
 };
 
@@ -69,7 +69,7 @@ pub(super) async fn restore_all(place: &Place, caches: &[Restore]) -> u8 {
                 }
                 Ok(false) => Console.line("There is no such cache yet"),
                 Err(error) => {
-                    Console.warning(format_args!("Failed to extract cache: {error:#}"));
+                    Console.warning(format_args!("Failed to extract cache: {}", explain(&error)));
                     code = 1;
                 }
             }
@@ -90,7 +90,7 @@ pub(super) async fn save_all(place: &Place, caches: &[Save]) {
     for cache in caches {
         Console.notice(format_args!("Creating cache {}...", cache.object.label));
         if let Err(error) = save(&mut bucket, place, cache).await {
-            Console.warning(format_args!("Failed to create cache: {error:#}"));
+            Console.warning(format_args!("Failed to create cache: {}", explain(&error)));
         }
     }
 }

@@ -29,7 +29,7 @@ pub use selection::Selection;
 use serde::{Deserialize, Serialize};
 pub use workspace::DISK_ADVICE;
 
-use super::{block_on, executor::exit_code, log::Voice, script::FIND_SHELL};
+use super::{block_on, executor::exit_code, fault::explain, log::Voice, script::FIND_SHELL};
 use crate::job::LONGEST_VARIABLE;
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +49,8 @@ pub struct Place {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Work {
-    OpenVolumes(Vec<PathBuf>),
+    /// Readies the helper container, and the volumes at these paths.
+    SetUp(Vec<PathBuf>),
     AwaitPorts(PortWait),
     /// Starts the temporary folder afresh, with these files.
     Prepare(Vec<(String, String)>),
@@ -68,6 +69,16 @@ pub enum Work {
     },
 }
 
+impl Work {
+    /// A script exports the variables itself.
+    pub fn needs_environment(&self) -> bool {
+        matches!(
+            self,
+            Self::RestoreCaches(_) | Self::DownloadArtifacts(..) | Self::SaveCaches(_) | Self::UploadArtifacts(..)
+        )
+    }
+}
+
 /// A task's standard output, which the agent carries to the log.
 struct Console;
 
@@ -83,12 +94,12 @@ pub fn main() -> ExitCode {
         if task.open_umask {
             umask(Mode::empty());
         }
-        if !matches!(task.work, Work::Prepare(_)) {
+        if task.work.needs_environment() {
             adopt_environment(&task);
         }
         block_on(perform(task.work, &task.place))
     });
-    ExitCode::from(code.inspect_err(|error| Console.error(format_args!("{error:#}"))).unwrap_or(1))
+    ExitCode::from(code.inspect_err(|error| Console.error(explain(error))).unwrap_or(1))
 }
 
 fn read() -> anyhow::Result<Task> {
@@ -114,7 +125,10 @@ fn adopt_environment(task: &Task) {
 
 async fn perform(work: Work, place: &Place) -> anyhow::Result<u8> {
     match work {
-        Work::OpenVolumes(paths) => workspace::open_volumes(&paths),
+        Work::SetUp(volumes) => {
+            workspace::open_volumes(&volumes);
+            workspace::trust_mounted_authority();
+        }
         Work::AwaitPorts(wait) => return Ok(wait.run().await),
         Work::Prepare(files) => workspace::prepare(place, &files)?,
         Work::Script(text) => return run_script(&text),

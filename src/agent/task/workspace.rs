@@ -26,6 +26,19 @@ pub fn open_volumes(paths: &[PathBuf]) {
     }
 }
 
+/// What the entrypoint of GitLab's helper image would have done.
+pub fn trust_mounted_authority() {
+    let Ok(authority) = fs::read("/etc/gitlab-runner/certs/ca.crt") else { return };
+    let (folder, bundle) = (Path::new("/etc/ssl/certs"), "ca-certificates.crt");
+    let roots = [fs::read(folder.join(bundle)).unwrap_or_default(), authority].join(&b'\n');
+    // By renaming, which a bundle that is mounted from the builder refuses.
+    let draft = folder.join("draft");
+    let written = fs::create_dir_all(folder).and_then(|()| fs::write(&draft, roots));
+    if let Err(error) = written.and_then(|()| fs::rename(draft, folder.join(bundle))) {
+        Console.warning(format_args!("/etc/gitlab-runner/certs/ca.crt cannot be added to the helper's roots: {error}"));
+    }
+}
+
 pub fn prepare(place: &Place, files: &[(String, String)]) -> anyhow::Result<()> {
     if place.project.is_symlink() || place.project.is_file() {
         remove(&place.project)?;

@@ -80,7 +80,10 @@ impl<'a> Supervisor<'a> {
             }
             let Some(host) = self.find_host().await? else { continue };
             match self.follow(&host).await? {
-                Ending::Finished(outcome) => self.journal.commit(|record| record.outcome = Some(outcome)).await?,
+                Ending::Finished(outcome) => {
+                    self.journal.commit(|record| record.outcome = Some(outcome)).await?;
+                    self.tell(JobNews::LeftItsFolders).await;
+                }
                 Ending::Failed(reason, message) => self.fail(reason, &message).await?,
                 Ending::Lost(loss) => self.lose_host(&loss).await?,
             }

@@ -66,6 +66,9 @@ impl Executor for Containers {
         log.line(format_args!("Using Docker executor with image {} ...", image.image.name));
         let engine = &*self.engine.insert(Engine::new(connect(settings).await?, job, settings));
         engine.remove_leftovers().await?;
+        if settings.mac_address.is_some() && engine.docker.client_version().minor_version < 44 {
+            log.warning("The runner's `mac_address` is ignored, since it needs Docker 25 or later");
+        }
 
         let start_helper = async {
             let (volumes, (), helper_image) = tokio::try_join!(
@@ -75,7 +78,7 @@ impl Executor for Containers {
             )?;
             let blueprint = Blueprint { context, settings, binds: volumes.binds };
             let mut helper = Helper::start(engine, blueprint.helper(&helper_image)).await?;
-            helper.run(context.task_line(Work::OpenVolumes(volumes.provided)), &mut log.output(Source::Script)).await?;
+            helper.run(context.task_line(Work::SetUp(volumes.provided)), &mut log.output(Source::Script)).await?;
             Ok::<_, Fault>((blueprint, helper))
         };
         let wanted: Vec<_> = services.iter().map(|service| &service.admitted).chain([&image]).collect();

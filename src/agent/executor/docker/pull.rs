@@ -70,7 +70,7 @@ impl Pull<'_> {
 
     async fn under(&self, policy: PullPolicy, docker: &Docker, say: Say<'_>) -> Result<ImageInspect, Fault> {
         let name = self.name;
-        if policy != PullPolicy::Always || ImageName::new(name).is_pinned() && self.login.is_none() {
+        if policy != PullPolicy::Always {
             match docker.inspect_image(name).await {
                 Ok(image) if self.suits_platform(&image) => return Ok(image),
                 Err(error) if !super::engine::is_missing(&error) => return Err(self.explain(&describe(error))),
@@ -118,7 +118,9 @@ impl Pull<'_> {
     }
 
     fn explain(&self, cause: &str) -> Fault {
-        let lower = cause.to_lowercase();
+        // The cause quotes the name, which may hold any of these words.
+        let location = ImageName::new(self.name).location();
+        let lower = cause.to_lowercase().replace(&location[location.rfind('/').unwrap_or(0)..], "");
         let says = |phrases: &str| phrases.split('|').any(|phrase| lower.contains(phrase));
         let (reason, advice) = if says("toomanyrequests|too many requests|pull rate limit") {
             let hub = "Docker Hub limits pulls by address, and builders may share one. Log in to it with \
@@ -130,7 +132,7 @@ impl Pull<'_> {
         } else if says("x509|certificate") {
             (Failure::ImagePull, "Docker on the builder must trust the registry's certificate.")
         } else if says(
-            "stalled|timeout|timed out|deadline exceeded|connection re|no such host|unreachable|no route|eof|dial tcp|\
+            "stalled|timeout|timed out|deadline exceeded|connection re|no such host|unreachable|no route|: eof|unexpected eof|dial tcp|\
              temporary failure|bad gateway|service unavailable|internal server error",
         ) {
             (Failure::ExternalDependency, "Check that builders can reach the registry.")
@@ -186,6 +188,14 @@ mod tests {
         assert_eq!(follow(slow()).await, Ok(()));
         let cause = follow(slow().chain(stream::pending())).await.unwrap_err();
         assert_eq!(explain("redis", &cause).reason, Failure::ExternalDependency);
+    }
+
+    #[test]
+    fn a_refused_login_is_the_jobs_to_fix() {
+        let fault =
+            explain("r.example/timeout", "Head https://r.example/v2/timeout/manifests/1: no basic auth credentials");
+        assert_eq!(fault.reason, Failure::Configuration);
+        assert!(fault.message.contains("DOCKER_AUTH_CONFIG"));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Read, Write},
+    os::unix::ffi::OsStrExt,
     path::Path,
 };
 
@@ -23,23 +24,39 @@ pub fn pack(project: &Path, files: &Files, level: Level, output: impl Write) -> 
     for (path, metadata) in files {
         let mut header = Header::new_gnu();
         header.set_metadata(metadata);
-        if metadata.is_dir() {
-            builder.append_data(&mut header, path.join(""), io::empty())?;
-        } else if metadata.is_symlink() {
-            let target = fs::read_link(project.join(path))?;
-            // `append_link` tidies a short target, which must stay as it is.
-            match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
-                Ok(()) => builder.append_data(&mut header, path, io::empty())?,
-                Err(_) => builder.append_link(&mut header, path, target)?,
-            }
-        } else {
+        let name = [path.as_os_str().as_bytes(), if metadata.is_dir() { b"/" } else { b"" }].concat();
+        set_name(&mut builder, EntryType::GNULongName, &mut header.as_old_mut().name, &name)?;
+        if metadata.is_symlink() {
+            let target = fs::read_link(project.join(path))?.into_os_string();
+            set_name(&mut builder, EntryType::GNULongLink, &mut header.as_old_mut().linkname, target.as_bytes())?;
+        }
+        header.set_cksum();
+        if metadata.is_file() {
             let mut content = open(project, path)?.take(metadata.len());
-            builder.append_data(&mut header, path, &mut content)?;
+            builder.append(&header, &mut content)?;
             ensure!(content.limit() == 0, "{} shrank while it was being archived", path.display());
+        } else {
+            builder.append(&header, io::empty())?;
         }
     }
     builder.into_inner()?.finish()?;
     Ok(())
+}
+
+/// The library's own setters tidy a link's target, and refuse some long names that are not UTF-8.
+fn set_name(builder: &mut Builder<impl Write>, kind: EntryType, field: &mut [u8; 100], name: &[u8]) -> io::Result<()> {
+    let fits = name.len().min(field.len());
+    field[..fits].copy_from_slice(&name[..fits]);
+    if fits == name.len() {
+        return Ok(());
+    }
+    let mut header = Header::new_gnu();
+    header.as_old_mut().name[..13].copy_from_slice(b"././@LongLink");
+    header.set_entry_type(kind);
+    header.set_mode(0o644);
+    header.set_size(name.len() as u64 + 1);
+    header.set_cksum();
+    builder.append(&header, name.chain(&[0][..]))
 }
 
 pub fn unpack(file: File, destination: &mut Destination) -> anyhow::Result<()> {

@@ -84,6 +84,7 @@ fn settings_reach_the_jobs_container_and_their_twins_the_services() {
             "Memory": 300 << 20, "MemorySwap": 400 << 20, "MemoryReservation": 100 << 20, "NanoCpus": 1_500_000_000,
             "CpuShares": 512, "CpusetCpus": "0", "CpusetMems": "0", "CgroupParent": "spotrunner-test", "OomScoreAdj": 300,
             "GroupAdd": ["123"], "IpcMode": "shareable", "Devices": device("/dev/zero", "/dev/nothing", "r"),
+            "CapAdd": ["NET_ADMIN"], "CapDrop": ["MKNOD"], "OomKillDisable": true,
             "DeviceCgroupRules": ["c 42:* rmw"], "Tmpfs": {"/scratch": "size=1m"}, "Sysctls": {"net.ipv4.ip_default_ttl": "33"},
         }),
     );
@@ -91,7 +92,7 @@ fn settings_reach_the_jobs_container_and_their_twins_the_services() {
         &service["HostConfig"],
         json!({
             "Memory": 200 << 20, "NanoCpus": 500_000_000, "CpuShares": 256, "SecurityOpt": ["no-new-privileges"],
-            "Devices": device("/dev/null", "/dev/void", "rwm"), "Tmpfs": {"/data": "rw"},
+            "Devices": device("/dev/null", "/dev/void", "rwm"), "Tmpfs": {"/data": "rw"}, "CapAdd": null, "CapDrop": null,
         }),
     );
     for container in [build, service] {
@@ -99,7 +100,7 @@ fn settings_reach_the_jobs_container_and_their_twins_the_services() {
             &container["HostConfig"],
             json!({
                 "ShmSize": 1 << 20, "Dns": ["192.0.2.1"], "DnsSearch": ["example.test"], "NetworkMode": "bridge", "Runtime": "runc",
-                "UsernsMode": "host", "CapAdd": ["NET_ADMIN"], "CapDrop": ["MKNOD"], "Privileged": false,
+                "UsernsMode": "host",  "Privileged": false,
             }),
         );
         assert_eq!(container["HostConfig"]["ExtraHosts"][0], "named:192.0.2.2");

@@ -19,10 +19,13 @@ pub(super) fn remote(job: &Job) -> Result<Url, Refusal> {
     };
     let mut url = Url::parse(&url)
         .map_err(|error| Refusal::system(format!("GitLab sent a repository address that is not a URL: {error}")))?;
-    let user =
-        if url.scheme() != "ssh" { "" } else { Some(url.username()).filter(|it| !it.is_empty()).unwrap_or("git") };
+    let user = match (url.scheme(), url.username()) {
+        ("ssh", "") => "git".into(),
+        ("ssh", user) => user.to_owned(),
+        _ => String::new(),
+    };
     // Only a URL without a host refuses these, and that holds no credentials.
-    let _ = (url.set_username(&user.to_owned()), url.set_password(None));
+    let _ = (url.set_username(&user), url.set_password(None));
     Ok(url)
 }
 

@@ -61,6 +61,9 @@ impl Blueprint<'_> {
         let (settings, job) = (self.settings, &self.context.job);
         let mut host = HostConfig {
             cpuset_mems: settings.cpuset_mems.clone(),
+            oom_kill_disable: settings.oom_kill_disable.then_some(true),
+            cap_drop: Some(settings.cap_drop.clone()),
+            cap_add: Some(settings.cap_add.clone()),
             security_opt: Some(self.security_options(&settings.security_opt)),
             extra_hosts: Some([settings.extra_hosts.clone(), hosts].concat()),
             devices: Some(settings.devices.iter().map(|text| device(text)).collect()),
@@ -101,6 +104,7 @@ impl Blueprint<'_> {
             devices: Some(devices.flat_map(|(_, devices)| devices).map(|text| device(text)).collect()),
             tmpfs: Some(map(&settings.services_tmpfs)),
             links: None,
+            volumes_from: None,
             ..self.authors_host(admitted, &settings.service_resources)?
         };
         Ok(ContainerCreateBody {
@@ -148,8 +152,7 @@ impl Blueprint<'_> {
         let settings = self.settings;
         Ok(HostConfig {
             privileged: Some(admitted.privileged),
-            cap_add: Some(settings.cap_add.clone()),
-            cap_drop: Some(settings.cap_drop.clone()),
+
             memory: resources.memory_bytes,
             memory_swap: resources.memory_swap_bytes,
             memory_reservation: resources.memory_reservation_bytes,
@@ -158,7 +161,7 @@ impl Blueprint<'_> {
             cpuset_cpus: resources.cpuset_cpus.clone(),
             cgroup_parent: resources.cgroup_parent.clone(),
             device_requests: resources.gpus.as_deref().map(gpus).transpose()?.map(|request| vec![request]),
-            oom_kill_disable: settings.oom_kill_disable.then_some(true),
+
             shm_size: i64::try_from(settings.shm_size).ok().filter(|bytes| *bytes > 0),
             init: self.context.job.flag("FF_USE_INIT_WITH_DOCKER_EXECUTOR").then_some(true),
             log_config: Some(HostConfigLogConfig {

@@ -5,7 +5,6 @@ use std::{
     path::PathBuf,
     process::ExitCode,
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use anyhow::Context;
@@ -55,7 +54,8 @@ pub fn run(arguments: Arguments) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(serve(arguments, loaded, logging));
-        runtime.shutdown_timeout(Duration::from_secs(1));
+        // Shutting it down drops Google's token refresher, which makes a call still under way panic.
+        std::mem::forget(runtime);
         result
     });
     match result {

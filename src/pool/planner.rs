@@ -206,9 +206,7 @@ impl<'a> Planner<'a> {
             self.spares_ordered += 1;
         }
         // A pool that takes no jobs for want of VMs would otherwise never learn that they are back.
-        // An order that is being repeated will find that out by itself.
-        let is_stalled = builders.iter().any(|builder| builder.state == State::Ordered { stalled: true });
-        let is_starved = self.spares() == 0 && self.present.dependable().is_err() && !is_stalled;
+        let is_starved = self.spares() == 0 && self.present.dependable().is_err();
         let stands_in = |builder: &Builder<'_>| !builder.placement.spot && !matches!(builder.state, State::Deleting(_));
         let pays_extra = self.is_spot_pool
             && builders.iter().any(stands_in)

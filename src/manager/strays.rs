@@ -15,6 +15,8 @@ use crate::{
 };
 
 const LIST_INTERVAL: Duration = Duration::from_secs(30);
+/// While there are strays, one of which may stop at any moment.
+const WATCHFUL_INTERVAL: Duration = Duration::from_secs(10);
 const LONGEST_WITHOUT_AGENT: Duration = Duration::from_secs(30 * 60);
 
 impl Manager {
@@ -47,7 +49,7 @@ impl Sweeper {
                 warn!(project = self.project, error, "Cannot look for stray builders");
             }
             last_error = error;
-            sleep(LIST_INTERVAL).await;
+            sleep(if self.reported.is_empty() { LIST_INTERVAL } else { WATCHFUL_INTERVAL }).await;
         }
     }
 

@@ -142,8 +142,10 @@ impl State {
         self.require(!is_foreign, || format!("the foreign VM {name} was touched"));
         let victim = self.hosts.get(name).and_then(Host::healthy_job).filter(|id| self.jobs[id].is_wanted());
         let was_cut_off = self.hosts.get(name).is_some_and(|host| host.was_cut_off);
-        let is_fellow =
-            |host: &&Host| host.was_cut_off && host.healthy_job().is_some_and(|id| self.jobs[&id].is_wanted());
+        let is_fellow = |host: &&Host| {
+            let has_job = host.run.as_ref().is_some_and(|run| self.jobs[&run.id.job].is_wanted());
+            host.was_cut_off && has_job && !host.is_harmed && host.going_down.is_none()
+        };
         let is_excused = was_cut_off && self.hosts.values().filter(is_fellow).count() < 2;
         if let Some(run) = self.hosts.get(name).and_then(|host| host.run.as_ref()).filter(|_| is_excused) {
             self.jobs.get_mut(&run.id.job).unwrap().is_harmed = true;

@@ -207,7 +207,11 @@ fn cast_spell(state: &mut State) {
         &[DiskFull],
     ];
     let spells = state.random.choice(choices).unwrap();
-    let span = if state.one_in(8) { state.millis(100_000..700_000) } else { state.millis(1000..80_000) };
+    let span = if state.one_in(if spells.contains(&BuildersCutOff) { 2 } else { 8 }) {
+        state.millis(100_000..700_000)
+    } else {
+        state.millis(1000..80_000)
+    };
     state.note(format!("{spells:?} for {span:?}"));
     state.count("outages, stock-outs and other spells");
     for spell in spells {

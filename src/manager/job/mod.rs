@@ -26,6 +26,9 @@ use crate::{
     store::{JobKey, JobRecord, Receipt, StoreError, Table},
 };
 
+/// Even a job past its timeout is owed a final state, until GitLab has surely dropped it.
+const DISK_PATIENCE: Duration = Duration::from_secs(24 * 3600);
+
 pub struct TakenJob {
     pub key: JobKey,
     pub receipt: Receipt<Server>,
@@ -90,7 +93,7 @@ async fn see_through(
             }
         }
     };
-    let Ok((record, refusal, log)) = timeout(job.ticket.timeout, opened).await else {
+    let Ok((record, refusal, log)) = timeout(DISK_PATIENCE, opened).await else {
         return error!("Giving up on a job that the disk would not take");
     };
     let feed = Feed::default();

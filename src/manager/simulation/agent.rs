@@ -102,7 +102,7 @@ async fn attack(
             Hostility::HugeFrame => return frames.get_mut().write_all(&[0x7f; 4000]).await.ok(),
             Hostility::Garbage => return frames.get_mut().write_all(b"\0\0\0\x04\0{{{").await.ok(),
             Hostility::OtherJob => Frame::Message(FromAgent::Finished {
-                run: RunId { job: run.job + 1, ..run },
+                run: RunId { job: run.job + 1000, ..run },
                 outcome: Outcome::Success,
             }),
             Hostility::Flood => Frame::Message(FromAgent::Heartbeat),

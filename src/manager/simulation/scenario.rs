@@ -123,7 +123,8 @@ pub fn stage(world: &World) -> Vec<(Duration, Upset)> {
         world.later(at, move |state, _| enqueue(state, id));
     }
     for _ in 0..state.random.u32(..9) {
-        world.later(moment(&mut state), strike);
+        let jobs = state.random.usize(..3);
+        world.later(moment(&mut state), move |state, world| lie_in_wait(state, world, jobs));
     }
     use Upset::*;
     let kinds = [Kill, Kill, CrashSoon, CrashSoon, CrashSoon, CrashSoon, Restart, Upgrade, Rename, RotateToken];
@@ -165,6 +166,15 @@ fn enqueue(state: &mut State, id: u64) {
     state.note(format!("job {id} is queued"));
     state.jobs.insert(id, job);
     state.queue_version += 1;
+}
+
+/// Most faults matter only while jobs run, so they wait for that.
+fn lie_in_wait(state: &mut State, world: &World, jobs: usize) {
+    if state.hosts.values().filter(|host| host.healthy_job().is_some()).count() >= jobs {
+        strike(state, world);
+    } else if state.began.elapsed() < ACTION {
+        world.later(Duration::from_secs(3), move |state, world| lie_in_wait(state, world, jobs));
+    }
 }
 
 fn strike(state: &mut State, world: &World) {

@@ -144,7 +144,10 @@ impl State {
         let was_cut_off = self.hosts.get(name).is_some_and(|host| host.was_cut_off);
         let is_fellow = |host: &&Host| {
             let has_job = host.run.as_ref().is_some_and(|run| self.jobs[&run.id.job].is_wanted());
-            host.was_cut_off && has_job && !host.is_harmed && host.going_down.is_none()
+            has_job
+                && host.cut_off_with == host.run.as_ref().map(|run| run.id.job)
+                && !host.is_harmed
+                && host.going_down.is_none()
         };
         let is_excused = was_cut_off && self.hosts.values().filter(is_fellow).count() < 2;
         if let Some(run) = self.hosts.get(name).and_then(|host| host.run.as_ref()).filter(|_| is_excused) {

@@ -43,6 +43,8 @@ pub struct Host {
     pub is_harmed: bool,
     /// It was there when the manager lost the way to every builder.
     pub was_cut_off: bool,
+    /// The job that it held then.
+    pub cut_off_with: Option<u64>,
     pub run: Option<Run>,
     pub uses: u32,
     pub is_tainted: bool,
@@ -64,6 +66,7 @@ impl Host {
             hostility: None,
             is_harmed: false,
             was_cut_off: false,
+            cut_off_with: None,
             run: None,
             uses: 0,
             is_tainted: false,

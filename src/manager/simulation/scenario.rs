@@ -229,7 +229,9 @@ fn cast_spell(state: &mut State) {
     }
     // With the cloud in reach, a lone silent builder cannot be told from a hung one.
     if spells == [BuildersCutOff] {
-        state.hosts.values_mut().for_each(|host| host.was_cut_off = !host.is_local);
+        for host in state.hosts.values_mut().filter(|host| !host.is_local) {
+            (host.was_cut_off, host.cut_off_with) = (true, host.run.as_ref().map(|run| run.id.job));
+        }
     }
 }
 

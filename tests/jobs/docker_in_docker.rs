@@ -48,12 +48,12 @@ fn images_are_built_and_pushed_across_a_narrow_link_with_and_without_tls() {
     ));
 
     let url = server.url();
-    let fetch = |path| format!("timeout 3 wget -qO- {url}/{path}");
+    let fetch = |path| format!("wget -qO- {url}/{path}");
     let probe = || {
         bare([
             "mount -t tmpfs none /tmp",
             &fetch("small"),
-            &format!("{} | head -c 9000 | wc -c || true", fetch("large")),
+            &format!("timeout 3 {} | head -c 9000 | wc -c || true", fetch("large")),
         ])
     };
     let prepare = |instance: &str| {
@@ -122,7 +122,8 @@ fn a_newer_engine_takes_a_mac_address_a_platform_and_privilege_for_services_alon
     );
     let _manager = world.start(&format!("{}{}{settings}", world.runner("docker"), docker::table_without_loading()));
     let service = json!({"name": TOOLS, "command": ["sh", "-c", "mount -t tmpfs none /tmp && touch /builds/mounted"]});
-    let platform = json!({"executor_opts": {"docker": {"platform": if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" }}}});
+    let platform = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
+    let platform = json!({"executor_opts": {"docker": {"platform": platform}}});
     let script = [
         "cat /sys/class/net/eth0/address /proc/1/comm",
         "until [ -e /builds/mounted ]; do sleep 0.1; done",

@@ -15,8 +15,8 @@ with_both_executors!(a_cancel_is_graceful_or_final, timeouts_end_a_stage_or_the_
 fn endless() -> Job {
     let child =
         "sh -c 'trap \"echo child got TERM; exit\" TERM; echo started; while :; do echo tick; sleep 0.2 & wait; done'";
-    let on_failure = json!([{"paths": ["partial"], "when": "on_failure", "key": "key"}]);
-    Job::new(["touch partial", child, "exit 9"])
+    let on_failure = json!([{"paths": ["README.md"], "when": "on_failure", "key": "key"}]);
+    Job::new([child, "exit 9"])
         .after_script(["echo \"after: $CI_JOB_STATUS\""])
         .variable_with("KEY", "a secret file", &["file"])
         .with(json!({"artifacts": on_failure, "cache": on_failure}))

@@ -171,6 +171,14 @@ fn large_files_are_pulled_by_the_helper_unless_the_job_skips_them() {
     let runner = runner.started_with(&table, |_| {});
     runner.passes(Job::new(["tail -n 1 model.bin"]).variable("GIT_LFS_SKIP_SMUDGE", "1")).shows(&["size 18"]);
     runner.passes(Job::new(["tail -n 1 model.bin"])).shows(&["the large content"]);
+
+    let outer = runner.gitlab.repository("group/outer").unwrap();
+    let link = format!("160000,{},inner", project(&runner).git(&["rev-parse", "HEAD"]).unwrap());
+    fs::create_dir(outer.folder.join("inner")).unwrap();
+    outer.git(&["update-index", "--add", "--cacheinfo", &link]).unwrap();
+    outer.commit(&[(".gitmodules", "[submodule \"inner\"]\npath = inner\nurl = ../project.git\n")]).unwrap();
+    let job = Job { project: "group/outer".into(), ..Job::new(["cat inner/model.bin"]) };
+    runner.passes(job.variable("GIT_SUBMODULE_STRATEGY", "normal")).shows(&["the large content"]);
 }
 
 #[test]

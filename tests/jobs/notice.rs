@@ -103,3 +103,25 @@ fn an_agent_whose_folder_has_gone_kills_its_job_and_exits() {
     fs::remove_dir_all(folder.path().join("agent")).unwrap();
     wait_until("both to end", || !pids.into_iter().any(is_alive));
 }
+
+#[test]
+fn a_docker_that_falls_silent_makes_the_builder_sick() {
+    let folder = tempfile::tempdir().unwrap();
+    let hang = folder.path().join("hang");
+    let flag = hang.clone();
+    let engine = move || async move {
+        if flag.exists() {
+            std::future::pending::<()>().await;
+        }
+        json!({"ApiVersion": "1.41", "Id": "sha256:0"}).to_string()
+    };
+    let engine = Server::start([127, 0, 0, 1].into(), Router::new().fallback(engine)).unwrap();
+    let mut agent = Agent::start(folder.path(), &["--sick-after-seconds=5"], NO_METADATA);
+    let docker = json!({"host": format!("tcp://{}", engine.address()), "pull_policy": ["never"]});
+    agent.send(json!({"type": "prepare", "preparation": {"docker": docker}}));
+    agent.until("ready");
+    fs::write(hang, "").unwrap();
+    assert_eq!(agent.until("sick")["cause"], "Docker has not answered for 5 s");
+    agent.send(json!({"type": "release"}));
+    assert_eq!(agent.until("not_ready")["step"], "checking Docker");
+}

@@ -142,3 +142,9 @@ fn a_non_root_user_can_write_to_the_checkout_by_umask_or_by_ownership() {
     let owned = job().variable("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR", "1").variable("GIT_STRATEGY", "clone");
     runner.passes(owned).shows(&["1000 1000 644 note"]);
 }
+
+#[test]
+fn a_talkative_background_process_does_not_hold_a_shell_job() {
+    let job = Runner::shell("").passes(bare(["(while echo chatter; do sleep 0.01; done) &", "echo last words"]));
+    job.shows(&["last words", "Job succeeded"]);
+}

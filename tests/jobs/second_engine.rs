@@ -3,7 +3,7 @@
 
 use std::{
     fs::{self, File},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     path::{Path, PathBuf},
     process::{Child, Command},
     thread,
@@ -34,13 +34,16 @@ impl SecondEngine {
         assert!(Path::new(ROOT).join("usr/sbin/dockerd").exists(), "scripts/test makes {ROOT}");
         let folder = tempfile::tempdir().unwrap();
         let log = File::create(folder.path().join("log")).unwrap();
-        let mut command = Command::new("unshare");
+        let mut command = Command::new("setpriv");
+        command.args(["--pdeathsig=KILL", "unshare"]);
         command.args(["--mount", "--net", "--pid", "--uts", "--ipc", "--kill-child", "sh", "-c"]);
         command.args([include_str!("second_engine.sh"), "sh", ROOT]).arg(folder.path()).arg(AGENT);
         command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
         let namespaces = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
-        let (pid, subnet) = (namespaces.id(), format!("198.18.{}", fastrand::u8(..)));
-        let mut engine = Self { gateway: format!("{subnet}.1").parse().unwrap(), namespaces, folder };
+        let pid = namespaces.id();
+        // A /30 of the range for benchmarks, which no other engine of this run has.
+        let [near, far] = [1, 2].map(|host| Ipv4Addr::from(0xc612_0000 + (pid % 0x8000) * 4 + host));
+        let mut engine = Self { gateway: near.into(), namespaces, folder };
         wait_until("the second engine to listen", || {
             assert!(engine.namespaces.try_wait().unwrap().is_none(), "the second engine has exited");
             engine.socket().exists()
@@ -48,11 +51,11 @@ impl SecondEngine {
         // A packet that stands for several segments would cross any link.
         let link = format!(
             "ip link add spot{pid} mtu 1500 gso_max_segs 1 type veth peer name eth0 mtu 1460 netns {pid}
-             ip address add {subnet}.1/30 dev spot{pid}; ip link set spot{pid} up"
+             ip address add {near}/30 dev spot{pid}; ip link set spot{pid} up"
         );
         output_of(Command::new("sh").args(["-ec", &link]));
         engine.shell(&format!(
-            "ip address add {subnet}.2/30 dev eth0; ip link set eth0 up
+            "ip address add {far}/30 dev eth0; ip link set eth0 up
              for chain in INPUT OUTPUT; do iptables -I $chain -p icmp -j DROP; done"
         ));
         engine.docker(&["import", docker::archive(TOOLS).to_str().unwrap(), TOOLS]);

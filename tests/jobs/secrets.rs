@@ -1,5 +1,7 @@
 //! `secrets:` from Google Secret Manager.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use axum::{
     Json, Router,
     extract::Path,
@@ -32,6 +34,10 @@ async fn access(
 ) -> (StatusCode, Json<Value>) {
     if headers["authorization"] != "Bearer federated" || name == "absent" {
         return (StatusCode::NOT_FOUND, Json(json!({"error": {"message": "Secret not found."}})));
+    }
+    static WAS_ASKED: AtomicBool = AtomicBool::new(false);
+    if name == "flaky" && !WAS_ASKED.swap(true, Ordering::Relaxed) {
+        return (StatusCode::SERVICE_UNAVAILABLE, Json(json!({})));
     }
     let value = format!("hunter2 $HOME {project} {version}");
     let checksum = crc32c::crc32c(value.as_bytes()) + u32::from(name == "damaged");
@@ -81,6 +87,8 @@ fn secrets_are_read_with_the_jobs_token_and_masked() {
     runner
         .passes(one("absent").variable("FF_SECRET_RESOLVING_FAILS_IF_MISSING", "false"))
         .says(&["KEY does not exist"]);
+    let again = one("flaky").variable("SECRETS_RETRIEVAL_ATTEMPTS", "2");
+    runner.passes(again.variable("FF_USE_EXPONENTIAL_BACKOFF_STAGE_RETRY", "false"));
     runner.run(one("damaged")).failed_as("runner_external_dependency_failure").says(&["damaged"]);
     runner
         .run(one("test").variable("ID_TOKEN", "another.token"))

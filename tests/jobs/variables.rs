@@ -66,6 +66,8 @@ fn secrets_are_masked_on_every_stream_and_in_every_stage() {
         .shows(&["glpat-[MASKED]", "corp-[MASKED]", "?X-Amz-Signature=[MASKED]&page=2"])
         .says(&["stderr [MASKED]", "after [MASKED]", "[MASKED]: no matching files"])
         .lacks(&["hunter"]);
+    let fewer = bare(["printf '%s-abc\\n' glpat gldt"]).variable("FF_MASK_ALL_DEFAULT_TOKENS", "false");
+    runner.passes(fewer).shows(&["glpat-[MASKED]", "gldt-abc"]);
 }
 
 #[test]

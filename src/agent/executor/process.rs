@@ -25,6 +25,8 @@ use tokio_util::io::ReaderStream;
 
 /// How long output is still read after the exit, since a background process may hold the pipes for ever.
 const LINGER: Duration = Duration::from_secs(2);
+/// Enough to empty both pipes, should the reader have been held up for all that time.
+const MOST_LATE_READS: u32 = 8;
 const PIPE_BYTES: usize = 64 * 1024;
 
 pub enum Printed {
@@ -41,6 +43,7 @@ pub struct Process {
     group: Group,
     output: stream::Fuse<BoxStream<'static, io::Result<Printed>>>,
     exited: Option<(i32, Instant)>,
+    late_reads: u32,
 }
 
 impl Process {
@@ -60,6 +63,7 @@ impl Process {
             group: Group(Pid::from_raw(id as i32)),
             output: stream::select(out, err).boxed().fuse(),
             exited: None,
+            late_reads: 0,
         })
     }
 
@@ -72,7 +76,11 @@ impl Process {
                     status = self.child.wait() => self.exited = Some((exit_code(status?), Instant::now() + LINGER)),
                 },
                 Some((code, until)) => tokio::select! {
-                    printed = self.output.next() => return printed.unwrap_or(Ok(Printed::Exit(code))),
+                    biased;
+                    printed = self.output.next(), if self.late_reads < MOST_LATE_READS => {
+                        self.late_reads += u32::from(Instant::now() >= until);
+                        return printed.unwrap_or(Ok(Printed::Exit(code)));
+                    }
                     () = sleep_until(until) => return Ok(Printed::Exit(code)),
                 },
             }

@@ -17,6 +17,10 @@ pub const FIND_SHELL: &str = "for shell in /usr/local/bin/bash /usr/bin/bash /bi
     /usr/local/bin/sh /usr/bin/sh /bin/sh /busybox/sh; do if [ -x $shell ]; then exec $shell; fi; done; \
     echo shell not found; exit 1";
 
+const READ_GITLAB_ENV: &str = r#"if [ -f "$GITLAB_ENV" ]; then
+while read -r _line || [ -n "$_line" ]; do case $_line in [A-Za-z_]*=*) export "$_line";; esac; done < "$GITLAB_ENV"
+unset _line; fi"#;
+
 pub struct Script<'a> {
     job: &'a Job,
     body: String,
@@ -61,9 +65,7 @@ impl<'a> Script<'a> {
             }
             script.line(format!("export {}={value}", variable.key));
         }
-        script.line(
-            r#"if [ -f "$GITLAB_ENV" ]; then while read -r _line || [ -n "$_line" ]; do case $_line in [A-Za-z_]*=*) export "$_line";; esac; done < "$GITLAB_ENV"; unset _line; fi"#,
-        );
+        script.line(READ_GITLAB_ENV);
         script
     }
 

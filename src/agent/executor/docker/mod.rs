@@ -136,7 +136,9 @@ async fn helper_image(engine: &Engine, context: &Context, settings: &DockerSetti
         policies = vec![PullPolicy::IfNotPresent];
     }
     let login = context.assignment.registry_logins.get(&name);
-    Pull { name: &name, policies: &policies, platform: None, login }.run(&engine.docker, &|_| {}).await
+    Pull { name: &name, policies: &policies, platform: None, login }
+        .run(&engine.docker, &|line| context.log.line(line))
+        .await
 }
 
 /// One image for each of `wanted`, pulled side by side.

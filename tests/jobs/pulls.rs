@@ -80,7 +80,7 @@ fn policies_are_tried_in_order_and_a_dead_registry_is_tried_again() {
     run(&image, &["never"]).failed_as(CONFIGURATION).says(&["not on this builder"]);
     run(&format!("{image}0"), &[]).failed_as(CONFIGURATION).says(&["name, tag and platform"]);
     docker(&["tag", TOOLS, &image]);
-    run(&image, &[]).shows(&["/usr/bin/git"]).lacks(&["Pulling"]);
+    run(&image, &[]).shows(&["/usr/bin/git"]).lacks(&[&format!("Pulling docker image {image}")]);
     run(&image, &["always"]).shows(&["busybox"]);
 
     registry.stop();

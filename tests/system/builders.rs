@@ -59,6 +59,26 @@ fn docker_is_installed_where_the_image_lacks_it_even_while_apt_is_locked() {
 }
 
 #[test]
+fn engine_install_url_takes_the_place_of_the_distributions_package() {
+    with_hosts(Image { has_docker: false, ..Image::PLAIN }, |world| {
+        let gitlab = url::Url::parse(&world.gitlab.url()).unwrap();
+        let listener = std::net::TcpListener::bind((gitlab.host_str().unwrap(), 0)).unwrap();
+        let option = format!("engine-install-url=http://{}/", listener.local_addr().unwrap());
+        listener.set_nonblocking(true).unwrap();
+        let installer = async || "touch /run/installed-by-url; dpkg --install /srv/archive/docker.io.deb";
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        runtime.spawn(async move {
+            let routes = axum::Router::new().route("/", axum::routing::get(installer));
+            axum::serve(tokio::net::TcpListener::from_std(listener).unwrap(), routes).await
+        });
+        let _manager = world.start_over_ssh(&[&option], REUSED);
+        let vm = world.vm_of(world.passes_a_job());
+        let marks = world.on_host(&vm, "ls /run");
+        assert!(marks.contains("installed-by-url") && !marks.contains("apt-failed"), "{marks}");
+    });
+}
+
+#[test]
 fn a_job_outlives_its_ssh_session_and_its_manager() {
     with_hosts(Image { published_key: "none", ..Image::PLAIN }, |world| {
         world.google.compute.change(|conditions| conditions.guest_attributes_off = true);

@@ -3,7 +3,11 @@
 use std::{fs, path::Path};
 
 use nix::sys::signal::Signal;
-use spotrunner::sandbox::compute::Call;
+use serde_json::json;
+use spotrunner::sandbox::{
+    compute::Call,
+    gitlab::{Endpoint, Fault},
+};
 
 use crate::{
     harness::{Job, PROGRAM, Status, TOKEN, World, wait_until},
@@ -160,4 +164,35 @@ fn builders_of_a_renamed_or_removed_runner_finish_their_job_and_go() {
     world.release("second");
     world.succeeded(second);
     world.has_vms(0);
+}
+
+#[test]
+fn a_job_that_arrives_while_the_manager_is_stopping_is_run_by_the_next() {
+    let world = World::new();
+    world.gitlab.fail(Endpoint::Request, Fault::HoldAnswer, 1);
+    let id = world.enqueue(Job::new(["echo passed"]));
+    let mut manager = world.start(&world.runner("shell"));
+    wait_until("the job to be handed out", || world.gitlab.job(id).status.is_live());
+    manager.signal(Signal::SIGTERM);
+    manager.logs("Taking no more jobs");
+    world.gitlab.heal();
+    assert!(manager.exit().success());
+    assert_eq!(world.gitlab.job(id).lines_equal_to("passed"), 0);
+
+    let _manager = world.restart();
+    assert_eq!(world.succeeded(id).lines_equal_to("passed"), 1);
+}
+
+#[test]
+fn an_agent_enforces_the_timeout_with_no_manager() {
+    let world = World::new();
+    let manager = world.start(&world.pool(&[], ""));
+    let script = [format!("sleep 600 & echo $! >{:?}", world.path("pid")), "echo started".into(), "wait".into()];
+    let id = world.begin(Job::new(script).with(json!({ "runner_info": { "timeout": 25 } })));
+    manager.stop(Signal::SIGKILL);
+    let command = format!("/proc/{}/cmdline", fs::read_to_string(world.path("pid")).unwrap().trim());
+    wait_until("the script to be ended", || fs::read(&command).unwrap_or_default().is_empty());
+
+    let _manager = world.restart();
+    assert_eq!(world.finished(id).failure_reason.as_deref(), Some("job_execution_timeout"));
 }

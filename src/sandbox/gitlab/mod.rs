@@ -58,6 +58,8 @@ pub enum Fault {
     HangUp,
     /// The call takes effect, but its answer is lost.
     LoseAnswer,
+    /// The call takes effect, and is answered at [`GitLab::heal`].
+    HoldAnswer,
 }
 
 #[derive(Clone, Debug)]
@@ -89,6 +91,7 @@ struct Shared {
     repositories: PathBuf,
     ledger: Mutex<Ledger>,
     queue_version: watch::Sender<u64>,
+    healed: tokio::sync::Notify,
 }
 
 struct Ledger {
@@ -123,8 +126,12 @@ impl GitLab {
             faults: Faults::default(),
             complaints: Vec::new(),
         });
-        let shared =
-            Arc::new(Shared { repositories: repositories.into(), ledger, queue_version: watch::Sender::new(1) });
+        let shared = Arc::new(Shared {
+            repositories: repositories.into(),
+            ledger,
+            queue_version: watch::Sender::new(1),
+            healed: Default::default(),
+        });
         let gitlab = Self { server: Server::start(ip, routes(&shared))?, shared };
         gitlab.configure(|options| options.public_url = gitlab.server.url());
         gitlab.repository(Self::PROJECT)?.commit(&[("README.md", "A sample project.\n")])?;
@@ -238,6 +245,7 @@ impl GitLab {
 
     pub fn heal(&self) {
         self.shared.ledger().faults.clear();
+        self.shared.healed.notify_waiters();
     }
 
     pub fn calls(&self, endpoint: Endpoint) -> usize {
@@ -306,6 +314,12 @@ async fn meet_fault(
             refusal(StatusCode::from_u16(code).unwrap_or(StatusCode::BAD_GATEWAY), "a planted fault")
         }
         Some(Fault::HangUp) => hang_up(),
+        Some(Fault::HoldAnswer) => {
+            let healed = shared.healed.notified();
+            let answer = next.run(request).await;
+            healed.await;
+            answer
+        }
         Some(Fault::LoseAnswer) => {
             next.run(request).await;
             hang_up()

@@ -68,18 +68,14 @@ fn runner_as_json(runner: &Runner, settings: &Settings, at: DateTime<Utc>) -> Va
         entry["idle_count_min"] = json!(idle.count_min);
         entry["idle_scale_factor"] = json!(idle.scale_factor);
         entry["idle_time_seconds"] = json!(idle.time.as_secs());
-        entry["most_vms"] = json!(most_vms_in(&pool.policy, settings));
+        entry["most_vms"] = json!(pool.policy.most_vms(settings.concurrent));
         entry["placements"] = json!(pool.policy.placements);
     }
     entry
 }
 
-fn most_vms_in(policy: &crate::pool::Policy, settings: &Settings) -> u32 {
-    policy.limit.unwrap_or(settings.concurrent + policy.schedule.largest_idle_count())
-}
-
 /// Pools share `concurrent`, but each keeps its builders for `IdleTime` after a burst, so their ceilings add up.
 fn most_vms(settings: &Settings) -> u64 {
     let pools = settings.runners.iter().filter_map(|runner| runner.pool.as_ref());
-    pools.map(|pool| u64::from(most_vms_in(&pool.policy, settings))).sum()
+    pools.map(|pool| u64::from(pool.policy.most_vms(settings.concurrent))).sum()
 }

@@ -40,6 +40,7 @@ impl Manager {
             supply: &lane.supply,
             builders: &members.iter().map(|builder| builder.for_planner()).collect::<Vec<_>>(),
             waiting: &keys.iter().map(|key| self.jobs[key].needs).collect::<Vec<_>>(),
+            concurrent: self.settings.concurrent,
             mode: if lane.is_retired { Mode::Emptying } else { mode },
             now: self.services.now(),
         });

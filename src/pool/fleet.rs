@@ -57,6 +57,10 @@ pub struct WaitingJob {
 }
 
 impl State {
+    pub fn is_in_service(self) -> bool {
+        !matches!(self, Self::Unreachable | Self::Deleting(_))
+    }
+
     /// Counts towards `MaxGrowthRate`.
     pub fn is_new(self) -> bool {
         matches!(self, Self::Ordered { .. } | Self::Booting)

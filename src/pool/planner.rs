@@ -31,6 +31,8 @@ pub struct Situation<'a> {
     pub builders: &'a [Builder<'a>],
     /// Oldest first.
     pub waiting: &'a [WaitingJob],
+    /// The most jobs that the manager runs at once.
+    pub concurrent: u32,
     pub mode: Mode,
     pub now: DateTime<Utc>,
 }
@@ -59,6 +61,8 @@ struct Planner<'a> {
     coming: Vec<usize>,
     spares_ordered: u32,
     busy: u32,
+    /// Builders that have a job, or could get one.
+    in_service: u32,
     steps: Vec<Step>,
 }
 
@@ -73,9 +77,10 @@ impl<'a> Planner<'a> {
             }
         }
         let busy = given.builders.iter().filter(|builder| builder.state == State::Busy).count() as u32;
+        let in_service = given.builders.iter().filter(|builder| builder.state.is_in_service()).count() as u32;
         let (idle, coming, steps) = Default::default();
         let is_spot_pool = !on_demand.is_empty();
-        Self { given, is_spot_pool, present, eventual, idle, coming, spares_ordered: 0, busy, steps }
+        Self { given, is_spot_pool, present, eventual, idle, coming, spares_ordered: 0, busy, in_service, steps }
     }
 
     fn retire_unfit(&mut self) {
@@ -109,7 +114,7 @@ impl<'a> Planner<'a> {
             Some(Retirement::SpotIsBack)
         } else if stands_in_for_spot
             && now - builder.created_at >= ON_DEMAND_TENURE
-            && matches!(self.eventual.next(), Err(Hold::Limit(_)))
+            && (self.is_at_ceiling() || matches!(self.eventual.next(), Err(Hold::Limit(_))))
             && self.present.spot_is_worth_a_try()
         {
             Some(Retirement::MakesWayForSpot)
@@ -151,6 +156,13 @@ impl<'a> Planner<'a> {
         if let Some(slot) = self.coming.iter().position(|index| builders[*index].may_serve(job, policy.reuse)) {
             self.coming.remove(slot);
             return true;
+        }
+        // No spare that is left may serve this job, and such spares must not pile up in a pool with no limit.
+        if self.is_at_ceiling()
+            && self.present.next().is_ok()
+            && let Some(index) = self.idle.pop().or_else(|| self.coming.pop())
+        {
+            self.delete(index, Retirement::MakesWayForJob);
         }
         let needed = Duration::from_secs((job.deadline + WIND_DOWN - now).num_seconds().max(0) as u64 + 1);
         if self.create(policy.max_age.max(needed), Shortfall::JobWaiting) {
@@ -213,9 +225,14 @@ impl<'a> Planner<'a> {
             && !self.present.spot_is_back()
             && self.present.spot_is_worth_a_try();
         // Any builder on its way answers the same question.
-        if (is_starved || pays_extra) && !self.present.is_growing() && self.create(policy.max_age, Shortfall::Probe) {
+        let may_probe = !self.present.is_growing() && !self.is_at_ceiling();
+        if (is_starved || pays_extra) && may_probe && self.create(policy.max_age, Shortfall::Probe) {
             self.spares_ordered += 1;
         }
+    }
+
+    fn is_at_ceiling(&self) -> bool {
+        self.in_service >= self.given.policy.most_vms(self.given.concurrent)
     }
 
     fn spares(&self) -> u32 {
@@ -238,6 +255,7 @@ impl<'a> Planner<'a> {
 
     fn create(&mut self, life: Duration, why: Shortfall) -> bool {
         let Ok(placement) = self.present.next() else { return false };
+        self.in_service += 1;
         self.present.add(placement, ORDERED);
         self.eventual.add(placement, ORDERED);
         self.steps.push(Step::Create { placement: placement.clone(), life, why });
@@ -245,6 +263,7 @@ impl<'a> Planner<'a> {
     }
 
     fn delete(&mut self, builder: usize, why: Retirement) {
+        self.in_service -= u32::from(self.given.builders[builder].state.is_in_service());
         self.eventual.remove(&self.given.builders[builder]);
         self.steps.push(Step::Delete { builder, why });
     }

@@ -26,6 +26,11 @@ pub struct Policy {
 impl Policy {
     pub const SHORTEST_MAX_AGE: Duration = Duration::from_secs(3600);
     pub const DEFAULT_MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+
+    /// The pool's ceiling. Without a `limit`, it leaves out builders that are unreachable or being deleted.
+    pub fn most_vms(&self, concurrent: u32) -> u32 {
+        self.limit.unwrap_or_else(|| concurrent.saturating_add(self.schedule.largest_idle_count()))
+    }
 }
 
 /// `IdleCount`, `IdleCountMin`, `IdleScaleFactor` and `IdleTime`.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use super::{most_vms, most_vms_in, week};
+use super::{most_vms, week};
 use crate::{
     config::{Loaded, Pool, Runner, Settings},
     pool::{Idle, Policy, Reuse},
@@ -28,7 +28,7 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
     }
     if most_vms(settings) > 0 {
         lines.push(format!(
-            "\nThis file can have at most {}, besides any being deleted.",
+            "\nThis file can have at most {}, besides any that are failing or being deleted.",
             counted(most_vms(settings), "VM")
         ));
     }
@@ -90,7 +90,7 @@ fn pool_rows(Pool { policy, shape, .. }: &Pool, settings: &Settings, at: DateTim
         Some(limit) => format!("{limit} (limit)"),
         None => format!(
             "{} (no limit is set, so concurrent {} + the largest idle count {})",
-            most_vms_in(policy, settings),
+            policy.most_vms(settings.concurrent),
             settings.concurrent,
             policy.schedule.largest_idle_count()
         ),

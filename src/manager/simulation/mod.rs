@@ -1,6 +1,6 @@
 //! Deterministic simulation: the real manager and store, on a paused clock, against a world in memory.
 //!
-//! `SIMULATION_SEEDS=N` sets how many seeds run, and `SIMULATION_SEED=N` replays one with its log.
+//! `SIMULATION_SEEDS` sets how many seeds run and `SIMULATION_SEED` the first. One alone shows its log.
 
 mod agent;
 mod cloud;
@@ -177,13 +177,12 @@ fn number_in(variable: &str) -> Option<u64> {
 
 #[test]
 fn no_job_is_lost_and_no_vm_leaks() {
-    let seeds = match number_in("SIMULATION_SEED") {
-        Some(seed) => {
-            tracing_subscriber::fmt().without_time().with_target(false).with_test_writer().init();
-            seed..seed + 1
-        }
-        None => 0..number_in("SIMULATION_SEEDS").unwrap_or(300),
-    };
+    let first = number_in("SIMULATION_SEED");
+    let count = number_in("SIMULATION_SEEDS").unwrap_or(if first.is_some() { 1 } else { 300 });
+    if count == 1 {
+        tracing_subscriber::fmt().without_time().with_target(false).with_test_writer().init();
+    }
+    let seeds = first.unwrap_or(0)..first.unwrap_or(0) + count;
     let (queue, failures, tally) =
         (Mutex::new(seeds.clone()), Mutex::new(BTreeMap::new()), Mutex::new(BTreeMap::new()));
     let work = || {

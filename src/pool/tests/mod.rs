@@ -28,6 +28,7 @@ struct World {
     waiting: Vec<WaitingJob>,
     sold_out: Vec<Placement>,
     quota: u32,
+    concurrent: u32,
     mode: Mode,
     now: DateTime<Utc>,
     vms_made: u32,
@@ -86,6 +87,7 @@ impl World {
             waiting,
             sold_out,
             quota: 1000,
+            concurrent: 100,
             mode: Mode::Serving,
             now: start(),
             vms_made: 0,
@@ -99,7 +101,15 @@ impl World {
     fn plan(&self) -> Plan {
         let builders: Vec<_> = self.vms.iter().map(Vm::view).collect();
         let Self { policy, supply, waiting, .. } = self;
-        plan(Situation { policy, supply, builders: &builders, waiting, mode: self.mode, now: self.now })
+        plan(Situation {
+            policy,
+            supply,
+            builders: &builders,
+            waiting,
+            concurrent: self.concurrent,
+            mode: self.mode,
+            now: self.now,
+        })
     }
 
     fn act(&mut self) -> Plan {

@@ -66,6 +66,7 @@ proptest! {
 
     #[test]
     fn no_plan_breaks_a_limit(mut world in worlds()) {
+        world.concurrent = world.count(|vm| vm.state == State::Busy) + world.waiting.len() as u32;
         for round in 0..12 {
             let before = world.clone();
             let plan = world.act();
@@ -74,6 +75,7 @@ proptest! {
                 world.count(which) <= bound.unwrap_or(u32::MAX).max(before.count(which))
             };
             prop_assert!(within(policy.limit, &Vm::is_counted));
+            prop_assert!(within(Some(policy.most_vms(world.concurrent)), &|vm| vm.state.is_in_service()));
             prop_assert!(within(policy.max_growth_rate, &|vm| vm.state.is_new()));
             prop_assert!(within(Some(policy.on_demand_limit), &|vm| vm.is_counted() && !vm.placement.spot));
             let mut touched = Vec::new();
@@ -98,6 +100,7 @@ proptest! {
 
     #[test]
     fn the_pool_settles_and_leaves_no_job_beside_an_idle_builder(mut world in worlds()) {
+        world.concurrent = world.count(|vm| vm.state == State::Busy) + world.waiting.len() as u32;
         world.run(90);
         let made = world.vms_made;
         for _ in 0..60 {

@@ -80,7 +80,7 @@ impl JobContainer {
         let id = engine.create_container("user", spec, self.platform.clone()).await?;
         let streams = engine.start_attached(&id).await.map_err(start_failure)?;
         let printed: Vec<_> =
-            streams.output.take(16).filter_map(async |chunk| Some(chunk.ok()?.to_string())).collect().await;
+            streams.output.take(16).map(|chunk| chunk.map(|it| it.to_string()).unwrap_or_default()).collect().await;
         match printed.concat().split_whitespace().map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
             Ok([uid, gid]) => Ok((*uid, *gid)),
             _ => {

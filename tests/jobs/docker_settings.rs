@@ -115,12 +115,16 @@ fn volumes_are_binds_kept_volumes_or_folders_under_cache_dir() {
     let (given, builds, kept) = (runner.path("given"), runner.path("builds"), runner.path("kept"));
     fs::create_dir(&given).unwrap();
     fs::write(given.join("file"), "from the host").unwrap();
-    let volumes =
-        [format!("{}:/in/$CI_JOB_NAME:ro", given.display()), format!("{}:/work", builds.display()), "relative".into()];
-    let runner = runner.started("builds_dir = '/work/builds'", &format!("volumes = {volumes:?}\ncache_dir = {kept:?}"));
+    let volumes = [
+        format!("{}:/in/$CI_JOB_NAME:ro", given.display()),
+        format!("{}:/mounted", builds.display()),
+        "relative".into(),
+    ];
+    let runner =
+        runner.started("builds_dir = '/mounted/builds'", &format!("volumes = {volumes:?}\ncache_dir = {kept:?}"));
     let job =
         || bare(["echo $PWD $(cat /in/test/file) [$(ls relative)]", "touch relative/left", "! touch /in/test/new"]);
-    runner.passes(job()).shows(&["/work/builds/firstRunn/0/group/project from the host []"]);
+    runner.passes(job()).shows(&["/mounted/builds/firstRunn/0/group/project from the host []"]);
     runner.passes(job()).says(&["from the host [left]"]);
     assert!(builds.join("builds/firstRunn/0/group/project").is_dir());
     assert_eq!((fs::read_dir(kept).unwrap().count(), runner.kept_volumes().len()), (1, 0));

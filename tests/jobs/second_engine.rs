@@ -63,7 +63,7 @@ impl SecondEngine {
     }
 
     pub fn socket(&self) -> PathBuf {
-        self.folder.path().join("shared/docker.sock")
+        self.folder.path().join("sockets/docker.sock")
     }
 
     #[track_caller]

@@ -30,18 +30,18 @@ fn a_real_server_answers_under_each_of_its_names() {
 
 #[test]
 fn a_service_gets_public_variables_its_own_and_the_jobs_volumes() {
-    let runner = Runner::docker("environment = ['FROM_RUNNER=yes']", "volumes = ['/shared']");
-    let own = json!([{"key": "OWN", "value": "$PRIVATE"}, {"key": "PUBLIC", "value": "$PUBLIC too"}, {"key": "AWAIT", "value": "/shared/ready"}]);
+    let runner = Runner::docker("environment = ['FROM_RUNNER=yes']", "volumes = ['/exchange']");
+    let own = json!([{"key": "OWN", "value": "$PRIVATE"}, {"key": "PUBLIC", "value": "$PUBLIC too"}, {"key": "AWAIT", "value": "/exchange/ready"}]);
     let services = json!([
         {"name": images::web(), "alias": "web", "variables": own},
         {
-            "name": BUSYBOX, "entrypoint": ["sh", "-c"], "command": ["sleep 1; id -u >/shared/ready; exec httpd -f -p 8080"],
+            "name": BUSYBOX, "entrypoint": ["sh", "-c"], "command": ["sleep 1; id -u >/exchange/ready; exec httpd -f -p 8080"],
             "variables": [{"key": "HEALTHCHECK_TCP_PORT", "value": "8080"}], "executor_opts": {"docker": {"user": "user"}},
         },
     ]);
     let script = [
         "wget -qO- web/env | grep -E '^(OWN|PUBLIC|PRIVATE|FROM_RUNNER|CI_JOB_TOKEN|CI_PROJECT_DIR)=' | sort | xargs",
-        "echo [$OWN] $(cat /shared/ready)",
+        "echo [$OWN] $(cat /exchange/ready)",
     ];
     let job = bare(script).variable("PUBLIC", "seen").variable_with("PRIVATE", "hunter2-hunter2", &["masked"]);
     runner

@@ -238,14 +238,18 @@ impl Manager {
         self.builders.values().filter(|other| is_beside(&other.record) && counts(other)).count() as u32
     }
 
-    fn judge_silence(&mut self, name: &str) {
+    pub(super) fn watch_for_blackout(&mut self) {
         let ready = || self.builders.values().filter(|builder| builder.link.is_some() && builder.fate.loss().is_none());
-        if ready().count() > 1 && ready().all(|builder| builder.contact != Contact::Answering) {
+        if ready().count() > 1 && ready().all(|builder| matches!(builder.contact, Contact::Silent { .. })) {
             if self.last_blackout.is_none_or(|last| last.elapsed() > GRACE_AFTER_BLACKOUT) {
                 warn!("Every builder is silent, so the fault may be in the manager's network. None is deleted for it");
             }
             self.last_blackout = Some(Instant::now());
         }
+    }
+
+    fn judge_silence(&mut self, name: &str) {
+        self.watch_for_blackout();
         let builder = &self.builders[name];
         let Contact::Silent { since } = builder.contact else { return };
         let is_excused = self.last_blackout.is_some_and(|last| last.elapsed() < GRACE_AFTER_BLACKOUT)

@@ -156,6 +156,7 @@ impl Manager {
         while self.tasks.try_join_next().is_some() {}
         self.disk_has_room = self.services.check_disk();
         self.drop_finished_lanes();
+        self.watch_for_blackout();
         self.report();
         Instant::now() + Duration::from_millis(1001 - u64::from(self.services.now().timestamp_subsec_millis() % 1000))
     }

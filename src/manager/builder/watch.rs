@@ -17,10 +17,13 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(300);
 /// A VM that is shutting down loses its agent first, and the cloud needs a moment to say so.
 const AGENTLESS_TRIES: u32 = 3;
+/// A builder that greets and hangs up this often in a row is neither silent nor of any use.
+const MOST_HANG_UPS: u32 = 40;
+const BRIEF: Duration = Duration::from_secs(5);
 
 impl Keeper {
     pub(super) async fn watch(&self, link: &dyn Link, instance_id: u64, mut connection: Option<Connection>) -> Loss {
-        let mut is_releasing = false;
+        let (mut is_releasing, mut hang_ups) = (false, 0);
         loop {
             let mut current = match connection.take() {
                 Some(connection) => connection,
@@ -29,6 +32,7 @@ impl Keeper {
                     Err(loss) => return loss,
                 },
             };
+            let opened = Instant::now();
             let error = match self.listen(&mut current, &mut is_releasing).await {
                 Ok(loss) => return loss,
                 Err(error @ LinkError::Violation(_)) => {
@@ -37,9 +41,12 @@ impl Keeper {
                 Err(error) => error,
             };
             drop(current);
+            hang_ups = if opened.elapsed() < BRIEF { hang_ups + 1 } else { 0 };
+            if hang_ups >= MOST_HANG_UPS {
+                return self.loss(LossKind::Broken, "kept hanging up");
+            }
             warn!(%error, "Lost contact with the machine");
             self.tell(BuilderNews::Silent).await;
-            // Also keeps a builder that hangs up on every connection from causing a spin.
             sleep(Duration::from_millis(250)).await;
         }
     }

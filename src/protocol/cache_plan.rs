@@ -16,8 +16,8 @@ pub struct CacheKey {
     pub label: String,
     /// The object's name after `project/<id>/`.
     pub object: String,
-    /// Where the same cache lived before keys were hashed.
-    pub unhashed_object: Option<String>,
+    /// Where the same cache lives with `FF_HASH_CACHE_KEYS` the other way, so that switching it loses none.
+    pub other_object: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,16 +73,14 @@ impl Job {
     fn cache_key(&self, written: &str, warnings: &mut Vec<String>) -> Option<CacheKey> {
         let clean = Some(sanitise(written)).filter(|key| !key.is_empty());
         if self.flag("FF_HASH_CACHE_KEYS") && !written.is_empty() {
-            let hash = hex::encode(Sha256::digest(written));
-            let object = format!("{}/{hash}", &hash[..2]);
-            return Some(CacheKey { label: written.into(), object, unhashed_object: clean });
+            return Some(CacheKey { label: written.into(), object: hashed(written), other_object: clean });
         }
         match &clean {
             None => warnings.push(format!("The cache key {written:?} names nothing, so it is skipped")),
             Some(clean) if clean != written => warnings.push(format!("The cache key {written:?} is used as {clean:?}")),
             Some(_) => {}
         }
-        clean.map(|key| CacheKey { label: key.clone(), object: key, unhashed_object: None })
+        clean.map(|key| CacheKey { label: key.clone(), other_object: Some(hashed(&key)), object: key })
     }
 }
 
@@ -95,13 +93,18 @@ impl Assignment {
             let Some(own) = &plan.key else { continue };
             *keys.entry(own.object.clone()).or_default() |= plan.saves;
             for key in [own].into_iter().chain(&plan.fallbacks).filter(|_| plan.restores) {
-                for object in [&key.object].into_iter().chain(&key.unhashed_object) {
+                for object in [&key.object].into_iter().chain(&key.other_object) {
                     keys.entry(object.clone()).or_default();
                 }
             }
         }
         keys
     }
+}
+
+fn hashed(key: &str) -> String {
+    let hash = hex::encode(Sha256::digest(key));
+    format!("{}/{hash}", &hash[..2])
 }
 
 fn sanitise(key: &str) -> String {
@@ -152,9 +155,11 @@ mod tests {
             {"key": "no-paths"},
         ]);
         let expected = [("last", false), ("older-1", false), ("own-1", true), ("read", false), ("unit/main", true)];
+        let mut expected = BTreeMap::from(expected.map(|(key, saves)| (key.to_owned(), saves)));
+        expected.extend(["last", "older-1", "own-1", "read"].map(|key| (hashed(key), false)));
         assert_eq!(
             keys(cache, &[("V", "1"), ("POLICY", "pull"), ("CACHE_FALLBACK_KEY", "last")]),
-            expected.map(|(key, saves)| (key.to_owned(), saves))
+            Vec::from_iter(expected)
         );
     }
 
@@ -162,14 +167,16 @@ mod tests {
     fn the_fallback_variable_cannot_reach_a_protected_cache() {
         for disguise in ["main-protected", "main-protected/. ", "main-protected%2e"] {
             let found = keys(json!([{"key": "k", "paths": ["p"]}]), &[("CACHE_FALLBACK_KEY", disguise)]);
-            assert_eq!(found, [("k".to_owned(), true)]);
+            assert_eq!(found, [(hashed("k"), false), ("k".to_owned(), true)]);
         }
     }
 
     #[test]
-    fn hashed_keys_are_sharded_and_still_read_the_old_name() {
+    fn hashed_keys_are_sharded_and_both_names_are_read() {
         let hashed = "ba/ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
         let found = keys(json!([{"key": "abc", "paths": ["p"]}]), &[("FF_HASH_CACHE_KEYS", "true")]);
         assert_eq!(found, [("abc".to_owned(), false), (hashed.to_owned(), true)]);
+        let found = keys(json!([{"key": "abc", "paths": ["p"]}]), &[]);
+        assert_eq!(found, [("abc".to_owned(), true), (hashed.to_owned(), false)]);
     }
 }

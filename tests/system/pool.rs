@@ -83,7 +83,8 @@ fn caches_go_straight_to_the_bucket_under_gitlab_runners_names() {
     let job = |line| Job::new([line]).cache("my deps", &["vendor"]);
     world.succeeded(world.enqueue(job("mkdir vendor && echo kept >vendor/file")));
     assert_eq!(world.succeeded(world.enqueue(job("cat vendor/file"))).lines_equal_to("kept"), 1);
-    assert_eq!(world.google.storage.answers()[..3], ["GET 404", "PUT 200", "GET 200"]);
+    // Each restore also looks under the key's hashed name.
+    assert_eq!(world.google.storage.answers()[..5], ["GET 404", "GET 404", "PUT 200", "GET 404", "GET 200"]);
 
     world.write_config(&config(""));
     manager.signal(Signal::SIGHUP);

@@ -26,11 +26,7 @@ impl Stages {
             plan.warnings.iter().for_each(|warning| self.log.warning(warning));
             let Some(own) = self.key_if(plan, plan.restores, "downloading") else { continue };
             let names = |key: &CacheKey| {
-                [&key.object]
-                    .into_iter()
-                    .chain(&key.unhashed_object)
-                    .filter_map(|name| self.object(key, name))
-                    .collect()
+                [&key.object].into_iter().chain(&key.other_object).filter_map(|name| self.object(key, name)).collect()
             };
             restores.push(Restore { keys: [own].into_iter().chain(&plan.fallbacks).map(names).collect() });
         }
@@ -111,10 +107,12 @@ impl Stages {
     fn object(&self, key: &CacheKey, name: &str) -> Option<CacheObject> {
         let urls = self.context.assignment.cache_urls.as_ref().map(|urls| urls.get(name).cloned());
         if let Some(None) = urls {
-            self.log.warning(format_args!(
-                "Skipping cache {}: the runner could not sign its address. Its own log says why.",
-                key.label
-            ));
+            if name == key.object {
+                self.log.warning(format_args!(
+                    "Skipping cache {}: the runner could not sign its address. Its own log says why.",
+                    key.label
+                ));
+            }
             return None;
         }
         let file = format!("{}/{}/cache.zip", self.context.job.folders.cache, name).into();

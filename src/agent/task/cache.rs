@@ -191,11 +191,15 @@ impl Bucket {
 
     async fn fetch_newest<'a>(&mut self, names: &'a [CacheObject]) -> anyhow::Result<Option<&'a CacheObject>> {
         let mut found = Vec::new();
-        for object in names.iter().rev() {
+        for (rank, object) in names.iter().enumerate().rev() {
             found.extend(match &object.urls {
                 None => modified(&object.file).map(|time| (Some(time), object, None)),
                 Some(urls) => {
-                    let response = self.send(|client| client.get(urls.get.expose())).await?;
+                    let response = match self.send(|client| client.get(urls.get.expose())).await {
+                        // The other name is seldom there, and a miss is a 403 to an account that may not list.
+                        Err(_) if rank > 0 => None,
+                        response => response?,
+                    };
                     response.map(|response| (last_modified(&response), object, Some(response)))
                 }
             });

@@ -2,14 +2,17 @@
 
 use std::{
     env,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
     sync::{Arc, Mutex},
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::Args;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::{
+    sys::resource::{Resource, getrlimit, setrlimit},
+    unistd::{User, geteuid},
+};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -20,7 +23,7 @@ use tracing::{error, info, warn};
 use super::{ConfigPath, logging::Logging};
 use crate::{
     cloud::{CacheSigner, Gce, Paced},
-    config::{self, Loaded},
+    config::{self, ConfigError, Loaded},
     gitlab, http,
     link::RealHosts,
     manager::{self, Command, Health, Identity, Services},
@@ -35,6 +38,9 @@ pub struct Arguments {
     /// Where builders and jobs in flight are recorded [default: /var/lib/spotrunner for root, else $XDG_STATE_HOME/spotrunner]
     #[arg(long, env = "STATE_DIRECTORY", value_name = "FOLDER")]
     state_dir: Option<PathBuf>,
+    /// Run the shell executor's jobs as this user
+    #[arg(short, long, value_name = "NAME", value_parser = reachable_user)]
+    user: Option<String>,
     /// Treat each VM as the folder of its name under this one, as the sandbox makes them
     #[cfg_attr(feature = "sandbox", arg(long, hide = true))]
     #[cfg_attr(not(feature = "sandbox"), arg(skip))]
@@ -42,7 +48,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> ExitCode {
-    let loaded = match config::load(&arguments.config.path) {
+    let loaded = match load(&arguments.config.path, &arguments.user) {
         Ok(loaded) => loaded,
         Err(error) => {
             eprintln!("{error}");
@@ -71,7 +77,8 @@ async fn serve(arguments: Arguments, Loaded { settings, warnings }: Loaded, logg
     warnings.iter().for_each(|warning| warn!("{warning}"));
     let metrics = Metrics::default();
     let gitlab = Arc::new(gitlab::Client::new(metrics.clone()));
-    let commands = listen_for_signals(arguments.config.path.clone(), &settings, logging, gitlab.clone())?;
+    let commands =
+        listen_for_signals(arguments.config.path.clone(), arguments.user, &settings, logging, gitlab.clone())?;
     // Each job holds a few sockets and files, and the usual soft limit is 1,024.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files.min(65_536), most_files)?;
@@ -109,8 +116,21 @@ async fn serve(arguments: Arguments, Loaded { settings, warnings }: Loaded, logg
     manager::run(services, settings, commands).await.with_context(in_folder)
 }
 
+fn load(path: &Path, user: &Option<String>) -> Result<Loaded, ConfigError> {
+    let mut loaded = config::load(path)?;
+    let shell_runners = loaded.settings.runners.iter_mut().filter(|runner| runner.job.docker.is_none());
+    shell_runners.for_each(|runner| runner.job.shell_user.clone_from(user));
+    Ok(loaded)
+}
+
+fn reachable_user(name: &str) -> anyhow::Result<String> {
+    let user = User::from_name(name)?.context("there is no such user; create it, or leave the flag out")?;
+    ensure!(geteuid().is_root() || geteuid() == user.uid, "only root can run jobs as another user");
+    Ok(user.name)
+}
+
 fn default_state_folder() -> anyhow::Result<PathBuf> {
-    if nix::unistd::geteuid().is_root() {
+    if geteuid().is_root() {
         return Ok("/var/lib/spotrunner".into());
     }
     let base = env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -120,6 +140,7 @@ fn default_state_folder() -> anyhow::Result<PathBuf> {
 
 fn listen_for_signals(
     path: PathBuf,
+    user: Option<String>,
     first: &config::Settings,
     logging: Logging,
     gitlab: Arc<gitlab::Client>,
@@ -129,7 +150,7 @@ fn listen_for_signals(
     let fixed = (first.listen_address.clone(), first.manager_id.clone());
     let reload = move || {
         let Loaded { settings, warnings } =
-            config::load(&path).inspect_err(|error| error!(%error, "Keeping the old configuration")).ok()?;
+            load(&path, &user).inspect_err(|error| error!(%error, "Keeping the old configuration")).ok()?;
         logging.set(settings.log_level, settings.log_format);
         warnings.iter().for_each(|warning| warn!("{warning}"));
         if (&settings.listen_address, &settings.manager_id) != (&fixed.0, &fixed.1) {

@@ -12,6 +12,7 @@ pub(super) fn read(runner: &Table<'_>) -> JobSettings {
         environment: environment(runner),
         clone_url: runner.text("clone_url"),
         shell: runner.choice("shell", &[("bash", "bash"), ("sh", "sh")]).map(String::from),
+        shell_user: None,
         pre_get_sources_script: hook(runner, "pre_get_sources_script", "pre_clone_script"),
         post_get_sources_script: hook(runner, "post_get_sources_script", "post_clone_script"),
         pre_build_script: runner.text("pre_build_script"),

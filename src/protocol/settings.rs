@@ -16,6 +16,8 @@ pub struct JobSettings {
     pub clone_url: Option<String>,
     /// `bash` or `sh`.
     pub shell: Option<String>,
+    /// Who runs the shell executor's jobs, if not the manager's own user.
+    pub shell_user: Option<String>,
     pub pre_get_sources_script: Option<String>,
     pub post_get_sources_script: Option<String>,
     pub pre_build_script: Option<String>,

@@ -152,3 +152,23 @@ fn with_its_disk_full_the_manager_takes_no_job_and_loses_none() {
     });
     test.join().unwrap();
 }
+
+#[test]
+fn shell_jobs_run_as_the_user_that_the_flag_names() {
+    let world = World::new();
+    for (folder, mode) in [("", 0o755), ("work", 0o777)] {
+        fs::set_permissions(world.path(folder), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    world.write_config(&world.runner("shell"));
+    let start = |user| world.spawn(world.command(crate::harness::PROGRAM.as_ref()).args(["--user", user]));
+    let mut refused = start("no-such-user");
+    assert!(!refused.exit().success());
+    assert_has(&refused.log(), &["--user", "no such user"]);
+
+    let _manager = start("nobody");
+    let script = ["echo \"$(id -un) $USER $(stat -c %U .git \"$NOTE\" | xargs)\"", "mkdir out; touch out/file"];
+    let job = Job::new(script).variable_with("NOTE", "text", &["file"]).artifacts(&["out"]).cache("key", &["out"]);
+    let job = world.succeeded(world.enqueue(job));
+    assert_eq!(job.lines_equal_to("nobody nobody nobody nobody"), 1);
+    assert_has(&job.log(), &["Created cache", "Uploaded artifacts.zip"]);
+}

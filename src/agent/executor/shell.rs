@@ -1,10 +1,13 @@
-//! The `shell` executor: each script is a login shell of the user that runs spotrunner.
+//! The `shell` executor: each script is a login shell of the user that runs spotrunner, or of `--user`.
 
-use std::{process::Command, sync::Arc, time::Duration};
+use std::{ffi::CString, os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use async_trait::async_trait;
-use nix::sys::signal::Signal;
+use nix::{
+    sys::signal::Signal,
+    unistd::{self, User},
+};
 use tokio::time::sleep;
 
 use super::{Context, Executor, GRACE, Printed, Process, Stop};
@@ -22,6 +25,31 @@ pub struct Shell(pub Arc<Context>);
 impl Shell {
     fn shell(&self) -> &str {
         self.0.job.settings.shell.as_deref().unwrap_or("bash")
+    }
+
+    /// Not through `su`, whose new session would take the script out of reach of the signals that stop it.
+    fn start(&self, mut command: Command, input: String) -> anyhow::Result<Process> {
+        if let Some(name) = &self.0.job.settings.shell_user {
+            let User { uid, gid, dir, .. } =
+                User::from_name(name)?.with_context(|| format!("there is no user {name}"))?;
+            let groups = unistd::getgrouplist(&CString::new(name.as_str())?, gid)?;
+            command
+                .env("HOME", dir)
+                .env("USER", name)
+                .env("LOGNAME", name)
+                .env("SHELL", format!("/bin/{}", self.shell()));
+            let become_user = move || {
+                if unistd::geteuid() != uid {
+                    unistd::setgroups(&groups)?;
+                    unistd::setgid(gid)?;
+                    unistd::setuid(uid)?;
+                }
+                Ok(())
+            };
+            // SAFETY: these calls are safe between fork and exec, and nothing is allocated.
+            unsafe { command.pre_exec(become_user) };
+        }
+        Ok(Process::start(command, input)?)
     }
 
     async fn relay(&self, process: &mut Process) -> anyhow::Result<i32> {
@@ -56,7 +84,7 @@ impl Executor for Shell {
             return self.script(text, &Stop::default()).await;
         }
         let mut process =
-            Process::start(self.0.program.command("task"), self.0.task_line(work)).context("starting a task")?;
+            self.start(self.0.program.command("task"), self.0.task_line(work)).context("starting a task")?;
         Ok(self.relay(&mut process).await?)
     }
 
@@ -67,7 +95,7 @@ impl Executor for Shell {
             .current_dir(Some(&*self.0.job.seat.working_directory).filter(|it| it.is_dir()).unwrap_or("/".as_ref()));
         // Logging out would run ~/.bash_logout, whose failure bash reports in place of the script's success.
         let text = format!("{}exec true\n", text.strip_suffix("exit 0\n").unwrap_or(text));
-        let mut process = Process::start(command, text).with_context(|| format!("starting {}", self.shell()))?;
+        let mut process = self.start(command, text).with_context(|| format!("starting {}", self.shell()))?;
         let group = process.group();
         let escalate = async {
             stop.asked.cancelled().await;

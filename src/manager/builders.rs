@@ -168,6 +168,7 @@ impl Manager {
             }
             BuilderNews::Unfit(_) => {}
             BuilderNews::Lost(loss) if builder.record.loss.is_none() => {
+                let loss = builder.fate.seal(loss).clone();
                 (builder.record.loss, builder.is_dirty) = (Some(loss.clone()), true);
                 let record = builder.record.clone();
                 self.learn_from(&record, loss);

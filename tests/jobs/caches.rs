@@ -154,7 +154,8 @@ fn a_key_is_data_and_a_restore_can_be_tried_again() {
     let with_key = |script| job(&[script], json!([{"key": key, "paths": ["file"]}]));
     runner.passes(with_key("echo kept >file"));
     assert_eq!(runner.google.storage.objects().into_keys().collect::<Vec<_>>(), [format!("{OBJECTS}/{key}")]);
-    runner.google.storage.fail(StatusCode::BAD_GATEWAY, 3);
+    // Three tries, each under both of the key's names.
+    runner.google.storage.fail(StatusCode::BAD_GATEWAY, 6);
     let patient = with_key("cat file").variable("RESTORE_CACHE_ATTEMPTS", "2");
     runner
         .passes(patient.variable("FF_USE_EXPONENTIAL_BACKOFF_STAGE_RETRY", "0"))

@@ -22,14 +22,17 @@ pub struct Fate {
 impl Fate {
     pub fn new(loss: Option<Loss>) -> Self {
         let fate = Self::default();
-        loss.into_iter().for_each(|loss| fate.seal(loss));
+        if let Some(loss) = loss {
+            fate.seal(loss);
+        }
         fate
     }
 
     /// Anyone may end a builder, which leads to its deletion. The first cause stands.
-    pub fn seal(&self, loss: Loss) {
-        self.loss.get_or_init(|| loss);
+    pub fn seal(&self, loss: Loss) -> &Loss {
+        let first = self.loss.get_or_init(|| loss);
         self.lost.cancel();
+        first
     }
 
     pub fn lose(&self, kind: LossKind, cause: impl Into<String>, at: DateTime<Utc>) {

@@ -72,10 +72,10 @@ impl Keeper {
                 loss = fate.lost() => Ok(loss),
                 ending = AssertUnwindSafe(self.serve(link, runner)).catch_unwind() => ending,
             };
-            fate.seal(ending.unwrap_or_else(|_| self.loss(LossKind::Broken, "met a bug in spotrunner")));
-            let loss = fate.lost().await;
-            self.tell(BuilderNews::Lost(loss.clone())).await;
-            self.remove(&loss).await;
+            // The loop seals the fate, so that it never plans around a refusal before it has learnt from it.
+            let loss = ending.unwrap_or_else(|_| self.loss(LossKind::Broken, "met a bug in spotrunner"));
+            self.tell(BuilderNews::Lost(loss)).await;
+            self.remove(&fate.lost().await).await;
             self.tell(BuilderNews::Gone).await;
         };
         life.instrument(span).await;

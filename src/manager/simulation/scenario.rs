@@ -225,7 +225,8 @@ fn cast_spell(state: &mut State) {
     state.note(format!("{spells:?} for {span:?}"));
     state.count("outages, stock-outs and other spells");
     for spell in spells {
-        state.spells.insert(*spell, Instant::now() + span);
+        let end = state.spells.entry(*spell).or_insert_with(Instant::now);
+        *end = (Instant::now() + span).max(*end);
     }
     // With the cloud in reach, a lone silent builder cannot be told from a hung one.
     if spells == [BuildersCutOff] {

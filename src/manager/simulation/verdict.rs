@@ -57,7 +57,8 @@ fn check_log(job: &Job, log: &str) -> Result<(), String> {
     {
         return Err("has a missing or doubled line of the manager's".into());
     }
-    if log.len() > 28 * 1024 {
+    // Each hostile builder gets the same slack past the limit of 8 KiB.
+    if log.len() > (12 + 16 * job.spools.len().max(1)) * 1024 {
         return Err("has a log far past output_limit".into());
     }
     let attempts: Vec<_> = log.split("\nUsing ").skip(1).collect();

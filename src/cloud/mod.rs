@@ -1,5 +1,6 @@
 //! The cloud as the manager sees it. Google's words are interpreted once, in `gce`.
 
+mod bucket;
 mod gce;
 mod paced;
 mod shape;
@@ -8,10 +9,11 @@ mod signing;
 use std::time::Duration;
 
 use async_trait::async_trait;
+pub use bucket::{Bucket, SigningKey};
 use chrono::{DateTime, Utc};
 pub use gce::Gce;
 pub use paced::Paced;
-pub use shape::{Bucket, Shape, SigningKey, accepts_platform};
+pub use shape::{Shape, accepts_platform};
 pub use signing::{CacheOwner, CacheSigner};
 use uuid::Uuid;
 

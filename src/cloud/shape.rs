@@ -1,8 +1,6 @@
 //! What a pool's VMs look like, apart from zone and machine type.
 
-use std::{collections::BTreeMap, path::PathBuf};
-
-use crate::job::Secret;
+use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shape {
@@ -27,27 +25,6 @@ pub struct Shape {
     pub scopes: Vec<String>,
     /// Never `root`, whose login Google's images refuse.
     pub username: String,
-}
-
-/// `[runners.cache]` with `Type = "gcs"`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Bucket {
-    pub name: String,
-    /// `Path`, without slashes at its ends; may be empty.
-    pub path: String,
-    pub shared: bool,
-    pub signing_key: SigningKey,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum SigningKey {
-    File(PathBuf),
-    Inline {
-        email: String,
-        private_key: Secret,
-    },
-    /// The manager's own credentials.
-    Default,
 }
 
 /// Most series run on one kind of processor, and E2 refuses to be told which.

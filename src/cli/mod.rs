@@ -3,6 +3,7 @@
 mod check;
 #[cfg(feature = "sandbox")]
 mod demo;
+mod doctor;
 mod logging;
 mod run;
 
@@ -24,6 +25,8 @@ enum Command {
     Run(run::Arguments),
     /// Say what a config.toml will do, without going online
     Check(check::Arguments),
+    /// Try the token, the Google project and the bucket, without taking a job
+    Doctor(doctor::Arguments),
     #[command(hide = true, disable_help_flag = true)]
     Agent {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -46,6 +49,7 @@ pub fn main() -> ExitCode {
     match CommandLine::parse().command {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::Agent { arguments } => crate::agent::main(arguments),
         #[cfg(feature = "sandbox")]
         Command::Demo(arguments) => demo::run(arguments),

@@ -3,6 +3,7 @@
 mod bucket;
 mod gce;
 mod paced;
+pub mod permissions;
 mod shape;
 mod signing;
 

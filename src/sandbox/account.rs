@@ -12,8 +12,11 @@ use chrono::Utc;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use super::Rights;
+
 pub struct Account {
     pub private_key: String,
+    pub rights: Rights,
     public_key: Vec<u8>,
     /// What the metadata server hands out.
     pub(super) access_token: String,
@@ -28,6 +31,7 @@ impl Account {
         let encoded = BASE64_STANDARD.encode(key.as_der().map_err(failed)?.as_ref());
         Ok(Self {
             private_key: format!("-----BEGIN PRIVATE KEY-----\n{encoded}\n-----END PRIVATE KEY-----\n"),
+            rights: Rights::default(),
             public_key: key.public_key().as_ref().into(),
             access_token: format!("ya29.{}", Uuid::new_v4().simple()),
         })

@@ -8,10 +8,13 @@ pub mod compute;
 mod faults;
 pub mod gitlab;
 mod google;
+mod governance;
+mod rights;
 mod server;
 mod storage;
 
 pub use account::Account;
 pub use google::Google;
+pub use rights::{Rights, Terms};
 pub use server::Server;
 pub use storage::Storage;

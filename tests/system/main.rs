@@ -12,6 +12,7 @@ mod gitlab;
 mod host;
 mod hostile;
 mod operation;
+mod permissions;
 mod pool;
 mod preemption;
 mod restart;

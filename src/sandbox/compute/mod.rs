@@ -1,8 +1,10 @@
 //! Compute Engine, as far as the manager calls it, for Google's real SDK.
 
 mod api;
+mod catalog;
 mod failures;
 mod folders;
+mod gate;
 mod guest;
 mod instances;
 mod lifecycle;
@@ -75,7 +77,7 @@ impl Compute {
     pub fn start(ip: IpAddr, account: Arc<Account>, machines: Arc<dyn Machines>) -> io::Result<Self> {
         let shared =
             Arc::new(Shared { ip, account, machines, project: Mutex::default(), changed: watch::Sender::new(()) });
-        Ok(Self { server: Server::start(ip, api::routes(shared.clone()))?, shared })
+        Ok(Self { server: Server::start(ip, gate::around(api::routes(shared.clone()), shared.clone()))?, shared })
     }
 
     pub fn url(&self) -> String {

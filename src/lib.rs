@@ -17,6 +17,7 @@ mod protocol;
 #[cfg(feature = "sandbox")]
 #[doc(hidden)]
 pub mod sandbox;
+mod status;
 mod store;
 
 pub use agent::main as agent_main;

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     sync::Mutex,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use async_trait::async_trait;
@@ -46,10 +46,20 @@ impl Client {
         Ok(request.header("X-Request-Id", uuid::Uuid::new_v4().simple().to_string()).timeout(UPDATE_TIMEOUT))
     }
 
-    async fn send(&self, method: &str, request: RequestBuilder) -> Result<Response, ApiError> {
-        let response = request.send().await;
-        let result = response.as_ref().map_or("error".into(), |response| response.status().as_u16().to_string());
-        self.metrics.api_calls.with_label_values(&["gitlab", method, &result]).inc();
+    /// `caller` is the runner's short token and system id.
+    async fn send(&self, endpoint: &str, caller: [&String; 2], request: RequestBuilder) -> Result<Response, ApiError> {
+        let (client, request) = request.build_split();
+        let request = request.map_err(transport_error)?;
+        let (method, began) = (request.method().as_str().to_lowercase(), Instant::now());
+        let response = client.execute(request).await;
+        let status = response.as_ref().ok().map(|response| response.status().as_u16().to_string());
+        self.metrics.api_calls.with_label_values(&["gitlab", endpoint, status.as_deref().unwrap_or("error")]).inc();
+        if let Some(status) = &status {
+            let (stock, class) = (&self.metrics.stock, format!("{}xx", &status[..1]));
+            let labels = |status| [caller[0], caller[1], endpoint, status, &method];
+            stock.api_statuses.with_label_values(&labels(status)).inc();
+            stock.api_duration.with_label_values(&labels(&class)).observe(began.elapsed().as_secs_f64());
+        }
         response.map_err(transport_error)
     }
 }
@@ -67,8 +77,13 @@ impl GitLab for Client {
             body["last_update"] = version.as_str().into();
         }
         let call = self.call(server, Method::POST, "jobs/request")?.timeout(REQUEST_TIMEOUT);
-        let response =
-            self.send("request_job", call.header("RUNNER-TOKEN", request.token.expose()).json(&body)).await?;
+        let response = self
+            .send(
+                "request_job",
+                [&request.short_token, &request.system_id],
+                call.header("RUNNER-TOKEN", request.token.expose()).json(&body),
+            )
+            .await?;
         let headers = response.headers();
         match response.status() {
             StatusCode::CREATED => read_payload(response).await.map(Offer::Job),
@@ -88,7 +103,7 @@ impl GitLab for Client {
             .header("JOB-TOKEN", job.token.expose())
             .header("Content-Type", "text/plain")
             .header("Content-Range", format!("{offset}-{}", offset + bytes.len() as u64 - 1));
-        let response = self.send("patch_trace", call.body(bytes)).await?;
+        let response = self.send("patch_trace", job.caller.each_ref(), call.body(bytes)).await?;
         // Despite the header's name, its second number is the count of bytes stored.
         let stored = header(response.headers(), "Range").and_then(|range| range.split_once('-')?.1.parse().ok());
         match (response.status(), stored) {
@@ -112,7 +127,9 @@ impl GitLab for Client {
             }
         }
         let call = self.call(&job.server, Method::PUT, &format!("jobs/{}", job.id))?;
-        let response = self.send("update_job", call.header("JOB-TOKEN", job.token.expose()).json(&body)).await?;
+        let response = self
+            .send("update_job", job.caller.each_ref(), call.header("JOB-TOKEN", job.token.expose()).json(&body))
+            .await?;
         match response.status() {
             StatusCode::OK => answer(&response, Some(Verdict::Accepted)),
             StatusCode::ACCEPTED => answer(&response, Some(Verdict::Repeat)),

@@ -22,6 +22,7 @@ pub trait GitLab: Send + Sync {
 
 pub struct JobRequest {
     pub token: Secret,
+    pub short_token: String,
     pub system_id: String,
     pub executor: &'static str,
     pub features: serde_json::Value,
@@ -43,6 +44,8 @@ pub struct JobAddress {
     pub id: u64,
     pub token: Secret,
     pub debug_trace: bool,
+    /// The runner's short token and system id, which label the calls' metrics.
+    pub caller: [String; 2],
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -18,5 +18,5 @@ pub use outcome::{Failure, Outcome};
 pub use payload::Payload;
 pub use refusal::Refusal;
 pub use secret::Secret;
-pub use ticket::Ticket;
+pub use ticket::{Queue, Ticket};
 pub use variables::{LONGEST_VARIABLE, Variable, Variables, parse_boolean};

@@ -9,6 +9,7 @@ use super::{
     Manager,
     builder::{Fate, Keeper},
     event::{BuilderNews, Lease},
+    report::Action,
 };
 use crate::{
     config::Runner,
@@ -153,6 +154,7 @@ impl Manager {
                     (builder.record.pool.clone(), self.services.since(builder.record.created_at).as_secs_f64());
                 info!(builder = name, pool, seconds = format!("{took:.1}"), "Machine created");
                 self.services.metrics.boot_time.with_label_values(&[&pool]).observe(took);
+                self.services.count_action(&builder.record, Action::Created);
                 self.teach(&pool, pool::Supply::booted);
             }
             BuilderNews::Answering => builder.contact = Contact::Answering,
@@ -171,12 +173,16 @@ impl Manager {
                 let loss = builder.fate.seal(loss).clone();
                 (builder.record.loss, builder.is_dirty) = (Some(loss.clone()), true);
                 let record = builder.record.clone();
+                if record.access.is_none() && loss.kind != LossKind::Retired {
+                    self.services.count_action(&record, Action::CreationFailed);
+                }
                 self.learn_from(&record, loss);
             }
             BuilderNews::Lost(_) => {}
             BuilderNews::Removal(removal) => builder.removal = removal,
             BuilderNews::Halted => builder.is_halted = true,
             BuilderNews::Gone => {
+                self.services.count_action(&builder.record, Action::Removed);
                 // A record that stays behind costs the next start one more delete call.
                 self.services.written(self.services.store.remove(Table::Builders, name));
                 self.builders.remove(name);

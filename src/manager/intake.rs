@@ -14,7 +14,7 @@ use super::{
 use crate::{
     briefing,
     config::Runner,
-    gitlab::{JobRequest, Offer},
+    gitlab::{ApiError, JobRequest, Offer},
     job::Ticket,
     store::{JobKey, Receipt},
 };
@@ -43,6 +43,7 @@ impl Manager {
         let jobs = || self.jobs.values().filter(|job| job.lane == lane.runner.id && job.is_counted());
         let unplanned = jobs().filter(|job| job.is_unplanned()).count() as u32;
         !lane.is_retired
+            && self.overrides.drain_of(&lane.runner.id).is_none()
             && lane.runner.limit.is_none_or(|limit| jobs().count() as u32 + lane.poller.open() < limit)
             && (lane.runner.pool.is_none() || unplanned + lane.poller.open() < lane.room)
     }
@@ -55,6 +56,7 @@ impl Manager {
         lane.poller.asked(key);
         let request = JobRequest {
             token: runner.token.clone(),
+            short_token: runner.short_token.clone(),
             system_id: services.identity.system_id.clone(),
             executor: runner.executor(),
             features: briefing::features(&runner.job),
@@ -77,10 +79,18 @@ impl Manager {
 }
 
 async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: JobKey) -> Polled {
+    let (stock, labels @ [token, name, system_id]) = (&services.metrics.stock, services.labels_of(runner));
+    stock.feeds.with_label_values(&labels).inc();
     let payload = match services.gitlab.request_job(&runner.server, request).await {
         Ok(Offer::Job(payload)) => payload,
         Ok(Offer::Nothing { last_update, long_polling }) => return Polled::Nothing { last_update, long_polling },
-        Err(error) => return Polled::Failed(error),
+        Err(error) => {
+            match error {
+                ApiError::TokenRejected => stock.health_check_failures.with_label_values(&labels).inc(),
+                _ => stock.processing_failures.with_label_values(&[token, name, system_id, "other"]).inc(),
+            }
+            return Polled::Failed(error);
+        }
     };
     let receipt = Receipt {
         runner: runner.id.clone(),
@@ -101,6 +111,17 @@ async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: J
         services.written(services.store.remove_job(key));
         return Polled::Nothing { last_update: None, long_polling: false };
     };
-    info!(runner = runner.short_token, job = ticket.id, project = ticket.project_id, "Checking for jobs... received");
-    Polled::Job(Box::new(TakenJob { key, receipt, ticket, unstored_payload: (!is_stored).then_some(payload) }))
+    stock.jobs_total.with_label_values(&labels).inc();
+    if let Some(queued) = ticket.queued_for {
+        let durations = stock.queue_duration.with_label_values(&[token, name, system_id, &ticket.project_jobs_running]);
+        durations.observe(queued.as_secs_f64());
+    }
+    info!(
+        runner = runner.short_token,
+        pool = runner.id,
+        job = ticket.id,
+        project = ticket.project_id,
+        "Checking for jobs... received"
+    );
+    Polled::Job(Box::new(TakenJob::new(key, receipt, ticket, (!is_stored).then_some(payload))))
 }

@@ -1,6 +1,6 @@
 //! The loop's picture of the jobs in flight, and finding each a host.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 use tracing::error;
@@ -20,6 +20,7 @@ use crate::{
 const REPORTING_ALLOWANCE: Duration = Duration::from_secs(10);
 
 pub struct Job {
+    pub taken: Arc<TakenJob>,
     pub lane: String,
     pub fingerprint: String,
     pub needs: WaitingJob,
@@ -76,10 +77,7 @@ impl Manager {
             };
             match stored.and_then(|(receipt, payload)| Some((receipt, Ticket::read(payload.expose().as_bytes())?))) {
                 Some((receipt, ticket)) => {
-                    self.admit(
-                        TakenJob { key, receipt, ticket, unstored_payload: None },
-                        record.and_then(|record| record.host),
-                    );
+                    self.admit(TakenJob::new(key, receipt, ticket, None), record.and_then(|record| record.host));
                 }
                 None => {
                     error!("A job was cut off while it was being stored. GitLab will fail it for lack of updates");
@@ -93,7 +91,9 @@ impl Manager {
     pub(super) fn admit(&mut self, taken: TakenJob, host: Option<JobHost>) {
         let lane = self.lane_of(&taken.receipt.runner, &taken.receipt.token_fingerprint);
         let runner = self.lanes.get(&lane).map(|lane| lane.runner.clone());
+        let taken = Arc::new(taken);
         let job = Job {
+            taken: taken.clone(),
             lane,
             fingerprint: taken.receipt.token_fingerprint.clone(),
             needs: WaitingJob {

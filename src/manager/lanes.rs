@@ -10,11 +10,13 @@ use super::{
     Manager, Services,
     event::{Event, Events},
     poller::Poller,
+    timetable::Timetable,
 };
 use crate::{
     cloud::{Cloud, Shape},
     config::{Runner, Settings},
     pool::{Hold, Supply},
+    status::ProblemKind,
 };
 
 pub const CHECKING_IMAGE: &str = "its image has not been checked yet";
@@ -28,6 +30,7 @@ pub struct Lane {
     /// The planner's last word on how many more jobs the pool can serve.
     pub room: u32,
     pub hold: Option<Hold>,
+    pub timetable: Option<Arc<Timetable>>,
     image_check: Option<AbortHandle>,
 }
 
@@ -48,6 +51,8 @@ impl Manager {
             self.configure_lane(Arc::new(runner));
         }
         self.settings = settings;
+        // The next job finds out whether the new settings have mended it.
+        self.services.health.problems.clear_all(ProblemKind::Cache);
         let moves: Vec<_> =
             self.jobs.iter().map(|(key, job)| (*key, self.lane_of(&job.lane, &job.fingerprint))).collect();
         for (key, lane) in moves {
@@ -66,10 +71,12 @@ impl Manager {
             supply: Supply::default(),
             room: 0,
             hold: None,
+            timetable: None,
             image_check: None,
         });
         let earlier = std::mem::replace(&mut lane.runner, runner.clone());
         lane.is_retired = false;
+        lane.timetable = runner.pool.as_ref().map(|pool| Arc::new(Timetable::new(pool.policy.schedule.clone())));
         if (&earlier.token, &earlier.server) != (&runner.token, &runner.server) || lane.poller.problem.is_some() {
             lane.poller.start_over();
         }

@@ -3,8 +3,10 @@
 //! The loop owns the picture and never waits on the outside. Tasks do the waiting and send it events.
 //! Every `select!` is biased and every map ordered, so that a simulated run replays exactly.
 
+mod activity;
 mod builder;
 mod builders;
+mod control;
 mod event;
 mod health;
 mod identity;
@@ -12,13 +14,17 @@ mod intake;
 mod job;
 mod jobs;
 mod lanes;
+mod overrides;
+mod picture;
 mod poller;
+mod problems;
 mod report;
 mod scaling;
 mod services;
 #[cfg(test)]
 mod simulation;
 mod strays;
+mod timetable;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -26,12 +32,17 @@ use std::{
     time::Duration,
 };
 
+use chrono::{DateTime, Utc};
+pub use control::Control;
 use event::{Event, Events};
 pub use health::Health;
 pub use identity::Identity;
+pub use overrides::{Change, Refusal, Scope};
+pub use picture::Picture;
 pub use services::Services;
+pub use timetable::Timetable;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, oneshot},
     task::JoinSet,
     time::{Instant, sleep_until},
 };
@@ -53,6 +64,12 @@ pub enum Command {
     Quit,
     /// Exit now. The next start picks up the jobs.
     Terminate,
+    Describe(oneshot::Sender<Picture>),
+    Change {
+        change: Change,
+        by: String,
+        reply: oneshot::Sender<Result<(), Refusal>>,
+    },
 }
 
 struct Stop {
@@ -75,8 +92,9 @@ pub struct Manager {
     last_blackout: Option<Instant>,
     disk_has_room: bool,
     stop: Option<Stop>,
-    shown_jobs: report::Shown,
-    shown_builders: report::Shown,
+    overrides: overrides::Overrides,
+    activity: activity::Activity,
+    started_at: DateTime<Utc>,
     events: Events,
     tasks: JoinSet<()>,
 }
@@ -90,6 +108,7 @@ pub async fn run(
     let (sender, mut events) = mpsc::channel(EVENT_QUEUE);
     let mut manager = Manager {
         last_key: services.now().timestamp_micros().unsigned_abs(),
+        started_at: services.now(),
         services: Arc::new(services),
         settings: settings.clone(),
         lanes: BTreeMap::new(),
@@ -99,12 +118,14 @@ pub async fn run(
         last_blackout: None,
         disk_has_room: false,
         stop: None,
-        shown_jobs: Default::default(),
-        shown_builders: Default::default(),
+        overrides: Default::default(),
+        activity: Default::default(),
         events: Events(sender),
         tasks: JoinSet::new(),
     };
     manager.configure(settings);
+    manager.recall_overrides()?;
+    manager.recall_activity();
     manager.resume_jobs()?;
     manager.adopt_builders()?;
     let (mut next_tick, mut batch) = (Instant::now(), Vec::new());
@@ -114,6 +135,7 @@ pub async fn run(
         }
         let next_ask = manager.decide();
         if manager.has_stopped() {
+            manager.save_activity();
             return Ok(());
         }
         tokio::select! {
@@ -138,6 +160,12 @@ impl Manager {
     fn obey(&mut self, command: Command) {
         let waits_for_jobs = match command {
             Command::Reload(settings) => return self.configure(*settings),
+            Command::Describe(reply) => {
+                let picture = self.picture();
+                self.report(&picture);
+                return drop(reply.send(picture));
+            }
+            Command::Change { change, by, reply } => return drop(reply.send(self.change(change, &by))),
             Command::Quit => self.stop.as_ref().is_none_or(|stop| stop.waits_for_jobs),
             Command::Terminate => false,
         };
@@ -157,7 +185,8 @@ impl Manager {
         self.disk_has_room = self.services.check_disk();
         self.drop_finished_lanes();
         self.watch_for_blackout();
-        self.report();
+        self.expire_overrides();
+        self.sample_activity();
         Instant::now() + Duration::from_millis(1001 - u64::from(self.services.now().timestamp_subsec_millis() % 1000))
     }
 

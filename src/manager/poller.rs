@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::event::Polled;
-use crate::{config::Runner, gitlab::ApiError};
+use crate::{config::Runner, gitlab::ApiError, job::Queue};
 
 /// Keeps a runner below GitLab's default limit of 2,000 requests a minute.
 const SHORTEST_GAP: Duration = Duration::from_millis(35);
@@ -17,6 +17,8 @@ const REJECTED_PAUSE: Duration = Duration::from_secs(60);
 struct Request {
     asked: Instant,
     may_be_held: bool,
+    /// It carries an earlier token or address, so its failure says nothing of the present one.
+    is_outdated: bool,
 }
 
 pub struct Poller {
@@ -30,6 +32,7 @@ pub struct Poller {
     /// The last answer was a quick wake-up that said nothing new. Two in a row must not make a spin.
     was_woken: bool,
     pub problem: Option<String>,
+    pub queue: Option<Queue>,
 }
 
 impl Poller {
@@ -44,12 +47,14 @@ impl Poller {
             is_busy: false,
             was_woken: false,
             problem: None,
+            queue: None,
         }
     }
 
     /// For a new token or address.
     pub fn start_over(&mut self) {
         *self = Self { open: std::mem::take(&mut self.open), ..Self::new() };
+        self.open.values_mut().for_each(|request| request.is_outdated = true);
     }
 
     pub fn open(&self) -> u32 {
@@ -63,8 +68,11 @@ impl Poller {
 
     /// `None` while it has as many requests open as are of use.
     pub fn next_ask(&self, runner: &Runner) -> Option<Instant> {
-        let most = if self.is_busy { runner.request_concurrency } else { 1 };
-        (self.open() < most).then_some(self.next_ask)
+        (self.open() < self.most_open(runner)).then_some(self.next_ask)
+    }
+
+    pub fn most_open(&self, runner: &Runner) -> u32 {
+        if self.is_busy { runner.request_concurrency } else { 1 }
     }
 
     pub fn asked(&mut self, request: u64) {
@@ -72,12 +80,18 @@ impl Poller {
         self.next_ask = self.last_asked + SHORTEST_GAP;
         // After a job `last_update` is stale, and GitLab looks at its queue however long that takes.
         let may_be_held = self.long_polling && !self.is_busy;
-        self.open.insert(request, Request { asked: self.last_asked, may_be_held });
+        self.open.insert(request, Request { asked: self.last_asked, may_be_held, is_outdated: false });
     }
 
     pub fn answered(&mut self, request: u64, answer: &Polled, runner: &Runner, interval: Duration) {
-        let Some(Request { asked, .. }) = self.open.remove(&request) else { return };
+        let Some(Request { asked, is_outdated, .. }) = self.open.remove(&request) else { return };
+        if is_outdated && matches!(answer, Polled::Failed(_)) {
+            return;
+        }
         self.is_busy = matches!(answer, Polled::Job(_));
+        if let Polled::Job(job) = answer {
+            self.queue = job.ticket.queue;
+        }
         let was_woken = std::mem::take(&mut self.was_woken);
         let next = match answer {
             Polled::Job(_) if runner.strict_check_interval => asked + interval,

@@ -9,10 +9,11 @@ use super::{
     event::{Offered, Wait},
     jobs::Stage,
     lanes::CHECKING_IMAGE,
+    report::Action,
 };
 use crate::{
     config::Pool,
-    pool::{self, Hold, Mode, Placement, Shortfall, Situation, State, Step},
+    pool::{self, Hold, Mode, Placement, Policy, Shortfall, Situation, State, Step},
     store::{BuilderRecord, Claim, JobKey, LossKind, Table},
 };
 
@@ -35,13 +36,27 @@ impl Manager {
         let Some(pool) = &runner.pool else { return };
         let members: Vec<_> = self.builders.values().filter(|builder| builder.record.pool == id).collect();
         let keys: Vec<_> = placeable.iter().copied().filter(|key| self.jobs[key].lane == id).collect();
+        let scaled = self.overrides.scales.get(id).map(|scale| Policy {
+            schedule: pool.policy.schedule.with_idle_count(scale.idle_count),
+            ..pool.policy.clone()
+        });
+        let shown = members.iter().map(|builder| {
+            let mut shown = builder.for_planner();
+            shown.unfit = shown.unfit.or(self
+                .overrides
+                .drained_builders
+                .contains(&builder.record.name)
+                .then_some("it was drained"));
+            shown
+        });
+        let is_emptying = lane.is_retired || self.overrides.drain_of(id).is_some();
         let plan = pool::plan(Situation {
-            policy: &pool.policy,
+            policy: scaled.as_ref().unwrap_or(&pool.policy),
             supply: &lane.supply,
-            builders: &members.iter().map(|builder| builder.for_planner()).collect::<Vec<_>>(),
+            builders: &shown.collect::<Vec<_>>(),
             waiting: &keys.iter().map(|key| self.jobs[key].needs).collect::<Vec<_>>(),
             concurrent: self.settings.concurrent,
-            mode: if lane.is_retired { Mode::Emptying } else { mode },
+            mode: if is_emptying { Mode::Emptying } else { mode },
             now: self.services.now(),
         });
         let names: Vec<_> =
@@ -71,6 +86,7 @@ impl Manager {
             return;
         }
         (builder.record, builder.is_dirty) = (record, false);
+        self.services.count_action(&builder.record, Action::Used);
         if let Some(lease) = builder.lease(self.lanes.get(&job.lane).map(|lane| lane.runner.clone())) {
             job.offer(Offered::Vm(lease));
         }

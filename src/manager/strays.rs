@@ -11,6 +11,7 @@ use tracing::{info, warn};
 use super::{Manager, Services};
 use crate::{
     cloud::{Cloud, CloudError, Power, Vm},
+    status::ProblemKind,
     store::{BuilderRecord, Table},
 };
 
@@ -48,8 +49,27 @@ impl Sweeper {
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 warn!(project = self.project, error, "Cannot look for stray builders");
             }
+            self.show(error.as_deref());
             last_error = error;
             sleep(if self.reported.is_empty() { LIST_INTERVAL } else { WATCHFUL_INTERVAL }).await;
+        }
+    }
+
+    fn show(&self, error: Option<&str>) {
+        let (problems, project) = (&self.services.health.problems, &self.project);
+        let names: Vec<_> = self.reported.iter().take(5).map(String::as_str).collect();
+        match error {
+            _ if !names.is_empty() => problems.raise(ProblemKind::Stray.about(
+                project,
+                format!("VMs ({}) carry this manager's id but are not in its store: {}", self.reported.len(), names.join(", ")),
+                "If another manager is using them, give it its own [spotrunner] manager_id. Otherwise they power off within 30 minutes of their last job, and are then deleted",
+            )),
+            Some(error) => problems.raise(ProblemKind::Stray.about(
+                project,
+                format!("Leaked VMs would go unnoticed, since the project's VMs cannot be listed: {error}"),
+                "`spotrunner doctor` tells whether the manager lacks compute.instances.list",
+            )),
+            None => problems.clear(ProblemKind::Stray, project),
         }
     }
 

@@ -16,6 +16,6 @@ pub use fleet::{Builder, Removal, State, WIND_DOWN, WaitingJob};
 pub use period::Period;
 pub use planner::{Mode, Situation, plan};
 pub use policy::{Idle, Placement, Policy, Reuse};
-pub use schedule::{Schedule, Section};
+pub use schedule::{Schedule, Section, Stretch};
 pub use step::{Plan, Retirement, Shortfall, Step};
 pub use supply::{Refusal, Supply};

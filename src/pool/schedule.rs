@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, NaiveDate, TimeZone, Utc};
 use chrono_tz::Tz;
 
 use super::{Idle, Period};
@@ -11,6 +11,17 @@ use super::{Idle, Period};
 pub struct Schedule {
     otherwise: Idle,
     sections: Arc<[Section]>,
+    /// An operator's count, which stands in for every other. Idle times still follow the sections.
+    fixed_count: Option<u32>,
+}
+
+/// Part of a day in which the idle settings stay the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Stretch {
+    pub from: DateTime<Utc>,
+    /// `from` on the wall clock.
+    pub minute_of_day: u32,
+    pub idle: Idle,
 }
 
 /// One `[[runners.machine.autoscaling]]` table, or the `OffPeak*` keys.
@@ -24,7 +35,11 @@ pub struct Section {
 impl Schedule {
     /// The last section that is active wins.
     pub fn new(otherwise: Idle, sections: Vec<Section>) -> Self {
-        Self { otherwise, sections: sections.into() }
+        Self { otherwise, sections: sections.into(), fixed_count: None }
+    }
+
+    pub fn with_idle_count(&self, count: u32) -> Self {
+        Self { fixed_count: Some(count), ..self.clone() }
     }
 
     #[cfg(test)]
@@ -33,7 +48,28 @@ impl Schedule {
     }
 
     pub fn at(&self, now: DateTime<Utc>) -> Idle {
-        self.sections.iter().rfind(|section| section.is_active(now)).map_or(self.otherwise, |section| section.idle)
+        let section = self.sections.iter().rfind(|section| section.period_at(now).is_some());
+        let idle = section.map_or(self.otherwise, |section| section.idle);
+        self.fixed_count.map_or(idle, |count| Idle { count, time: idle.time, ..Idle::default() })
+    }
+
+    /// The period that puts a section in force.
+    pub fn period_at(&self, now: DateTime<Utc>) -> Option<&Period> {
+        self.sections.iter().rev().find_map(|section| section.period_at(now))
+    }
+
+    /// One day of `zone`'s calendar, to the minute.
+    pub fn day(&self, zone: Tz, date: NaiveDate) -> Vec<Stretch> {
+        let stretch = |minute_of_day: u32| {
+            let wall_clock = date.and_hms_opt(minute_of_day / 60, minute_of_day % 60, 0)?;
+            let from = zone.from_local_datetime(&wall_clock).earliest()?.to_utc();
+            // The middle of the minute, so that a period of one second a minute is not shown as lasting.
+            Some(Stretch { from, minute_of_day, idle: self.at(from + chrono::TimeDelta::seconds(30)) })
+        };
+        let mut day: Vec<_> = (0..24 * 60).filter_map(stretch).collect();
+        day.dedup_by_key(|stretch| stretch.idle);
+        day.shrink_to_fit();
+        day
     }
 
     pub fn otherwise(&self) -> Idle {
@@ -45,14 +81,15 @@ impl Schedule {
     }
 
     pub fn largest_idle_count(&self) -> u32 {
-        self.sections.iter().map(|section| section.idle.count).fold(self.otherwise.count, u32::max)
+        let scheduled = self.sections.iter().map(|section| section.idle.count);
+        self.fixed_count.unwrap_or_else(|| scheduled.fold(self.otherwise.count, u32::max))
     }
 }
 
 impl Section {
-    fn is_active(&self, now: DateTime<Utc>) -> bool {
+    fn period_at(&self, now: DateTime<Utc>) -> Option<&Period> {
         let wall_clock = now.with_timezone(&self.zone).naive_local();
-        self.periods.iter().any(|period| period.contains(wall_clock))
+        self.periods.iter().find(|period| period.contains(wall_clock))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::{Assignment, Preparation};
+use super::{Assignment, Preparation, Progress};
 use crate::job::Outcome;
 
 pub const VERSION: u32 = 1;
@@ -85,6 +85,10 @@ pub enum FromAgent {
     Ask {
         run: RunId,
         grant: Grant,
+    },
+    /// Sent when it changes, and in its last form before `Finished`.
+    Progress {
+        progress: Progress,
     },
     /// Sent after the whole log. Never sent for a failure once the VM is known to be going down.
     Finished {

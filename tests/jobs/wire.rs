@@ -59,7 +59,7 @@ impl Agent {
         self.send(json!({"type": "attach", "run": run_id(), "offset": 0}));
     }
 
-    /// The next message but for heartbeats, of which too many fail the test. `None` once the agent has gone.
+    /// The next message but for heartbeats and progress, of which too many fail the test. `None` once the agent has gone.
     pub fn next(&mut self) -> Option<Value> {
         let (output, mut heartbeats) = (self.bridge.stdout.as_mut().unwrap(), 0);
         loop {
@@ -72,7 +72,7 @@ impl Agent {
                 continue;
             }
             let message: Value = serde_json::from_slice(&frame[1..]).unwrap();
-            if !matches!(message["type"].as_str(), Some("heartbeat" | "hello")) {
+            if !matches!(message["type"].as_str(), Some("heartbeat" | "hello" | "progress")) {
                 return Some(message);
             }
             heartbeats += 1;

@@ -97,7 +97,7 @@ fn verdict(result: Result<(), Unfit>) -> FromAgent {
 async fn follow(run: Arc<Run>, mut offset: u64, outbox: Outbox) {
     let (mut length, mut asked, mut outcome) =
         (run.spool.length(), run.orders.asked.subscribe(), run.outcome.subscribe());
-    let mut last_asked = None;
+    let (mut last_asked, mut last_progress) = (None, None);
     loop {
         // Read before the length, so that each is sent after the log that precedes it.
         let (ask, ending) = (*asked.borrow_and_update(), outcome.borrow_and_update().clone());
@@ -107,6 +107,11 @@ async fn follow(run: Arc<Run>, mut offset: u64, outbox: Outbox) {
             let sent = bytes.len() as u64;
             outbox.send(Outgoing::Frame(Frame::Log { offset, bytes: bytes.into() })).await.ok();
             offset += sent;
+        }
+        // A new stage begins with a line in the log, which is what wakes this loop for it.
+        let progress = *run.progress.borrow();
+        if last_progress.replace(progress) != Some(progress) {
+            say(&outbox, FromAgent::Progress { progress }).await;
         }
         if let Some(outcome) = ending {
             return say(&outbox, FromAgent::Finished { run: run.id, outcome }).await;

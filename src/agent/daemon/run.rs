@@ -18,7 +18,7 @@ use crate::{
         stages::{Orders, Stages},
     },
     job::{Failure, Outcome},
-    protocol::{Assignment, Cancel, DockerSettings, Job, RunId},
+    protocol::{Assignment, Cancel, DockerSettings, Job, Progress, RunId},
 };
 
 const DEFAULT_OUTPUT_LIMIT: u64 = 4096 * 1024;
@@ -27,6 +27,7 @@ pub struct Run {
     pub id: RunId,
     pub spool: Arc<Spool>,
     pub orders: Arc<Orders>,
+    pub progress: watch::Sender<Progress>,
     /// Set after the whole log is in the spool.
     pub outcome: watch::Sender<Option<Outcome>>,
     pub torn_down: CancellationToken,
@@ -42,6 +43,7 @@ impl Run {
             id,
             spool: Arc::new(spool),
             orders: Arc::default(),
+            progress: watch::Sender::default(),
             outcome: watch::Sender::new(None),
             torn_down: CancellationToken::new(),
         });
@@ -67,7 +69,7 @@ impl Run {
             Ok(job) => job,
             Err(refusal) => return self.finish(agent, &Log::plain(self.spool.clone()), Err(refusal.into())).await,
         };
-        let log = Log::for_job(self.spool.clone(), &job, &assignment);
+        let log = Log::for_job(self.spool.clone(), self.progress.clone(), &job, &assignment);
         let helper_name = |docker: &Option<_>| docker.as_ref().map(DockerSettings::helper_image_name);
         let helper_is_fresh = helper_name(&agent.docker.borrow()) == helper_name(&job.settings.docker);
         let context = Context {

@@ -3,6 +3,7 @@
 pub mod docker;
 mod process;
 mod shell;
+mod task_output;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -11,6 +12,7 @@ use std::{
 
 use async_trait::async_trait;
 pub use process::{Printed, Process, exit_code};
+use task_output::TaskOutput;
 use tokio_util::sync::CancellationToken;
 
 use super::{

@@ -10,12 +10,8 @@ use nix::{
 };
 use tokio::time::sleep;
 
-use super::{Context, Executor, GRACE, Printed, Process, Stop};
-use crate::agent::{
-    fault::Fault,
-    log::{Source, Voice},
-    task::Work,
-};
+use super::{Context, Executor, GRACE, Printed, Process, Stop, TaskOutput};
+use crate::agent::{fault::Fault, log::Voice, task::Work};
 
 /// For a script that was stopped while its job goes on.
 const LONG_GRACE: Duration = Duration::from_secs(600);
@@ -52,12 +48,11 @@ impl Shell {
         Ok(Process::start(command, input)?)
     }
 
-    async fn relay(&self, process: &mut Process) -> anyhow::Result<i32> {
-        let mut output = self.0.log.output(Source::Script);
+    async fn relay(process: &mut Process, mut output: TaskOutput<'_>) -> anyhow::Result<i32> {
         loop {
             match process.next().await? {
-                Printed::Out(bytes) => output.out.write(&bytes),
-                Printed::Err(bytes) => output.err.write(&bytes),
+                Printed::Out(bytes) => output.out(&bytes),
+                Printed::Err(bytes) => output.err(&bytes),
                 Printed::Exit(code) => return Ok(code),
             }
         }
@@ -83,9 +78,10 @@ impl Executor for Shell {
         if let Work::Script(text) = &work {
             return self.script(text, &Stop::default()).await;
         }
+        let output = TaskOutput::new(&self.0, Some(&work));
         let mut process =
             self.start(self.0.program.command("task"), self.0.task_line(work)).context("starting a task")?;
-        Ok(self.relay(&mut process).await?)
+        Ok(Self::relay(&mut process, output).await?)
     }
 
     async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault> {
@@ -108,7 +104,7 @@ impl Executor for Shell {
             std::future::pending().await
         };
         let code = tokio::select! {
-            code = self.relay(&mut process) => code?,
+            code = Self::relay(&mut process, TaskOutput::new(&self.0, None)) => code?,
             never = escalate => never,
         };
         if stop.asked.is_cancelled() {

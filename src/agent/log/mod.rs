@@ -15,8 +15,9 @@ use secret_mask::Secrets;
 pub use spool::Spool;
 pub use stream::Stream;
 use token_mask::TokenRules;
+use tokio::sync::watch;
 
-use crate::protocol::{Assignment, Job};
+use crate::protocol::{Assignment, Job, JobStage, Progress};
 
 pub const GREEN: &str = "\x1b[32;1m";
 pub const RESET: &str = "\x1b[0;m";
@@ -46,6 +47,7 @@ pub struct Log {
     masks: Arc<Masks>,
     own: Arc<Mutex<Stream>>,
     sections: bool,
+    progress: watch::Sender<Progress>,
 }
 
 /// A process's standard output and error.
@@ -76,7 +78,7 @@ pub fn warning(text: impl Display) -> String {
 }
 
 impl Log {
-    pub fn for_job(spool: Arc<Spool>, job: &Job, assignment: &Assignment) -> Self {
+    pub fn for_job(spool: Arc<Spool>, progress: watch::Sender<Progress>, job: &Job, assignment: &Assignment) -> Self {
         let variables =
             job.variables.definitions().iter().chain(job.payload.services.iter().flat_map(|it| &it.variables));
         let secrets = variables
@@ -89,7 +91,7 @@ impl Log {
             secrets: Secrets::new(secrets.map(|secret| secret.expose())),
             tokens: TokenRules::new(&job.payload.features.token_mask_prefixes, job.flag("FF_MASK_ALL_DEFAULT_TOKENS")),
         };
-        Self { sections: job.payload.features.trace_sections, ..Self::with_masks(spool, masks) }
+        Self { sections: job.payload.features.trace_sections, progress, ..Self::with_masks(spool, masks) }
     }
 
     /// For a job that could not be read, so that nothing of it is shown either.
@@ -100,7 +102,7 @@ impl Log {
     fn with_masks(spool: Arc<Spool>, masks: Masks) -> Self {
         let masks = Arc::new(masks);
         let own = Stream::new(spool.clone(), masks.clone(), Source::Runner, 'O');
-        Self { spool, masks, own: Arc::new(Mutex::new(own)), sections: false }
+        Self { spool, masks, own: Arc::new(Mutex::new(own)), sections: false, progress: watch::Sender::default() }
     }
 
     pub fn output(&self, source: Source) -> Output {
@@ -108,9 +110,15 @@ impl Log {
         Output { out: stream('O'), err: stream('E') }
     }
 
+    pub fn progress(&self) -> &watch::Sender<Progress> {
+        &self.progress
+    }
+
     /// Prints a stage's title, and makes it a section of the log until the guard is dropped.
     pub fn section(&self, name: &str, title: &str) -> Section {
         let name: String = name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+        let stage = serde_json::from_value(name.as_str().into()).unwrap_or(JobStage::StepScript);
+        self.progress.send_modify(|progress| progress.stage = stage);
         self.line(format_args!("{}{CYAN}{title}{RESET}", self.marker("start", &name)));
         Section { log: self.clone(), name }
     }

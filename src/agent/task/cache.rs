@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     agent::{fault::explain, log::Voice},
-    protocol::{CacheUrls, TlsPem},
+    protocol::{CacheUrls, CacheUse, TlsPem},
 };
 
 const TRIES: u32 = 3;
@@ -51,29 +51,42 @@ pub struct Save {
     pub most_bytes: Option<u64>,
 }
 
-/// The bucket's client, made only if it is needed.
 #[derive(Default)]
-struct Bucket(Option<Client>);
+struct Bucket {
+    /// Made only if it is needed.
+    client: Option<Client>,
+    used: CacheUse,
+}
+
+/// Standard error carries the figures to the agent.
+impl Drop for Bucket {
+    fn drop(&mut self) {
+        eprintln!("{}", serde_json::json!(self.used));
+    }
+}
 
 /// Ends with 1 if a cache exists and could not be restored, which is worth another attempt.
 pub(super) async fn restore_all(place: &Place, caches: &[Restore]) -> u8 {
     let (mut bucket, mut code) = (Bucket::default(), 0);
     for cache in caches {
+        let mut result = CacheUse { misses: 1, ..CacheUse::default() };
         for names in &cache.keys {
             let Some(first) = names.first() else { continue };
             Console.notice(format_args!("Checking cache for {}...", first.label));
             match persist(async || bucket.fetch_newest(names).await).await.and_then(|found| unpack(place, found)) {
                 Ok(true) => {
                     Console.notice("Successfully extracted cache");
+                    result = CacheUse { hits: 1, ..CacheUse::default() };
                     break;
                 }
                 Ok(false) => Console.line("There is no such cache yet"),
                 Err(error) => {
                     Console.warning(format_args!("Failed to extract cache: {}", explain(&error)));
-                    code = 1;
+                    (code, result) = (1, CacheUse { errors: 1, ..CacheUse::default() });
                 }
             }
         }
+        bucket.used.add(result);
     }
     code
 }
@@ -170,9 +183,9 @@ fn last_modified(response: &Response) -> Option<SystemTime> {
 
 impl Bucket {
     async fn send(&mut self, request: impl FnOnce(&Client) -> RequestBuilder) -> anyhow::Result<Option<Response>> {
-        let client = match &self.0 {
+        let client = match &self.client {
             Some(client) => client,
-            None => self.0.insert(transfer::client(&TlsPem::default())?),
+            None => self.client.insert(transfer::client(&TlsPem::default())?),
         };
         let minutes = env::var("CACHE_REQUEST_TIMEOUT").ok().and_then(|it| it.parse::<u32>().ok()).filter(|it| *it > 0);
         let deadline = Duration::from_secs(60) * minutes.unwrap_or(10);
@@ -213,6 +226,7 @@ impl Bucket {
         }
         let partial = partial_beside(&object.file)?;
         transfer::receive(response, partial.as_file()).await?;
+        self.used.bytes_downloaded += partial.as_file().metadata()?.len();
         settle(partial, &object.file)?.set_modified(time.unwrap_or(SystemTime::UNIX_EPOCH))?;
         fs::write(tag_file(&object.file), tag.unwrap_or_default())?;
         Ok(Some(object))
@@ -231,6 +245,7 @@ impl Bucket {
         };
         let response =
             self.send(request).await?.context("the bucket does not exist. Correct the runner's BucketName")?;
+        self.used.bytes_uploaded += length;
         Ok(fs::write(tag_file(archive), header(&response, ETAG).unwrap_or_default())?)
     }
 }

@@ -12,6 +12,7 @@ use crate::{
     gitlab::Server,
     job::Failure,
     protocol::{Assignment, Seat},
+    status::ProblemKind,
     store::{JobHost, Slot},
 };
 
@@ -68,10 +69,19 @@ impl Supervisor<'_> {
                 project_id: self.job.ticket.project_id,
             };
             let signing = self.journal.services.signer.sign(&owner, keys, assignment.time_left + URL_MARGIN);
+            let (problems, pool) = (&self.journal.services.health.problems, &self.job.receipt.runner);
             match timeout(SIGNING_TIMEOUT, signing).await.unwrap_or_else(|late| Err(late.into())) {
-                Ok(signed) => urls = signed,
+                Ok(signed) => {
+                    urls = signed;
+                    problems.clear(ProblemKind::Cache, pool);
+                }
                 Err(error) => {
-                    warn!(error = format!("{error:#}"), "Cannot sign cache URLs, so the job runs without its cache")
+                    warn!(error = format!("{error:#}"), "Cannot sign cache URLs, so the job runs without its cache");
+                    problems.raise(ProblemKind::Cache.about(
+                        pool,
+                        format!("Jobs run without their cache, since its URLs cannot be signed: {error:#}"),
+                        "Correct the key in [runners.cache]; `spotrunner doctor` tries it on the bucket",
+                    ));
                 }
             }
         }

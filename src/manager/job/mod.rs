@@ -4,6 +4,7 @@ mod attempt;
 mod dispatch;
 mod journal;
 mod supervisor;
+mod tally;
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -11,7 +12,10 @@ use chrono::{DateTime, Utc};
 use futures::FutureExt;
 use journal::Journal;
 use supervisor::Supervisor;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tracing::{Instrument, error, info_span};
 
 use super::{
@@ -23,6 +27,7 @@ use crate::{
     config::Runner,
     gitlab::{Feed, JobAddress, Server, Uploader},
     job::{Secret, Ticket},
+    protocol::Progress,
     store::{JobKey, JobRecord, Receipt, StoreError, Table},
 };
 
@@ -35,15 +40,21 @@ pub struct TakenJob {
     pub ticket: Ticket,
     /// The disk would not take it.
     pub unstored_payload: Option<Secret>,
+    /// The agent's last word on this attempt.
+    pub progress: watch::Sender<Progress>,
 }
 
 impl TakenJob {
+    pub fn new(key: JobKey, receipt: Receipt<Server>, ticket: Ticket, unstored_payload: Option<Secret>) -> Self {
+        Self { key, receipt, ticket, unstored_payload, progress: watch::Sender::default() }
+    }
+
     pub fn deadline(&self) -> DateTime<Utc> {
         self.receipt.taken_at + self.ticket.timeout
     }
 }
 
-pub async fn supervise(services: Arc<Services>, events: Events, job: TakenJob, runner: Option<Arc<Runner>>) {
+pub async fn supervise(services: Arc<Services>, events: Events, job: Arc<TakenJob>, runner: Option<Arc<Runner>>) {
     let span = info_span!("job", job = job.ticket.id, pool = job.receipt.runner);
     let life = async {
         // After a panic the job is taken up again from the store, only to be failed.
@@ -104,6 +115,10 @@ async fn see_through(
             id: job.ticket.id,
             token: job.ticket.token.clone(),
             debug_trace: record.style.unwrap_or_default().debug_trace,
+            caller: [
+                runner.map(|runner| runner.short_token.clone()).unwrap_or_default(),
+                services.identity.system_id.clone(),
+            ],
         },
         known_failure_reasons: &job.ticket.failure_reasons,
         log: &log,

@@ -12,6 +12,7 @@ use super::{
     TakenJob,
     attempt::{Ending, Host},
     journal::{Journal, Over},
+    tally::builder_name,
 };
 use crate::{
     briefing::Refusal,
@@ -34,7 +35,7 @@ pub struct Supervisor<'a> {
     pub job: &'a TakenJob,
     events: &'a Events,
     /// As configured when the job was taken or resumed. A host comes with the current one.
-    runner: Option<&'a Arc<Runner>>,
+    pub runner: Option<&'a Arc<Runner>>,
     /// The job's timeout, on the clock that does not jump.
     pub deadline: Instant,
 }
@@ -47,17 +48,7 @@ impl<'a> Supervisor<'a> {
 
     pub async fn run(mut self, refusal: Option<Refusal>) {
         let outcome = self.conclude(refusal).await.unwrap_or(Outcome::failed(Failure::Canceled));
-        let result = match &outcome {
-            Outcome::Success => "success",
-            Outcome::Failed { reason: Failure::Canceled, .. } => "canceled",
-            Outcome::Failed { reason, .. } => reason.gitlab_name(&self.job.ticket.failure_reasons),
-        };
-        let seconds = format!("{:.1}", self.journal.services.since(self.job.receipt.taken_at).as_secs_f64());
-        match outcome {
-            Outcome::Success => info!(seconds, "Job succeeded"),
-            Outcome::Failed { exit_code, .. } => warn!(seconds, reason = result, exit_code, "Job failed"),
-        }
-        self.journal.services.metrics.jobs_finished.with_label_values(&[&self.job.receipt.runner, result]).inc();
+        self.tally_outcome(&outcome);
         self.journal.feed.finish(outcome);
         self.release_local_agent().await;
         self.tell(JobNews::Vacated).await;
@@ -79,7 +70,9 @@ impl<'a> Supervisor<'a> {
                 return Ok(outcome.clone());
             }
             let Some(host) = self.find_host().await? else { continue };
-            match self.follow(&host).await? {
+            let ending = self.follow(&host).await;
+            self.tally_attempt();
+            match ending? {
                 Ending::Finished(outcome) => {
                     self.journal.commit(|record| record.outcome = Some(outcome)).await?;
                     self.tell(JobNews::LeftItsFolders).await;
@@ -166,7 +159,7 @@ impl<'a> Supervisor<'a> {
         if self.journal.record.attempt == 0 {
             self.journal.services.metrics.job_wait.with_label_values(&[&self.job.receipt.runner]).observe(waited);
         }
-        info!(host = description, "Job placed");
+        info!(builder = builder_name(Some(&place)), host = description, "Job placed");
         let queued = self
             .job
             .ticket
@@ -192,7 +185,7 @@ impl<'a> Supervisor<'a> {
             true => ("rerun", "The job runs again from the start once that VM has stopped"),
             false => ("move", "The script has not started, so the job moves to another builder"),
         };
-        warn!(cause = what, "{next}");
+        warn!(builder = builder_name(record.host.as_ref()), cause = what, "{next}");
         self.journal.services.metrics.job_restarts.with_label_values(&[&self.job.receipt.runner, kind]).inc();
         self.local_link(false).discard();
         let change = |record: &mut crate::store::JobRecord| {
@@ -230,7 +223,7 @@ impl<'a> Supervisor<'a> {
 
     async fn fail(&mut self, reason: Failure, message: &str) -> Result<(), Over> {
         let label = if reason == Failure::System { " (system failure)" } else { "" };
-        warn!(cause = message, "Failing the job");
+        warn!(builder = builder_name(self.journal.record.host.as_ref()), cause = message, "Failing the job");
         let text = format!("Job failed{label}: {message}");
         self.journal.announce(Tone::Error, &text, |record| record.outcome = Some(Outcome::failed(reason))).await
     }

@@ -9,8 +9,11 @@ use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 
 use super::Engine;
 use crate::agent::{
-    log::Output,
-    task::relay::{ERR, EXIT, OUT},
+    executor::{self, TaskOutput},
+    task::{
+        Work,
+        relay::{ERR, EXIT, OUT},
+    },
 };
 
 const LONGEST_COMPLAINT: usize = 2000;
@@ -39,9 +42,10 @@ impl Helper {
         })
     }
 
-    pub async fn run(&mut self, task_line: String, output: &mut Output) -> anyhow::Result<i32> {
-        self.run_with(task_line, |kind, bytes| if kind == OUT { &mut output.out } else { &mut output.err }.write(bytes))
-            .await
+    pub async fn run(&mut self, context: &executor::Context, work: Work) -> anyhow::Result<i32> {
+        let mut output = TaskOutput::new(context, Some(&work));
+        let printed = |kind, bytes: &[u8]| if kind == OUT { output.out(bytes) } else { output.err(bytes) };
+        self.run_with(context.task_line(work), printed).await
     }
 
     /// Hands the task's output to `printed`, and gives its exit code.

@@ -27,11 +27,7 @@ use tokio::task::JoinSet;
 
 use super::{Context, Executor, Stop};
 use crate::{
-    agent::{
-        fault::Fault,
-        log::{Source, Voice},
-        task::Work,
-    },
+    agent::{fault::Fault, log::Voice, task::Work},
     protocol::{DockerSettings, PullPolicy},
 };
 
@@ -78,7 +74,7 @@ impl Executor for Containers {
             )?;
             let blueprint = Blueprint { context, settings, binds: volumes.binds };
             let mut helper = Helper::start(engine, blueprint.helper(&helper_image)).await?;
-            helper.run(context.task_line(Work::SetUp(volumes.provided)), &mut log.output(Source::Script)).await?;
+            helper.run(context, Work::SetUp(volumes.provided)).await?;
             Ok::<_, Fault>((blueprint, helper))
         };
         let wanted: Vec<_> = services.iter().map(|service| &service.admitted).chain([&image]).collect();
@@ -103,7 +99,7 @@ impl Executor for Containers {
 
     async fn work(&mut self, work: Work) -> Result<i32, Fault> {
         let helper = self.helper.as_mut().context("the helper container was not started")?;
-        Ok(helper.run(self.context.task_line(work), &mut self.context.log.output(Source::Script)).await?)
+        Ok(helper.run(&self.context, work).await?)
     }
 
     fn files_owner(&self) -> Option<(u32, u32)> {

@@ -1,0 +1,52 @@
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Builder {
+    pub name: String,
+    pub pool: String,
+    pub state: BuilderState,
+    pub project: String,
+    pub zone: String,
+    pub machine_type: String,
+    pub spot: bool,
+    /// Where the manager reaches it, once it has booted.
+    pub address: Option<String>,
+    pub created_at: DateTime<Utc>,
+    /// When Compute Engine ends the VM by itself.
+    pub ends_at: DateTime<Utc>,
+    /// How many jobs it has been given.
+    pub uses: u32,
+    /// The id of the job that it runs.
+    pub job: Option<u64>,
+    pub draining: bool,
+    /// Why it gets no more jobs, or is being deleted.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum BuilderState {
+    Booting,
+    Idle,
+    Busy,
+    Unreachable,
+    Deleting,
+    DeleteStuck,
+}
+
+impl BuilderState {
+    pub const ALL: [Self; 6] =
+        [Self::Booting, Self::Idle, Self::Busy, Self::Unreachable, Self::Deleting, Self::DeleteStuck];
+
+    pub fn label(self) -> &'static str {
+        ["booting", "idle", "busy", "unreachable", "deleting", "delete_stuck"][self as usize]
+    }
+}
+
+impl Builder {
+    pub fn placement(&self) -> String {
+        format!("{} {} in {}", if self.spot { "Spot" } else { "standard" }, self.machine_type, self.zone)
+    }
+}

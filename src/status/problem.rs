@@ -1,0 +1,80 @@
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, MutexGuard},
+};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    /// The pool, builder or project concerned; empty for the manager as a whole.
+    pub subject: String,
+    pub message: String,
+    pub fix: String,
+}
+
+/// Gravest first. Later releases may add kinds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemKind {
+    Disk,
+    Gitlab,
+    NoVm,
+    Blackout,
+    ConfigRejected,
+    Token,
+    ResultUndelivered,
+    DeleteStuck,
+    Cache,
+    Stray,
+    #[serde(other)]
+    RestartNeeded,
+}
+
+impl ProblemKind {
+    pub const ALL: [Self; 11] = [
+        Self::Disk,
+        Self::Gitlab,
+        Self::NoVm,
+        Self::Blackout,
+        Self::ConfigRejected,
+        Self::Token,
+        Self::ResultUndelivered,
+        Self::DeleteStuck,
+        Self::Cache,
+        Self::Stray,
+        Self::RestartNeeded,
+    ];
+
+    pub fn about(self, subject: impl Into<String>, message: impl Into<String>, fix: impl Into<String>) -> Problem {
+        Problem { kind: self, subject: subject.into(), message: message.into(), fix: fix.into() }
+    }
+}
+
+/// The standing problems that the manager's loop cannot see for itself: one for each kind and subject.
+#[derive(Default)]
+pub struct Problems(Mutex<BTreeMap<(ProblemKind, String), Problem>>);
+
+impl Problems {
+    pub fn raise(&self, problem: Problem) {
+        self.lock().insert((problem.kind, problem.subject.clone()), problem);
+    }
+
+    pub fn clear(&self, kind: ProblemKind, subject: &str) {
+        self.lock().remove(&(kind, subject.into()));
+    }
+
+    pub fn clear_all(&self, kind: ProblemKind) {
+        self.lock().retain(|(other, _), _| *other != kind);
+    }
+
+    pub fn list(&self) -> Vec<Problem> {
+        self.lock().values().cloned().collect()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<(ProblemKind, String), Problem>> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+}

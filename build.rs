@@ -1,7 +1,8 @@
-//! Links `spotrunner-agent` statically, so that it runs on any builder image and in any container.
+//! Links both programs statically: the agent so that it runs on any builder image and in any container,
+//! and the manager so that one package serves distributions with an older glibc.
 //!
 //! A package cannot ask for `crt-static`, so the linker is shown scripts that carry the shared
-//! libraries' names and point at the static archives. The other binary is unaffected.
+//! libraries' names and point at the static archives. `name_service` deals with what that costs.
 
 use std::{env, fs, io, path::PathBuf};
 
@@ -25,7 +26,7 @@ fn main() -> io::Result<()> {
     for (name, script) in SCRIPTS {
         fs::write(folder.join(name), script)?;
     }
-    println!("cargo::rustc-link-arg-bin=spotrunner-agent=-L{}", folder.display());
-    println!("cargo::rustc-link-arg-bin=spotrunner-agent=-static-pie");
+    println!("cargo::rustc-link-arg-bins=-L{}", folder.display());
+    println!("cargo::rustc-link-arg-bins=-static-pie");
     Ok(())
 }

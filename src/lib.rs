@@ -12,6 +12,7 @@ mod job;
 mod link;
 mod manager;
 mod metrics;
+mod name_service;
 mod pool;
 mod protocol;
 #[cfg(feature = "sandbox")]
@@ -20,5 +21,15 @@ pub mod sandbox;
 mod status;
 mod store;
 
-pub use agent::main as agent_main;
-pub use cli::main;
+use std::{ffi::OsString, process::ExitCode};
+
+pub fn main() -> ExitCode {
+    name_service::use_built_in_sources();
+    cli::main()
+}
+
+/// `args` leaves out the program's name.
+pub fn agent_main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    name_service::use_built_in_sources();
+    agent::main(args)
+}

@@ -1,17 +1,17 @@
 //! The `shell` executor: each script is a login shell of the user that runs spotrunner, or of `--user`.
 
-use std::{ffi::CString, os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
+use std::{os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use async_trait::async_trait;
-use nix::{
-    sys::signal::Signal,
-    unistd::{self, User},
-};
+use nix::{sys::signal::Signal, unistd};
 use tokio::time::sleep;
 
 use super::{Context, Executor, GRACE, Printed, Process, Stop, TaskOutput};
-use crate::agent::{fault::Fault, log::Voice, task::Work};
+use crate::{
+    agent::{fault::Fault, log::Voice, task::Work},
+    name_service::Account,
+};
 
 /// For a script that was stopped while its job goes on.
 const LONG_GRACE: Duration = Duration::from_secs(600);
@@ -26,11 +26,10 @@ impl Shell {
     /// Not through `su`, whose new session would take the script out of reach of the signals that stop it.
     fn start(&self, mut command: Command, input: String) -> anyhow::Result<Process> {
         if let Some(name) = &self.0.job.settings.shell_user {
-            let User { uid, gid, dir, .. } =
-                User::from_name(name)?.with_context(|| format!("there is no user {name}"))?;
-            let groups = unistd::getgrouplist(&CString::new(name.as_str())?, gid)?;
+            let Account { uid, gid, groups, home } =
+                Account::named(name)?.with_context(|| format!("there is no user {name}"))?;
             command
-                .env("HOME", dir)
+                .env("HOME", home)
                 .env("USER", name)
                 .env("LOGNAME", name)
                 .env("SHELL", format!("/bin/{}", self.shell()));

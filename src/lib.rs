@@ -15,6 +15,7 @@ mod metrics;
 mod name_service;
 mod pool;
 mod protocol;
+mod registration;
 #[cfg(feature = "sandbox")]
 #[doc(hidden)]
 pub mod sandbox;

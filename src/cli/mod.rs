@@ -6,10 +6,18 @@ mod demo;
 mod doctor;
 mod logging;
 mod run;
+mod runners;
+mod state_dir;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
 use clap::{Args, Parser, Subcommand};
+use nix::unistd::geteuid;
+
+use self::{
+    runners::{list, register, reset_token, save_tokens, unregister, verify},
+    state_dir::StateDir,
+};
 
 /// A GitLab runner that keeps a pool of Spot builders on Google Compute Engine.
 #[derive(Parser)]
@@ -27,6 +35,18 @@ enum Command {
     Check(check::Arguments),
     /// Try the token, the Google project and the bucket, without taking a job
     Doctor(doctor::Arguments),
+    /// Add a runner to the config, and make it known to GitLab
+    Register(Box<register::Arguments>),
+    /// Ask GitLab whether it accepts each runner's token
+    Verify(verify::Arguments),
+    /// Remove a runner from GitLab and from the config
+    Unregister(unregister::Arguments),
+    /// List the runners of the config
+    List(list::Arguments),
+    /// Replace a runner's token with a new one
+    ResetToken(reset_token::Arguments),
+    /// Write the tokens that were rotated into a config that the service could not write
+    SaveTokens(save_tokens::Arguments),
     #[command(hide = true, disable_help_flag = true)]
     Agent {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -39,10 +59,16 @@ enum Command {
 
 #[derive(Args, Clone)]
 struct ConfigPath {
-    /// gitlab-runner's config.toml
+    /// The config [default: /etc/gitlab-runner/config.toml; for a user who has none there, ~/.gitlab-runner/config.toml]
     #[arg(short = 'c', long = "config", env = "CONFIG_FILE", value_name = "FILE")]
-    #[arg(default_value = "/etc/gitlab-runner/config.toml")]
+    #[arg(default_value_os_t = default_config(), hide_default_value = true)]
     path: PathBuf,
+}
+
+fn default_config() -> PathBuf {
+    let system = PathBuf::from("/etc/gitlab-runner/config.toml");
+    let home = std::env::home_dir().filter(|_| !geteuid().is_root() && !system.exists());
+    home.map_or(system, |home| home.join(".gitlab-runner/config.toml"))
 }
 
 pub fn main() -> ExitCode {
@@ -50,6 +76,12 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Register(arguments) => runners::run(register::run(arguments)),
+        Command::Verify(arguments) => runners::run(verify::run(arguments)),
+        Command::Unregister(arguments) => runners::run(unregister::run(arguments)),
+        Command::List(arguments) => runners::run(list::run(arguments)),
+        Command::ResetToken(arguments) => runners::run(reset_token::run(arguments)),
+        Command::SaveTokens(arguments) => runners::run(save_tokens::run(arguments)),
         Command::Agent { arguments } => crate::agent::main(arguments),
         #[cfg(feature = "sandbox")]
         Command::Demo(arguments) => demo::run(arguments),

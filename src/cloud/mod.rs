@@ -10,7 +10,7 @@ mod signing;
 use std::time::Duration;
 
 use async_trait::async_trait;
-pub use bucket::{Bucket, SigningKey};
+pub use bucket::{Bucket, S3, S3Server, Service, SigningKey};
 use chrono::{DateTime, Utc};
 pub use gce::Gce;
 pub use paced::Paced;

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Bucket, Shape, SigningKey};
+use super::{Bucket, Service, Shape, SigningKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Permission {
@@ -106,7 +106,7 @@ pub fn needed(shape: Option<&Shape>, bucket: Option<&Bucket>) -> Vec<Permission>
         When::NamedImage => shape.is_some_and(|shape| !shape.image.contains("/family/")),
         When::ImageFamily => shape.is_some_and(|shape| shape.image.contains("/family/")),
         When::Bucket => bucket.is_some(),
-        When::KeylessBucket => bucket.is_some_and(|bucket| bucket.signing_key == SigningKey::Default),
+        When::KeylessBucket => bucket.is_some_and(|bucket| bucket.service == Service::Gcs(SigningKey::Default)),
     };
     PERMISSIONS.iter().filter(applies).copied().collect()
 }

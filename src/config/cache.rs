@@ -1,40 +1,65 @@
-//! `[runners.cache]`.
+//! `[runners.cache]`. A bucket that cannot be used slows jobs down and stops none, so its faults are warnings.
 
 use std::path::PathBuf;
 
-use super::table::Table;
-use crate::cloud::{Bucket, SigningKey};
+use super::{s3, table::Table};
+use crate::cloud::{Bucket, Service, SigningKey};
 
-const LOCAL_ONLY: &str = "caches stay on the machine that made them";
+pub(super) const LOCAL_ONLY: &str = "caches stay on the machine that made them";
+const TYPES: &str = r#"write Type = "gcs" or "s3""#;
 
 pub(super) fn read(cache: Table<'_>) -> Option<Bucket> {
     let kind = cache.text("Type").unwrap_or_default();
-    if !["gcs", "gcsv2"].contains(&kind.to_ascii_lowercase().as_str()) {
-        if !kind.is_empty() {
-            cache.at("Type").warn(format!(r#"{kind:?} is not supported, so {LOCAL_ONLY}; use Type = "gcs""#));
-        } else if ["gcs", "s3", "azure"].iter().any(|key| cache.in_use(key).is_some()) {
-            cache.at("Type").warn(format!(r#"is not set, so {LOCAL_ONLY}; write Type = "gcs""#));
+    let found = match kind.to_ascii_lowercase().as_str() {
+        "gcs" | "gcsv2" => {
+            cache.without_effect(&[&["s3", "azure"][..], &s3::OLD_KEYS].concat(), r#"Type is "gcs""#);
+            Some(in_path(&cache, gcs(&cache.table("gcs"))))
         }
-        cache.skip();
-        return None;
-    }
-    cache.without_effect(&["s3", "azure"], r#"Type is "gcs""#);
-    let gcs = cache.table("gcs");
+        "s3" | "s3v2" => {
+            cache.without_effect(&["gcs", "azure"], r#"Type is "s3""#);
+            cache.place.reading.leniently(|| in_path(&cache, s3::read(&cache)))
+        }
+        "" if ["gcs", "s3", "azure", "BucketName"].iter().all(|key| cache.in_use(key).is_none()) => {
+            cache.without_effect(&["Path", "Shared"], &format!("without Type, {LOCAL_ONLY}"));
+            cache.tolerate(&s3::OLD_KEYS);
+            return None;
+        }
+        _ => {
+            let fault = if kind.is_empty() { "is not set".into() } else { format!("{kind:?} is not supported") };
+            cache.at("Type").warn(format!("{fault}, so {LOCAL_ONLY}; {TYPES}"));
+            cache.skip();
+            return None;
+        }
+    };
+    found.unwrap_or_else(|| {
+        cache.at("Type").warn(format!("the bucket is not used until its keys are right, so {LOCAL_ONLY}"));
+        None
+    })
+}
+
+fn in_path(cache: &Table<'_>, bucket: Option<(String, Service)>) -> Option<Bucket> {
+    let (path, shared) = (cache.text("Path").unwrap_or_default(), cache.is_on("Shared"));
+    let path = path.split('/').filter(|part| !["", "."].contains(part)).collect::<Vec<_>>().join("/");
+    bucket.map(|(name, service)| Bucket { name, path, shared, service })
+}
+
+fn gcs(gcs: &Table<'_>) -> Option<(String, Service)> {
     if gcs.text("UniverseDomain").is_some_and(|domain| domain != "googleapis.com") {
         gcs.refuse(&["UniverseDomain"], "remove it to use a bucket in googleapis.com");
     }
-    let bucket = Bucket {
-        name: gcs.text("BucketName").unwrap_or_default(),
-        path: cache.text("Path").unwrap_or_default().trim_matches('/').into(),
-        shared: cache.is_on("Shared"),
-        signing_key: signing_key(&gcs),
-    };
-    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_.".contains(&byte);
-    if bucket.name.is_empty() || !bucket.name.bytes().all(allowed) {
-        gcs.at("BucketName").warn(format!("names no bucket, so {LOCAL_ONLY}; write the bare name, without gs://"));
-        return None;
+    let key = signing_key(gcs);
+    let name = bucket_name(gcs, |name| !name.bytes().any(|byte| byte.is_ascii_uppercase()))?;
+    Some((name, Service::Gcs(key)))
+}
+
+pub(super) fn bucket_name(table: &Table<'_>, also_fits: fn(&str) -> bool) -> Option<String> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let name = table.text("BucketName").filter(|name| name.bytes().all(allowed) && also_fits(name));
+    if name.is_none() {
+        let fix = "write the bare name, without gs://, s3:// or a path";
+        table.at("BucketName").warn(format!("names no bucket, so {LOCAL_ONLY}; {fix}"));
     }
-    Some(bucket)
+    name
 }
 
 fn signing_key(gcs: &Table<'_>) -> SigningKey {

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use super::{
     job::environment,
-    read_at_most,
     table::{Table, Value, choose},
 };
 use crate::protocol::{ConfiguredService, DockerSettings, PullPolicy, Resources};
@@ -153,7 +152,9 @@ fn security_options(docker: &Table<'_>, key: &str) -> Vec<String> {
         else {
             return Some(option);
         };
-        let profile = read_at_most(Path::new(path), LARGEST_SECCOMP_PROFILE)
+        let profile = item
+            .place
+            .read_file(Path::new(path), LARGEST_SECCOMP_PROFILE)
             .and_then(|bytes| Ok(serde_json::from_slice::<serde_json::Value>(&bytes)?))
             .map_err(|error| format!("cannot read the seccomp profile {path}: {error}"));
         Some(format!("seccomp={}", item.place.accept(profile)?))

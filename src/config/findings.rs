@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeSet,
     fmt,
     path::{Path, PathBuf},
 };
@@ -16,6 +17,17 @@ pub struct Finding {
     line: Option<usize>,
     key: String,
     message: String,
+}
+
+impl Finding {
+    pub(super) fn whole_file(path: &Path, message: String) -> Self {
+        Self { file: path.display().to_string(), line: None, key: String::new(), message }
+    }
+
+    /// Without file and line, for text that is in no file yet.
+    pub fn unplaced(&self) -> String {
+        format!("{}: {}", self.key, self.message)
+    }
 }
 
 impl fmt::Display for Finding {
@@ -39,8 +51,7 @@ pub struct ConfigError {
 
 impl ConfigError {
     pub(super) fn whole_file(path: &Path, message: String) -> Self {
-        let mistake = Finding { file: path.display().to_string(), line: None, key: String::new(), message };
-        Self { mistakes: vec![mistake], warnings: Vec::new() }
+        Self { mistakes: vec![Finding::whole_file(path, message)], warnings: Vec::new() }
     }
 }
 
@@ -60,12 +71,22 @@ pub(super) struct Reading<'a> {
     line_ends: Vec<usize>,
     mistakes: RefCell<Vec<Finding>>,
     warnings: RefCell<Vec<Finding>>,
+    pub files: RefCell<BTreeSet<PathBuf>>,
+    pub skipped: RefCell<Vec<String>>,
 }
 
 impl<'a> Reading<'a> {
     pub fn new(text: &str, path: &Path, environment: &'a dyn Fn(&str) -> Option<String>) -> Self {
         let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        Self { path: path.into(), environment, line_ends, mistakes: RefCell::default(), warnings: RefCell::default() }
+        Self {
+            path: path.into(),
+            environment,
+            line_ends,
+            mistakes: RefCell::default(),
+            warnings: RefCell::default(),
+            files: RefCell::default(),
+            skipped: RefCell::default(),
+        }
     }
 
     pub fn place(&'a self, offset: usize, key: String) -> Place<'a> {
@@ -74,6 +95,17 @@ impl<'a> Reading<'a> {
 
     pub fn variable(&self, name: &str) -> Option<String> {
         (self.environment)(name).filter(|value| !value.is_empty())
+    }
+
+    /// For what a runner can do without: mistakes in it are warnings, and there is no result.
+    pub fn leniently<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
+        let before = self.mistakes.borrow().len();
+        let result = read();
+        let mistakes = self.mistakes.borrow_mut().split_off(before);
+        let is_sound = mistakes.is_empty();
+        let soften = |mistake: Finding| Finding { message: format!("is ignored: {}", mistake.message), ..mistake };
+        self.warnings.borrow_mut().extend(mistakes.into_iter().map(soften));
+        is_sound.then_some(result)
     }
 
     /// Such a file is refused, so it is no use to look for more.
@@ -121,9 +153,16 @@ impl Place<'_> {
 
     /// Only a warning, since a file is often checked on another machine than the one it is for.
     pub fn expect_file(&self, path: &Path, consequence: &str) {
+        self.reading.files.borrow_mut().insert(path.into());
         if let Err(error) = std::fs::File::open(path) {
             self.warn(format!("{} cannot be read on this machine: {error}. {consequence}", path.display()));
         }
+    }
+
+    /// For a file whose content is part of the settings.
+    pub fn read_file(&self, path: &Path, largest: u64) -> std::io::Result<Vec<u8>> {
+        self.reading.files.borrow_mut().insert(path.into());
+        super::read_at_most(path, largest)
     }
 
     fn finding(&self, message: String) -> Finding {

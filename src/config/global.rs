@@ -1,6 +1,6 @@
 //! The top of the file.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use tracing::Level;
 
@@ -37,6 +37,7 @@ pub(super) fn read(file: Table<'_>) -> Settings {
         &["concurrency", "max_retries", "retry_backoff"],
         "idle builders are deleted together, and retried until shutdown_timeout",
     );
+    let own = file.table("spotrunner");
     Settings {
         concurrent,
         check_interval: seconds("check_interval", 3),
@@ -45,10 +46,16 @@ pub(super) fn read(file: Table<'_>) -> Settings {
         listen_address: file.parsed("listen_address", listen_address).or(file.parsed("metrics_server", listen_address)),
         shutdown_timeout: seconds("shutdown_timeout", 30),
         shutdown_drain: drain.is_on("enabled"),
-        manager_id: file.table("spotrunner").parsed("manager_id", |id| {
+        manager_id: own.parsed("manager_id", |id| {
             is_label_value(id).then(|| id.into()).ok_or("write at most 63 of a-z, 0-9, `_` and `-`".into())
         }),
+        admin_token_file: own.text("admin_token_file").map(PathBuf::from).inspect(|path| {
+            own.at("admin_token_file").expect_file(path, "/api/v1 stays closed on the port until it can")
+        }),
+        rotate_tokens: own.switch("rotate_tokens").unwrap_or(true),
         runners: runners(&file),
+        skipped: file.place.reading.skipped.take(),
+        files: Vec::from_iter(file.place.reading.files.take()),
     }
 }
 
@@ -80,7 +87,7 @@ fn runners(file: &Table<'_>) -> Vec<super::Runner> {
     runners
 }
 
-fn listen_address(text: &str) -> Result<String, String> {
+pub fn listen_address(text: &str) -> Result<String, String> {
     let (host, port) = match text.rsplit_once(':') {
         Some((host, port)) if !text.ends_with(']') => (host, port),
         _ => (text, ""),

@@ -3,13 +3,20 @@
 //! Reading never stops at a mistake: each is noted, a harmless value stands in, and all are reported together.
 
 mod cache;
+mod credentials;
 mod docker;
+mod document;
+mod draft;
 mod findings;
 mod global;
 mod job;
+mod kept_tokens;
 mod machine;
 mod options;
+mod replacement;
+mod roster;
 mod runner;
+mod s3;
 mod schedule;
 mod settings;
 mod shape;
@@ -19,8 +26,16 @@ mod tests;
 
 use std::{fs::File, io::Read, path::Path};
 
+pub use credentials::TokenLife;
+pub use document::Document;
+pub use draft::Draft;
 pub use findings::{ConfigError, Finding};
+pub use global::listen_address;
+pub use kept_tokens::KeptTokens;
+pub use roster::Entry;
+pub use runner::EXECUTORS;
 pub use settings::*;
+pub use table::duration;
 use toml::de::DeTable;
 
 use self::{findings::Reading, table::Table};
@@ -33,24 +48,64 @@ pub struct Loaded {
     pub warnings: Vec<Finding>,
 }
 
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
 pub fn load(path: &Path) -> Result<Loaded, ConfigError> {
-    let bytes = read_at_most(path, LARGEST_FILE).map_err(|error| {
-        ConfigError::whole_file(path, format!("{error}; name a readable config.toml with --config"))
-    })?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    load_with(path, &variable)
+}
+
+/// As a process with this environment would read it.
+pub fn load_with(path: &Path, environment: Environment<'_>) -> Result<Loaded, ConfigError> {
+    parse_with(&decode(&read_file(path)?, path)?, path, environment)
+}
+
+/// With the tokens that were rotated since the file was written.
+pub fn load_current(path: &Path, state_folder: &Path) -> Result<Loaded, ConfigError> {
+    let mut loaded = load(path)?;
+    match KeptTokens::read(state_folder) {
+        Ok(kept) => kept.apply(&mut loaded.settings),
+        Err(error) => loaded.warnings.push(Finding::whole_file(path, format!("{error:#}"))),
+    }
+    Ok(loaded)
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>, ConfigError> {
+    read_at_most(path, LARGEST_FILE)
+        .map_err(|error| ConfigError::whole_file(path, format!("{error}; name a readable config.toml with --config")))
+}
+
+fn decode(bytes: &[u8], path: &Path) -> Result<String, ConfigError> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     if malformed {
         let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
         return Err(ConfigError::whole_file(path, format!("line {line} is not UTF-8; save the file as UTF-8")));
     }
-    parse(&text, path)
+    Ok(text.into())
 }
 
 /// `path` names the file in messages, and `certs/` is looked for beside it.
 pub fn parse(text: &str, path: &Path) -> Result<Loaded, ConfigError> {
-    parse_with(text, path, &|name| std::env::var(name).ok())
+    parse_with(text, path, &variable)
 }
 
-fn parse_with(text: &str, path: &Path, environment: &dyn Fn(&str) -> Option<String>) -> Result<Loaded, ConfigError> {
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+fn parse_with(text: &str, path: &Path, environment: Environment<'_>) -> Result<Loaded, ConfigError> {
+    let (settings, findings) = read_with(text, path, environment, global::read)?;
+    Ok(Loaded { settings, warnings: findings? })
+}
+
+type Findings = Result<Vec<Finding>, ConfigError>;
+
+/// Fails only on broken syntax, since what is recovered from that would add misleading mistakes.
+fn read_with<T>(
+    text: &str,
+    path: &Path,
+    environment: Environment<'_>,
+    read: impl FnOnce(Table<'_>) -> T,
+) -> Result<(T, Findings), ConfigError> {
     // A carriage return in a multi-line hook script would reach the shell.
     let text = text.replace("\r\n", "\n");
     let reading = Reading::new(&text, path, environment);
@@ -59,10 +114,9 @@ fn parse_with(text: &str, path: &Path, environment: &dyn Fn(&str) -> Option<Stri
         let place = reading.place(error.span().map_or(0, |span| span.start), String::new());
         place.error(format!("this is not valid TOML: {}", error.message()));
     }
-    // What is recovered from broken syntax would only add misleading mistakes.
-    let settings = syntax_errors.is_empty().then(|| global::read(Table::root(&reading, document.get_ref())));
-    let warnings = reading.finish()?;
-    Ok(Loaded { settings: settings.expect("a syntax error fails the reading"), warnings })
+    reading.finish()?;
+    let result = read(Table::root(&reading, document.get_ref()));
+    Ok((result, reading.finish()))
 }
 
 fn read_at_most(path: &Path, largest: u64) -> std::io::Result<Vec<u8>> {

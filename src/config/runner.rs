@@ -1,34 +1,35 @@
 //! One `[[runners]]` table.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::time::Duration;
 
 use super::{
-    Runner, cache, docker,
-    findings::{Place, Reading, suggestion},
+    Runner, cache, credentials, docker,
+    findings::{Place, suggestion},
     job, machine,
     table::Table,
 };
-use crate::{gitlab::Server, protocol::JobSettings};
+use crate::protocol::JobSettings;
 
-const EXECUTORS: [&str; 3] = ["docker+machine", "docker", "shell"];
+pub const EXECUTORS: [&str; 3] = ["docker+machine", "docker", "shell"];
 const OTHER_EXECUTORS: [&str; 7] = ["ssh", "kubernetes", "custom", "parallels", "virtualbox", "autoscaler", "instance"];
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(600);
 
 /// The runner, or why it is skipped.
 pub(super) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
-    let token = expand(&table.text("token").unwrap_or_default(), table.place.reading);
+    let token = credentials::token(&table);
     let executor = table.text("executor").unwrap_or_default();
     if let Some(reason) = reason_to_skip(&table, &executor, &token) {
+        if !token.is_empty() {
+            let name = table.place.reading.leniently(|| table.text("name")).flatten();
+            table.place.reading.skipped.borrow_mut().push(name.unwrap_or_default());
+        }
         table.skip();
         return Err(reason);
     }
     if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         table.at("token").error("has a space or a character that no token has; paste it again");
     }
-    table.tolerate(&["id", "token_obtained_at", "token_expires_at"]);
+    table.tolerate(&["id"]);
     table.without_effect(&OTHER_EXECUTORS, "it belongs to another executor");
     table.without_effect(
         &["unhealthy_requests_limit", "unhealthy_interval", "job_status_final_update_retry_limit"],
@@ -62,9 +63,10 @@ pub(super) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
     Ok(Runner {
         id: slug(&name),
         name,
-        server: server(&table),
-        short_token: shorten(&token),
+        server: credentials::server(&table),
+        short_token: credentials::shorten(&token),
         token: token.into(),
+        token_life: credentials::life(&table),
         limit,
         request_concurrency: table.positive("request_concurrency").unwrap_or(1),
         strict_check_interval: table.is_on("strict_check_interval"),
@@ -99,58 +101,6 @@ fn reason_to_skip<'a>(table: &Table<'a>, executor: &str, token: &str) -> Option<
     }
     let reason = "the token is empty, or names a variable that is not set; write the runner's token from GitLab";
     token.is_empty().then(|| (table.at("token"), reason.into()))
-}
-
-fn server(table: &Table<'_>) -> Server {
-    let reading = table.place.reading;
-    let written = expand(&table.text("url").unwrap_or_default(), reading);
-    let url = written.trim().trim_end_matches('/');
-    let parsed = url::Url::parse(url)
-        .ok()
-        .filter(|url| matches!(url.scheme(), "http" | "https") && url.query().is_none() && url.fragment().is_none());
-    if parsed.is_none() {
-        table.at("url").error(r#"write GitLab's address, such as "https://gitlab.com""#);
-    }
-    let host = parsed.as_ref().and_then(url::Url::host_str).unwrap_or_default();
-    let certs = reading.path.parent().unwrap_or(Path::new("")).join("certs");
-    let file = |key, ending| match table.text(key).map(PathBuf::from) {
-        Some(path) => {
-            table.at(key).expect_file(&path, "GitLab cannot be reached without it");
-            Some(path)
-        }
-        None => Some(certs.join(format!("{host}.{ending}"))).filter(|path| path.exists()),
-    };
-    let has_legacy_ending = parsed.as_ref().is_some_and(|url| url.path().ends_with("/ci"));
-    let server = Server {
-        url: url.strip_suffix("/ci").filter(|_| has_legacy_ending).unwrap_or(url).into(),
-        ca_file: file("tls-ca-file", "crt"),
-        certificate_file: file("tls-cert-file", "auth.crt"),
-        key_file: file("tls-key-file", "auth.key"),
-    };
-    if server.certificate_file.is_some() != server.key_file.is_some() {
-        table.at("tls-cert-file").error("a client certificate needs both tls-cert-file and tls-key-file");
-    }
-    server
-}
-
-/// Replaces `$NAME` and `${NAME}` from the environment.
-fn expand(text: &str, reading: &Reading<'_>) -> String {
-    let mut parts = text.split('$');
-    let mut expanded = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let bare_end = part.find(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_').unwrap_or(part.len());
-        let braced = part.strip_prefix('{').and_then(|part| part.split_once('}'));
-        let (name, rest) = braced.unwrap_or(part.split_at(bare_end));
-        expanded += &if name.is_empty() { "$".into() } else { reading.variable(name).unwrap_or_default() };
-        expanded += rest;
-    }
-    expanded
-}
-
-/// As gitlab-runner shortens it, so that unshared caches keep their names.
-fn shorten(token: &str) -> String {
-    let prefixes = ["glrt-t1_", "glrt-t2_", "glrt-t3_", "glrt-", "glrtr-", "t1_", "t2_", "t3_"];
-    prefixes.iter().find_map(|prefix| token.strip_prefix(prefix)).unwrap_or(token).chars().take(9).collect()
 }
 
 fn slug(name: &str) -> String {

@@ -1,7 +1,8 @@
 //! What a `config.toml` means, once read and checked.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
+use super::TokenLife;
 use crate::{
     cloud::{Bucket, Shape},
     gitlab::Server,
@@ -23,8 +24,16 @@ pub struct Settings {
     pub shutdown_drain: bool,
     /// `[spotrunner] manager_id`, valid as a label's value.
     pub manager_id: Option<String>,
+    /// `[spotrunner] admin_token_file`.
+    pub admin_token_file: Option<PathBuf>,
+    /// `[spotrunner] rotate_tokens`.
+    pub rotate_tokens: bool,
     /// Never empty.
     pub runners: Vec<Runner>,
+    /// The names of the runners that have a token, and that spotrunner cannot serve.
+    pub skipped: Vec<String>,
+    /// Those that the config has the manager read.
+    pub files: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -43,6 +52,7 @@ pub struct Runner {
     pub token: Secret,
     /// The start of the token, which names the runner in logs and unshared caches.
     pub short_token: String,
+    pub token_life: TokenLife,
     pub limit: Option<u32>,
     pub request_concurrency: u32,
     pub strict_check_interval: bool,

@@ -2,6 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
+use chrono::{DateTime, Utc};
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
@@ -139,6 +140,19 @@ impl<'a> Table<'a> {
         Some(span).filter(|span| !span.is_zero())
     }
 
+    /// A date and time, bare or in quotes. Without an offset it is in UTC.
+    pub fn moment(&self, key: &str) -> Option<DateTime<Utc>> {
+        let value = self.get(key)?;
+        let text = match value.value {
+            DeValue::String(text) if text.is_empty() => return None,
+            DeValue::String(text) => text.to_string(),
+            DeValue::Datetime(moment) => moment.to_string(),
+            _ => String::new(),
+        };
+        let moment = ["", "Z", "T00:00:00Z"].iter().find_map(|rest| format!("{text}{rest}").parse().ok());
+        value.expect(moment, "a date and time such as 2027-01-13T10:00:00Z")
+    }
+
     /// A table whose keys are the user's own and keep their case.
     pub fn map<T>(&self, key: &str, read: impl Fn(&Value<'a>) -> Option<T>) -> BTreeMap<String, T> {
         let table = self.table(key);
@@ -251,6 +265,11 @@ pub(super) fn choose<T: Clone>(text: &str, choices: &[(&str, T)]) -> Result<T, S
         let names: Vec<_> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
         format!("{text:?} is not a choice here; write one of {}", names.join(", "))
     })
+}
+
+/// In Go's syntax, such as `1h30m`.
+pub fn duration(text: &str) -> Option<Duration> {
+    Some(Duration::from_nanos(go_duration(text)?.try_into().ok()?)).filter(|span| *span <= LONGEST)
 }
 
 fn go_duration(text: &str) -> Option<i64> {

@@ -3,7 +3,11 @@ use std::{fs, time::Duration};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::{cloud::SigningKey, pool::Reuse, protocol::PullPolicy};
+use crate::{
+    cloud::{Service, SigningKey},
+    pool::Reuse,
+    protocol::PullPolicy,
+};
 
 const RUNNER: &str = "[[runners]]\nurl = \"https://gitlab.test/ci/\"\ntoken = \"glrt-t1_AbCdEfGhIjKlMn\"\n";
 
@@ -86,7 +90,10 @@ fn keys_match_in_any_case_and_typos_get_a_suggestion() {
     let runner = &settings.runners[0];
     assert_eq!(runner.pool.as_ref().unwrap().policy.schedule.otherwise().count, 4);
     let bucket = runner.bucket.as_ref().unwrap();
-    assert_eq!((bucket.name.as_str(), bucket.path.as_str(), &bucket.signing_key), ("b", "a/b", &SigningKey::Default));
+    assert_eq!(
+        (bucket.name.as_str(), bucket.path.as_str(), &bucket.service),
+        ("b", "a/b", &Service::Gcs(SigningKey::Default))
+    );
     assert_eq!(
         warnings.iter().map(ToString::to_string).collect::<Vec<_>>(),
         ["config.toml:9: runners.machine.idle_time: is not a known key, and is ignored; did you mean `IdleTime`?"]
@@ -114,7 +121,7 @@ fn other_executors_are_skipped_unless_nothing_else_is_left() {
 fn unsupported_restrictions_are_errors_and_unusable_caches_are_warnings() {
     let error = read(&format!("{RUNNER}executor = \"docker\"\nuse_slot_cgroups = true\ndocker.tls_verify = true"));
     assert_eq!(error.unwrap_err().mistakes.len(), 2);
-    for cache in ["Type = \"s3\"\nSecretKey = \"x\"", "Type = \"gcs\"", "gcs.BucketName = \"b\""] {
+    for cache in ["Type = \"s3\"\ns3.BucketName = \"b\"", "Type = \"gcs\"", "gcs.BucketName = \"b\""] {
         let loaded = read(&format!("{RUNNER}executor = \"shell\"\n[runners.cache]\n{cache}")).unwrap();
         assert_eq!((loaded.warnings.len(), &loaded.settings.runners[0].bucket), (1, &None), "{cache}");
     }

@@ -67,11 +67,7 @@ impl Client {
 #[async_trait]
 impl GitLab for Client {
     async fn request_job(&self, server: &Server, request: &JobRequest) -> Result<Offer, ApiError> {
-        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-        let info = json!({
-            "name": "spotrunner", "version": VERSION, "platform": "linux", "architecture": architecture,
-            "executor": request.executor, "shell": "bash", "features": request.features,
-        });
+        let info = info(request.executor, &request.features);
         let mut body = json!({ "token": request.token, "system_id": request.system_id, "info": info });
         if let Some(version) = &request.last_update {
             body["last_update"] = version.as_str().into();
@@ -139,7 +135,15 @@ impl GitLab for Client {
     }
 }
 
-fn connect(server: &Server) -> anyhow::Result<reqwest::Client> {
+pub(super) fn info(executor: &str, features: &serde_json::Value) -> serde_json::Value {
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    json!({
+        "name": "spotrunner", "version": VERSION, "platform": "linux", "architecture": architecture,
+        "executor": executor, "shell": "bash", "features": features,
+    })
+}
+
+pub(super) fn connect(server: &Server) -> anyhow::Result<reqwest::Client> {
     // Any other redirect would turn the call into a GET.
     let redirects = redirect::Policy::custom(|attempt| match attempt.status().as_u16() {
         307 | 308 if attempt.previous().len() < 5 => attempt.follow(),
@@ -169,7 +173,7 @@ fn answer(response: &Response, verdict: Option<Verdict>) -> Result<Answer, ApiEr
     Ok(Answer { verdict, canceling: status == Some("canceling"), interval })
 }
 
-fn refusal(response: &Response) -> ApiError {
+pub(super) fn refusal(response: &Response) -> ApiError {
     let (status, headers) = (response.status(), response.headers());
     if status == StatusCode::NOT_FOUND {
         return ApiError::NotFound;
@@ -181,7 +185,7 @@ fn refusal(response: &Response) -> ApiError {
     ApiError::Unavailable { cause: format!("GitLab answered {status}{hint}"), retry_after }
 }
 
-fn transport_error(error: reqwest::Error) -> ApiError {
+pub(super) fn transport_error(error: reqwest::Error) -> ApiError {
     let cause = format!("{:#}", anyhow::Error::from(error.without_url()));
     let hint = if cause.contains("UnknownIssuer") { ". Name the server's CA certificate in `tls-ca-file`" } else { "" };
     ApiError::unavailable(format!("cannot reach GitLab: {cause}{hint}"))

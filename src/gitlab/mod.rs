@@ -1,6 +1,7 @@
 //! GitLab's runner API.
 
 mod client;
+mod runners;
 mod server;
 mod uploader;
 
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 pub use client::Client;
+pub use runners::{Grant, Manager, Profile, RunnersApi, is_created_token};
 pub use server::Server;
 pub use uploader::{Feed, Uploader};
 

@@ -18,6 +18,19 @@ pub struct Server {
 }
 
 impl Server {
+    /// Without any user and password.
+    pub fn public_url(&self) -> String {
+        match self.url.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1))) {
+            Some((scheme, address)) => format!("{scheme}://{address}"),
+            None => self.url.clone(),
+        }
+    }
+
+    pub fn is_at(&self, url: &str) -> bool {
+        let url = url.trim_end_matches('/');
+        url == self.url || url.strip_suffix("/ci") == Some(&self.url)
+    }
+
     pub fn read_tls(&self) -> anyhow::Result<TlsPem> {
         let read = |key: &str, path: &Option<PathBuf>| {
             let text = |path: &PathBuf| {

@@ -4,8 +4,9 @@ use std::io;
 
 use aws_lc_rs::{
     encoding::AsDer,
+    rand::SystemRandom,
     rsa::{KeyPair, KeySize},
-    signature::{KeyPair as _, RSA_PKCS1_2048_8192_SHA256, UnparsedPublicKey},
+    signature::{KeyPair as _, RSA_PKCS1_2048_8192_SHA256, RSA_PKCS1_SHA256, UnparsedPublicKey},
 };
 use base64::prelude::*;
 use chrono::Utc;
@@ -17,7 +18,7 @@ use super::Rights;
 pub struct Account {
     pub private_key: String,
     pub rights: Rights,
-    public_key: Vec<u8>,
+    key: KeyPair,
     /// What the metadata server hands out.
     pub(super) access_token: String,
 }
@@ -32,7 +33,7 @@ impl Account {
         Ok(Self {
             private_key: format!("-----BEGIN PRIVATE KEY-----\n{encoded}\n-----END PRIVATE KEY-----\n"),
             rights: Rights::default(),
-            public_key: key.public_key().as_ref().into(),
+            key,
             access_token: format!("ya29.{}", Uuid::new_v4().simple()),
         })
     }
@@ -48,8 +49,13 @@ impl Account {
         key.to_string()
     }
 
+    pub(super) fn sign(&self, message: &[u8]) -> Option<Vec<u8>> {
+        let mut signature = vec![0; self.key.public_modulus_len()];
+        self.key.sign(&RSA_PKCS1_SHA256, &SystemRandom::new(), message, &mut signature).ok().map(|()| signature)
+    }
+
     pub(super) fn signed(&self, message: &[u8], signature: &[u8]) -> bool {
-        UnparsedPublicKey::new(&RSA_PKCS1_2048_8192_SHA256, &self.public_key).verify(message, signature).is_ok()
+        UnparsedPublicKey::new(&RSA_PKCS1_2048_8192_SHA256, self.key.public_key()).verify(message, signature).is_ok()
     }
 
     /// Whether this is the account's access token, or a live JWT signed with its key.

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::{
     Account, Server, Storage,
     compute::{Compute, Machines},
-    governance,
+    governance, sign_blob,
 };
 
 pub struct Google {
@@ -43,7 +43,10 @@ impl Google {
         Ok(Self {
             compute: Compute::start(ip, account.clone(), machines)?,
             storage: Storage::start(ip, account.clone())?,
-            governance: Server::start(ip, governance::routes(account.clone()))?,
+            governance: Server::start(
+                ip,
+                governance::routes(account.clone()).merge(sign_blob::routes(account.clone())),
+            )?,
             metadata: Server::start(ip, routes)?,
             account,
         })
@@ -54,6 +57,7 @@ impl Google {
         vec![
             governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER", "cloudresourcemanager"),
             governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_IAM", "iam"),
+            governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_IAMCREDENTIALS", "iamcredentials"),
             governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_ORGPOLICY", "orgpolicy"),
             governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDQUOTAS", "cloudquotas"),
             ("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", format!("{}/compute/v1/", self.compute.url())),

@@ -11,6 +11,7 @@ mod google;
 mod governance;
 mod rights;
 mod server;
+mod sign_blob;
 mod storage;
 
 pub use account::Account;

@@ -4,7 +4,10 @@ use std::{
     collections::BTreeMap,
     io,
     net::IpAddr,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
     time::SystemTime,
 };
 
@@ -35,6 +38,7 @@ struct Shared {
     objects: Mutex<BTreeMap<String, Object>>,
     answers: Mutex<Vec<(Method, StatusCode)>>,
     faults: Mutex<Faults<(), StatusCode>>,
+    longest_validity: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -50,6 +54,7 @@ impl Storage {
             objects: Mutex::default(),
             answers: Mutex::default(),
             faults: Mutex::default(),
+            longest_validity: AtomicU64::new(0),
         });
         Ok(Self { server: Server::start(ip, Router::new().fallback(answer).with_state(shared.clone()))?, shared })
     }
@@ -72,6 +77,11 @@ impl Storage {
         lock(&self.shared.answers).iter().map(|(method, status)| format!("{method} {}", status.as_u16())).collect()
     }
 
+    /// In seconds, of the URLs that have been used.
+    pub fn longest_validity(&self) -> u64 {
+        self.shared.longest_validity.load(Ordering::Relaxed)
+    }
+
     pub fn fail(&self, status: StatusCode, times: usize) {
         lock(&self.shared.faults).line_up((), status, times);
     }
@@ -89,15 +99,38 @@ async fn answer(
         refusal(status, "InternalError")
     } else if is_signed(&shared.account, &method, &uri, &headers) != Some(true) {
         refusal(StatusCode::FORBIDDEN, "SignatureDoesNotMatch")
-    } else if method == Method::PUT {
-        lock(&shared.objects).insert(name, Object { bytes: body, written: SystemTime::now() });
-        StatusCode::OK.into_response()
     } else {
-        let object = lock(&shared.objects).get(&name).cloned();
-        object.map_or_else(|| refusal(StatusCode::NOT_FOUND, "NoSuchKey"), |object| download(object, &headers))
+        act(&shared, &method, name, &headers, body)
     };
+    let validity = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
+        .find_map(|(key, value)| value.parse().ok().filter(|_| key == "X-Goog-Expires"));
+    shared.longest_validity.fetch_max(validity.unwrap_or(0), Ordering::Relaxed);
     lock(&shared.answers).push((method, response.status()));
     response
+}
+
+fn act(shared: &Shared, method: &Method, name: String, headers: &HeaderMap, body: Bytes) -> Response {
+    let mut objects = lock(&shared.objects);
+    let needs: &[&str] = match (method, objects.contains_key(&name)) {
+        (&Method::PUT, false) => &["create"],
+        (&Method::PUT, true) => &["create", "delete"],
+        (&Method::DELETE, _) => &["delete"],
+        (_, true) => &["get"],
+        // Only an account that may list is told that an object is missing.
+        (_, false) => &["get", "list"],
+    };
+    if needs.iter().any(|verb| shared.account.rights.lacks(&format!("storage.objects.{verb}"))) {
+        return refusal(StatusCode::FORBIDDEN, "AccessDenied");
+    }
+    let found = match *method {
+        Method::PUT => {
+            objects.insert(name, Object { bytes: body, written: SystemTime::now() });
+            Some(StatusCode::OK.into_response())
+        }
+        Method::DELETE => objects.remove(&name).map(|_| StatusCode::NO_CONTENT.into_response()),
+        _ => objects.get(&name).map(|object| download(object.clone(), headers)),
+    };
+    found.unwrap_or_else(|| refusal(StatusCode::NOT_FOUND, "NoSuchKey"))
 }
 
 fn download(Object { bytes, written }: Object, headers: &HeaderMap) -> Response {

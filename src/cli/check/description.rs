@@ -42,10 +42,6 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
 }
 
 fn runner_rows(runner: &Runner) -> Vec<(&'static str, String)> {
-    let mut gitlab = runner.server.url.clone();
-    if let Some((credentials, _)) = gitlab.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')) {
-        gitlab = gitlab.replace(&format!("{credentials}@"), "");
-    }
     let host = if runner.pool.is_some() { "one to a builder" } else { "on this machine" };
     let mut jobs = match &runner.job.docker {
         None => format!("in a shell, {host}"),
@@ -59,10 +55,10 @@ fn runner_rows(runner: &Runner) -> Vec<(&'static str, String)> {
         None => "on the machine that ran the job".into(),
         Some(bucket) => {
             let sharing = if bucket.shared { "shared between runners" } else { "for this runner only" };
-            format!("gs://{}/{}, {sharing}", bucket.name, bucket.path)
+            format!("{bucket}, {sharing}")
         }
     };
-    let mut rows = vec![("GitLab", gitlab), ("Jobs", jobs), ("Cache", cache)];
+    let mut rows = vec![("GitLab", runner.server.public_url()), ("Jobs", jobs), ("Cache", cache)];
     if runner.pool.is_some() {
         let fate = if runner.rerun { "runs again, twice at most" } else { "fails as runner_system_failure" };
         let wait = span(runner.max_wait);

@@ -5,10 +5,11 @@ mod git;
 mod job;
 mod queue;
 mod record;
+mod runners;
 mod updates;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     net::IpAddr,
     path::{Path, PathBuf},
@@ -22,8 +23,9 @@ use axum::{
     http::StatusCode,
     middleware::{self, Next},
     response::{IntoResponse, Response},
-    routing::{get, patch, post, put},
+    routing::{delete, get, patch, post, put},
 };
+use chrono::{DateTime, Utc};
 pub use git::Repository;
 pub use job::Job;
 pub use record::{Artifact, Record, Status};
@@ -49,6 +51,8 @@ pub enum Endpoint {
     Upload,
     Download,
     Git,
+    /// All that is under `/runners`.
+    Runners,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -72,19 +76,28 @@ pub struct Options {
     pub largest_artifact: usize,
     /// What payloads name, when a proxy is in front.
     pub public_url: String,
+    pub allows_registration: bool,
+    /// Of the runner tokens that are given from now on.
+    pub token_lifetime: Option<Duration>,
 }
 
 /// What one runner token has done.
 #[derive(Clone, Debug, Default)]
 pub struct Runner {
+    pub id: u64,
+    pub token_expires_at: Option<DateTime<Utc>>,
+    /// The body of the call that registered it, if one did.
+    pub registration: serde_json::Value,
+    /// Their system ids.
+    pub managers: BTreeSet<String>,
     pub requests: usize,
     pub held_requests: usize,
     pub most_held_requests: usize,
     pub most_running_jobs: usize,
     /// The body of its latest job request.
     pub last_request: serde_json::Value,
-    /// From its first request, as GitLab stores it.
-    cancels_gracefully: bool,
+    /// From its manager's first call, as GitLab stores it.
+    pub cancels_gracefully: bool,
 }
 
 struct Shared {
@@ -97,6 +110,7 @@ struct Shared {
 struct Ledger {
     options: Options,
     runners: BTreeMap<String, Runner>,
+    runners_made: u64,
     /// Job N is at N - 1.
     jobs: Vec<Record>,
     projects: Vec<String>,
@@ -107,6 +121,8 @@ struct Ledger {
 
 impl GitLab {
     pub const PROJECT: &str = "group/project";
+    pub const REGISTRATION_TOKEN: &str = "GR1348941registersNewRunners";
+    pub const OWNERS_ACCESS_TOKEN: &str = "glpat-ownerOfEveryRunner";
 
     /// Starts with [`Self::PROJECT`], which has one commit on `main`, and no runner.
     pub fn start(ip: IpAddr, repositories: &Path) -> io::Result<Self> {
@@ -116,10 +132,13 @@ impl GitLab {
             trace_interval_seconds: 1,
             largest_artifact: 100 * 1024 * 1024,
             public_url: String::new(),
+            allows_registration: true,
+            token_lifetime: None,
         };
         let ledger = Mutex::new(Ledger {
             options,
             runners: BTreeMap::new(),
+            runners_made: 0,
             jobs: Vec::new(),
             projects: Vec::new(),
             most_running_jobs: 0,
@@ -151,7 +170,9 @@ impl GitLab {
     }
 
     pub fn add_runner(&self, token: &str) {
-        self.shared.ledger().runners.entry(token.into()).or_default();
+        let mut ledger = self.shared.ledger();
+        let runner = ledger.new_runner();
+        ledger.runners.entry(token.into()).or_insert(runner);
     }
 
     pub fn remove_runner(&self, token: &str) {
@@ -161,6 +182,13 @@ impl GitLab {
 
     pub fn runner(&self, token: &str) -> Runner {
         self.shared.ledger().runners.get(token).cloned().unwrap_or_default()
+    }
+
+    /// Those of all runners, in the order in which the runners were made.
+    pub fn tokens(&self) -> Vec<String> {
+        let ledger = self.shared.ledger();
+        let by_id: BTreeMap<_, _> = ledger.runners.iter().map(|(token, runner)| (runner.id, token.clone())).collect();
+        by_id.into_values().collect()
     }
 
     /// The project's repository, made empty at first use.
@@ -237,7 +265,7 @@ impl GitLab {
     /// Every call meets `fault` until [`Self::heal`].
     pub fn go_down(&self, fault: Fault) {
         use Endpoint::*;
-        for endpoint in [Request, Update, Trace, Upload, Download, Git] {
+        for endpoint in [Request, Update, Trace, Upload, Download, Git, Runners] {
             self.fail(endpoint, fault, usize::MAX);
         }
         self.shared.wake_runners();
@@ -287,7 +315,14 @@ impl Ledger {
 fn routes(shared: &Arc<Shared>) -> Router {
     let faults = |endpoint| middleware::from_fn_with_state((shared.clone(), endpoint), meet_fault);
     let artifacts = post(artifacts::upload).layer(faults(Endpoint::Upload));
-    Router::new()
+    let runners = Router::new()
+        .route("/api/v4/runners", post(runners::register).delete(runners::delete))
+        .route("/api/v4/runners/verify", post(runners::verify))
+        .route("/api/v4/runners/managers", delete(runners::delete_manager))
+        .route("/api/v4/runners/reset_authentication_token", post(runners::reset))
+        .route("/api/v4/runners/{id}/reset_authentication_token", post(runners::reset_as_user))
+        .route_layer(faults(Endpoint::Runners));
+    runners
         .route("/api/v4/jobs/request", post(queue::request).layer(faults(Endpoint::Request)))
         .route("/api/v4/jobs/{id}", put(updates::state).layer(faults(Endpoint::Update)))
         .route("/api/v4/jobs/{id}/trace", patch(updates::trace).layer(faults(Endpoint::Trace)))

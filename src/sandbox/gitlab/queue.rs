@@ -18,15 +18,18 @@ pub(super) async fn request(State(shared): State<Arc<Shared>>, Json(body): Json<
     let version = format!("version-{}", *queue_version.borrow_and_update());
     let long_poll = {
         let mut ledger = shared.ledger();
-        let Some(runner) = ledger.runners.get_mut(token) else { return refusal(StatusCode::FORBIDDEN, "Forbidden") };
-        if runner.requests == 0 {
-            runner.cancels_gracefully = body["info"]["features"]["cancel_gracefully"] == true;
-        }
+        let Some(runner) = ledger.runners.get_mut(token).filter(|runner| !runner.has_expired()) else {
+            return refusal(StatusCode::FORBIDDEN, "Forbidden");
+        };
+        runner.meet(&body);
         runner.requests += 1;
         runner.last_request = body.clone();
-        if !body["system_id"]
-            .as_str()
-            .is_some_and(|id| id.len() == 14 && (id.starts_with("s_") || id.starts_with("r_")))
+        // gitlab-runner has sent one since 15.7.
+        let is_old = body["info"]["version"].as_str().is_some_and(|version| version.starts_with("14."));
+        if !is_old
+            && !body["system_id"]
+                .as_str()
+                .is_some_and(|id| id.len() == 14 && (id.starts_with("s_") || id.starts_with("r_")))
         {
             return ledger.complain("a job request has no valid system_id".into());
         }

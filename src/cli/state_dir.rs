@@ -1,0 +1,27 @@
+//! The `--state-dir` flag.
+
+use std::{env, path::PathBuf};
+
+use anyhow::Context;
+use nix::unistd::geteuid;
+
+#[derive(clap::Args, Clone)]
+pub struct StateDir {
+    /// The manager's state folder [default: /var/lib/spotrunner for root, else $XDG_STATE_HOME/spotrunner]
+    #[arg(long, env = "STATE_DIRECTORY", value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
+}
+
+impl StateDir {
+    pub fn path(&self) -> anyhow::Result<PathBuf> {
+        if let Some(path) = &self.state_dir {
+            return Ok(path.clone());
+        }
+        if geteuid().is_root() {
+            return Ok("/var/lib/spotrunner".into());
+        }
+        let base = env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let base = base.or_else(|| Some(env::home_dir()?.join(".local/state")));
+        Ok(base.context("there is no home folder to keep state in; give --state-dir")?.join("spotrunner"))
+    }
+}

@@ -35,6 +35,8 @@ enum Command {
     Task,
     #[command(hide = true)]
     Tasks,
+    #[command(hide = true)]
+    Fetch { url: String },
 }
 
 /// `args` leaves out the program's name.
@@ -45,6 +47,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Start(options) => daemon::start(&options, &program, &args[1..]),
         Command::Attach { dir } => daemon::attach(&dir),
         Command::Serve(options) => block_on(daemon::serve(options, program)),
+        Command::Fetch { url } => block_on(host::fetch(&url)),
         Command::Task => return task::main(),
         Command::Tasks => block_on(task::relay::serve(&program)),
     };

@@ -68,7 +68,7 @@ pub async fn preparation(settings: &JobSettings, engine: &EngineSettings) -> Pre
         Some(docker) => logins::for_helper(settings, docker).await,
         None => None,
     };
-    Preparation { docker: settings.docker.clone(), engine: engine.clone(), helper_login }
+    Preparation { docker: settings.docker.clone(), engine: engine.clone(), helper_login, ..Preparation::default() }
 }
 
 fn bare_assignment(payload: &str, settings: &JobSettings) -> Assignment {

@@ -1,6 +1,7 @@
 //! `spotrunner check`: says what a config will do, without touching the network.
 
 mod description;
+mod pool;
 mod week;
 
 use std::{io::Write, process::ExitCode};
@@ -63,13 +64,7 @@ fn runner_as_json(runner: &Runner, settings: &Settings, at: DateTime<Utc>) -> Va
     let mut entry =
         json!({ "id": runner.id, "name": runner.name, "executor": runner.executor(), "limit": runner.limit });
     if let Some(pool) = &runner.pool {
-        let idle = pool.policy.schedule.at(at);
-        entry["idle_count"] = json!(idle.count);
-        entry["idle_count_min"] = json!(idle.count_min);
-        entry["idle_scale_factor"] = json!(idle.scale_factor);
-        entry["idle_time_seconds"] = json!(idle.time.as_secs());
-        entry["most_vms"] = json!(pool.policy.most_vms(settings.concurrent));
-        entry["placements"] = json!(pool.policy.placements);
+        pool::add_to(&mut entry, pool, settings, at);
     }
     entry
 }

@@ -4,18 +4,22 @@ mod bucket;
 mod gce;
 mod paced;
 pub mod permissions;
+mod series;
 mod shape;
 mod signing;
+mod survey;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 pub use bucket::{Bucket, S3, S3Server, Service, SigningKey};
 use chrono::{DateTime, Utc};
 pub use gce::Gce;
 pub use paced::Paced;
-pub use shape::{Shape, accepts_platform};
+pub use series::{accepts_platform, architecture, includes_gpus};
+pub use shape::{Accelerator, Interface, Location, Selection, Shape, project_in, region_in, region_of};
 pub use signing::{CacheOwner, CacheSigner};
+pub use survey::{Survey, Template};
 use uuid::Uuid;
 
 use crate::pool::Placement;
@@ -39,8 +43,8 @@ pub trait Cloud: Send + Sync {
     async fn may_have_agent(&self, vm: &VmName) -> Result<bool, CloudError>;
     async fn console(&self, vm: &VmName) -> Result<String, CloudError>;
     async fn preempted_at(&self, vm: &VmName, instance_id: u64) -> Result<Option<DateTime<Utc>>, CloudError>;
-    /// Fails with `Rejected` if no VM can be made from the shape's image.
-    async fn check_image(&self, shape: &Shape) -> Result<(), CloudError>;
+    /// Fails with `Rejected` if no VM can be made in this shape.
+    async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +60,7 @@ pub struct Order {
     pub request_id: Uuid,
     pub placement: Placement,
     pub shape: Shape,
+    pub survey: Arc<Survey>,
     pub life: Duration,
     pub manager_id: String,
     pub pool: String,
@@ -81,6 +86,8 @@ pub struct Vm {
     pub instance_id: u64,
     pub power: Power,
     pub created_at: Option<DateTime<Utc>>,
+    /// The path or URL of its VPC network.
+    pub network: Option<String>,
     pub internal_address: Option<String>,
     pub external_address: Option<String>,
 }

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Cloud, CloudError, Operation, Order, Progress, Shape, Vm, VmName};
+use super::{Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
 use crate::{backoff::Backoff, metrics::Metrics};
 
 /// 1,200 calls a minute, below Compute Engine's usual quota of 1,500.
@@ -148,7 +148,7 @@ impl Cloud for Paced {
         self.call("preemption", &vm.project, self.cloud.preempted_at(vm, instance_id)).await
     }
 
-    async fn check_image(&self, shape: &Shape) -> Result<(), CloudError> {
-        self.call("image", &shape.project, self.cloud.check_image(shape)).await
+    async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError> {
+        self.call("image", &shape.project, self.cloud.survey(shape)).await
     }
 }

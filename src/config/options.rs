@@ -4,33 +4,43 @@ use std::cell::RefCell;
 
 use super::{
     findings::{Place, suggestion},
-    table::Table,
+    table::{Table, Value},
 };
 
-/// Names, or their beginnings, with the reason that they have no effect.
-const WITHOUT_EFFECT: [(&[&str], &str); 6] = [
+const NO_DOCKER_PORT: &str = "Docker's port is never opened";
+/// Options that are unnecessary here, with the reason.
+const WITHOUT_EFFECT: [(&[&str], &str); 4] = [
     (
         &["google-skip-firewall-create", "google-open-port"],
         "spotrunner makes no firewall rules, and needs only port 22 of its builders",
     ),
-    (&["tls-san", "google-cos-tls-via-metadata", "swarm"], "Docker's port is never opened"),
-    (&["google-operation-backoff-", "google-flex-stockout-"], "spotrunner paces its own calls"),
-    (&["google-bulk-insert"], "builders are created side by side anyway"),
-    (&["google-cos-"], "a builder is ready once it has pulled the helper image"),
+    (&["tls-san", "google-cos-tls-via-metadata"], NO_DOCKER_PORT),
     (
-        &["google-accelerator", "google-maintenance-policy", "google-provisioned-"],
-        "it is not supported, and VMs are made without it",
+        &[
+            "google-operation-backoff-initial-interval",
+            "google-operation-backoff-randomization-factor",
+            "google-operation-backoff-multipler",
+            "google-operation-backoff-max-interval",
+            "google-operation-backoff-max-elapsed-time",
+        ],
+        "spotrunner paces its own calls",
+    ),
+    (
+        &["google-flex-stockout-cooldown", "google-flex-stockout-probe-lease"],
+        "a placement that is sold out is always passed over for 3 minutes, and then tried with one VM",
     ),
 ];
-/// Dropping one of these would put VMs where their owner does not expect them.
-const REFUSED: [(&[&str], &str); 3] = [
-    (&["google-address"], "builders cannot share one address, so use Cloud NAT"),
-    (&["google-use-existing"], "spotrunner only uses VMs that it made"),
-    (
-        &["google-region", "google-location-zone", "google-flex-selection"],
-        "repeat google-zone and google-machine-type in order of preference",
-    ),
+/// Any other name that begins so is only warned of.
+const FAMILIES: [(&str, &str); 5] = [
+    ("swarm", NO_DOCKER_PORT),
+    ("google-operation-backoff-", "spotrunner paces its own calls"),
+    ("google-flex-stockout-", "spotrunner paces its own calls"),
+    ("google-cos-", "it is not a known option"),
+    ("google-provisioned-", "it is not a known option"),
 ];
+/// Those whose value may differ from one VM to the next.
+const MAY_HOLD_THE_NAME: [&str; 6] =
+    ["google-label", "google-metadata", "google-tags", "engine-label", "engine-opt", "engine-env"];
 
 pub(super) struct Options<'a> {
     pub place: Place<'a>,
@@ -43,24 +53,23 @@ pub(super) struct Given<'a> {
     pub place: Place<'a>,
     name: String,
     pub value: String,
+    pub is_from_environment: bool,
     bare: bool,
 }
 
 impl<'a> Options<'a> {
-    pub fn read(machine: &Table<'a>) -> Self {
-        let mut given = Vec::new();
-        for item in machine.items("MachineOptions") {
-            let Some(text) = item.text().filter(|text| !text.trim().is_empty()) else { continue };
-            let (name, value) = text.split_once('=').unwrap_or((&text, ""));
-            // What follows a space may be a value, and so a secret.
-            let (name, misplaced) = name.trim().split_once(' ').unwrap_or((name.trim(), ""));
-            let name = name.trim_start_matches('-');
-            let key = format!("{}: {}", item.place.key, name.escape_debug().take(64).collect::<String>());
-            let place = Place { key, ..item.place };
-            if misplaced.is_empty() {
-                given.push(Given { place, name: name.into(), value: value.into(), bare: !text.contains('=') });
+    /// `vm_name` takes the place of `%s` in `MachineOptionsWithName`.
+    pub fn read(machine: &Table<'a>, vm_name: &str) -> Self {
+        let mut given: Vec<_> = machine.items("MachineOptions").into_iter().filter_map(Given::read).collect();
+        for mut option in machine.items("MachineOptionsWithName").into_iter().filter_map(Given::read) {
+            if !MAY_HOLD_THE_NAME.contains(&option.name.as_str()) {
+                option.place.error(format!("only these may hold the VM's name: {}", MAY_HOLD_THE_NAME.join(", ")));
+            } else if !option.value.contains("%s") {
+                option.place.error("needs a %s for the VM's name; without one, move it to MachineOptions");
             } else {
-                place.error("write `=` between the option and its value");
+                let parts: Vec<_> = option.value.split("%%").map(|part| part.replace("%s", vm_name)).collect();
+                option.value = parts.join("%");
+                given.push(option);
             }
         }
         Self { place: machine.at("MachineOptions"), given, asked: RefCell::default() }
@@ -92,6 +101,25 @@ impl<'a> Options<'a> {
         Some(option.value)
     }
 
+    /// For an option that is left out, with a warning, if its value is not understood.
+    pub fn advisory<T>(&self, name: &str, fix: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+        let option = self.mentions(name).pop().filter(Given::is_set)?;
+        let parsed = parse(option.value.trim());
+        if parsed.is_none() {
+            option.place.warn(format!("has no effect: the value is not valid; {fix}"));
+        }
+        parsed
+    }
+
+    /// Where the option is given, unless it is empty or off there.
+    pub fn in_use(&self, name: &str) -> Option<Place<'a>> {
+        self.mentions(name).pop().filter(Given::is_set).map(|option| option.place)
+    }
+
+    pub fn is_in_file(&self, name: &str) -> bool {
+        self.given.iter().any(|option| option.name == name)
+    }
+
     pub fn is_on(&self, name: &str) -> bool {
         let Some(option) = self.mentions(name).pop() else { return false };
         match option.value.to_ascii_lowercase().as_str() {
@@ -106,22 +134,22 @@ impl<'a> Options<'a> {
     }
 
     pub fn report_the_rest(self) {
+        for (names, reason) in WITHOUT_EFFECT {
+            let mentions = names.iter().flat_map(|name| self.mentions(name)).filter(Given::is_set);
+            mentions.for_each(|option| option.place.warn(format!("has no effect: {reason}")));
+        }
+        for option in self.mentions("google-use-existing").into_iter().filter(Given::is_set) {
+            let report = if option.is_from_environment { Place::warn } else { Place::error };
+            report(&option.place, "is not supported; spotrunner only uses VMs that it made");
+        }
         let asked = self.asked.take();
         for option in self.given.iter().filter(|option| !asked.contains(&option.name)) {
-            let reason_in = |table: &[(&[&str], &'static str)]| {
-                let row = table.iter().find(|(names, _)| names.iter().any(|name| option.name.starts_with(name)));
-                row.map(|&(_, reason)| reason)
-            };
-            let is_off = !option.bare && ["", "false"].contains(&option.value.as_str());
-            match (reason_in(&WITHOUT_EFFECT), reason_in(&REFUSED)) {
-                (Some(_), _) | (_, Some(_)) if is_off => {}
-                (Some(reason), _) => option.place.warn(format!("has no effect: {reason}")),
-                (_, Some(fix)) => option.place.error(format!("is not supported; {fix}")),
+            let hint = suggestion(&option.name, asked.iter().map(String::as_str));
+            match FAMILIES.iter().find(|(beginning, _)| option.name.starts_with(beginning)) {
+                Some(_) if !option.is_set() => {}
+                Some((_, reason)) => option.place.warn(format!("has no effect: {reason}{hint}")),
                 // docker-machine refuses these too, and a misspelt `google-use-internal-ip-only` must not pass.
-                (None, None) => {
-                    let hint = suggestion(&option.name, asked.iter().map(String::as_str));
-                    option.place.error(format!("is not a known option, so correct or remove it{hint}"));
-                }
+                None => option.place.error(format!("is not a known option, so correct or remove it{hint}")),
             }
         }
     }
@@ -129,17 +157,52 @@ impl<'a> Options<'a> {
     /// From the file, or else from the variable that docker-machine reads, such as `GOOGLE_ZONE`.
     fn mentions(&self, name: &str) -> Vec<Given<'a>> {
         self.asked.borrow_mut().push(name.into());
-        let mut mentions: Vec<_> = self.given.iter().filter(|option| option.name == name).cloned().collect();
-        let variable = name.to_ascii_uppercase().replace('-', "_");
-        if let Some(value) = self.place.reading.variable(&variable).filter(|_| mentions.is_empty()) {
-            let place = Place { key: format!("${variable}, which stands for {name}"), ..self.place.clone() };
-            mentions.push(Given { place, name: name.into(), value, bare: false });
-        }
-        mentions
+        let in_file: Vec<_> = self.given.iter().filter(|option| option.name == name).cloned().collect();
+        let usual = name.to_ascii_uppercase().replace('-', "_");
+        let variables = (name == "engine-install-url").then(|| "MACHINE_DOCKER_INSTALL_URL".into()).into_iter();
+        let mut set =
+            variables.chain([usual]).filter_map(|variable| Some((self.place.reading.variable(&variable)?, variable)));
+        let Some((text, variable)) = set.next().filter(|_| in_file.is_empty()) else { return in_file };
+        let place = Place { key: format!("${variable}, which stands for {name}"), ..self.place.clone() };
+        let is_list = ["engine-registry-mirror", "google-location-zone"].contains(&name);
+        let values = if is_list { text.split(',').map(str::trim).collect() } else { vec![text.as_str()] };
+        let given = |value: &str| Given {
+            place: place.clone(),
+            name: name.into(),
+            value: value.into(),
+            is_from_environment: true,
+            bare: false,
+        };
+        values.into_iter().map(given).collect()
     }
 }
 
-impl Given<'_> {
+impl<'a> Given<'a> {
+    fn read(item: Value<'a>) -> Option<Self> {
+        let text = item.text().filter(|text| !text.trim().is_empty())?;
+        let (name, value) = text.split_once('=').unwrap_or((&text, ""));
+        // What follows a space may be a value, and so a secret.
+        let (name, misplaced) = name.trim().split_once(' ').unwrap_or((name.trim(), ""));
+        let name = name.trim_start_matches('-');
+        let key = format!("{}: {}", item.place.key, name.escape_debug().take(64).collect::<String>());
+        let place = Place { key, ..item.place };
+        if !misplaced.is_empty() {
+            place.error("write `=` between the option and its value");
+            return None;
+        }
+        Some(Self {
+            place,
+            name: name.into(),
+            value: value.into(),
+            is_from_environment: false,
+            bare: !text.contains('='),
+        })
+    }
+
+    fn is_set(&self) -> bool {
+        self.bare || !["", "false"].contains(&self.value.as_str())
+    }
+
     pub fn reject(&self, fix: &str) {
         let joined = self.value.contains(",google-") || self.value.contains(",engine-");
         let fix = if joined { "it holds several options joined by commas, so give each its own quotes" } else { fix };

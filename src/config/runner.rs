@@ -51,12 +51,13 @@ pub(super) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
         Some(docker::read(&table.table("docker"), on_vms))
     };
     let limit = table.positive("limit");
+    let max_wait = own.duration("max_wait").unwrap_or(DEFAULT_MAX_WAIT);
     let pool = if on_vms {
-        docker.as_ref().map(|docker| machine::read(&table.table("machine"), &own, limit, docker))
+        docker.as_ref().map(|docker| machine::read(&table.table("machine"), &own, limit, docker, max_wait))
     } else {
         let reason = "only the docker+machine executor has a pool";
         table.without_effect(&["machine"], reason);
-        own.without_effect(&["max_age", "reuse", "on_demand_limit"], reason);
+        own.without_effect(&machine::OWN_KEYS, reason);
         None
     };
     let name = table.text("name").unwrap_or_default();
@@ -78,7 +79,7 @@ pub(super) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
         bucket: cache::read(cache),
         pool,
         rerun: own.choice("rerun", &[("always", true), ("never", false)]).unwrap_or(false),
-        max_wait: own.duration("max_wait").unwrap_or(DEFAULT_MAX_WAIT),
+        max_wait,
     })
 }
 

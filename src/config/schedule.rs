@@ -52,7 +52,7 @@ fn seconds(table: &Table<'_>, key: &str) -> Duration {
     Duration::from_secs(table.count(key).unwrap_or(0).into())
 }
 
-fn periods(table: &Table<'_>, key: &str) -> Vec<Period> {
+pub(super) fn periods(table: &Table<'_>, key: &str) -> Vec<Period> {
     let mut periods = Vec::new();
     for item in table.items(key) {
         let Some(text) = item.text().filter(|text| !text.is_empty()) else { continue };
@@ -67,7 +67,7 @@ fn periods(table: &Table<'_>, key: &str) -> Vec<Period> {
     periods
 }
 
-fn zone(table: &Table<'_>, key: &str) -> Tz {
+pub(super) fn zone(table: &Table<'_>, key: &str) -> Tz {
     let place = table.at(key);
     let Some(name) = table.text(key).filter(|name| name != "Local") else {
         let local = place.reading.variable("TZ").or_else(|| iana_time_zone::get_timezone().ok());

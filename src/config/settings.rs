@@ -2,14 +2,8 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use super::TokenLife;
-use crate::{
-    cloud::{Bucket, Shape},
-    gitlab::Server,
-    job::Secret,
-    pool::Policy,
-    protocol::{EngineSettings, JobSettings},
-};
+use super::{Pool, TokenLife};
+use crate::{cloud::Bucket, gitlab::Server, job::Secret, protocol::JobSettings};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -64,15 +58,6 @@ pub struct Runner {
     pub rerun: bool,
     /// `[runners.spotrunner] max_wait`.
     pub max_wait: Duration,
-}
-
-#[derive(Clone, Debug)]
-pub struct Pool {
-    pub policy: Policy,
-    pub shape: Shape,
-    pub engine: EngineSettings,
-    /// `MachineName`: at most 44 characters of `[a-z0-9-]` around one `%s`, which becomes 19 more.
-    pub name_template: String,
 }
 
 impl Runner {

@@ -1,24 +1,22 @@
 //! The `google-*` options that say what a VM looks like.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, net::Ipv4Addr, path::Path};
 
-use super::{options::Options, read_at_most};
-use crate::cloud::Shape;
+use super::{options::Options, selections, table::Table};
+use crate::cloud::{Accelerator, Selection, Shape, architecture};
 
-const DEFAULT_IMAGE: &str = "projects/cos-cloud/global/images/family/cos-stable";
+const DEFAULT_IMAGE: &str = "cos-cloud/global/images/family/cos-stable";
+const DEFAULT_ARM_IMAGE: &str = "cos-cloud/global/images/family/cos-arm64-stable";
 const DEFAULT_SCOPES: [&str; 3] = ["devstorage.read_only", "logging.write", "monitoring.write"];
 const DEFAULT_USERNAME: &str = "spotrunner";
-const PAST_END_OF_LIFE: [&str; 10] = [
-    "-1404-",
-    "-1604-",
-    "-1804-",
-    "-2004-",
-    "coreos-cloud/",
-    "/debian-9",
-    "/debian-10",
-    "/centos-7",
-    "/cos-9",
-    "/cos-8",
+/// The project of some public images, what marks those past their end of life, and a current family there.
+const PAST_END_OF_LIFE: [(&str, &[&str], Option<&str>); 6] = [
+    ("ubuntu-os-cloud", &["-1404-", "-1604-", "-1804-", "-2004-"], Some("ubuntu-2404-lts-amd64")),
+    ("debian-cloud", &["debian-8", "debian-9", "debian-10", "debian-11"], Some("debian-13")),
+    ("cos-cloud", &["cos-6", "cos-7", "cos-8", "cos-9", "cos-101-", "cos-105-", "cos-109-", "cos-113-"], None),
+    ("coreos-cloud", &[""], None),
+    ("centos-cloud", &["centos-6", "centos-7", "centos-8", "centos-stream-8"], None),
+    ("rhel-cloud", &["rhel-6", "rhel-7"], None),
 ];
 /// Metadata that spotrunner sets itself, with its value.
 const RESERVED_METADATA: [(&str, &str); 2] = [("enable-oslogin", "FALSE"), ("enable-guest-attributes", "TRUE")];
@@ -26,29 +24,99 @@ const LARGEST_METADATA_VALUE: u64 = 256 * 1024;
 /// Compute Engine allows 64, and spotrunner adds its own.
 const MOST_LABELS: usize = 56;
 
-pub(super) fn read(options: &Options<'_>) -> Shape {
-    let is_path = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte));
-    let internal_only = options.is_on("google-use-internal-ip-only");
-    let is_size = |text: &str| text.parse().is_ok_and(|size: u32| (10..=65536).contains(&size));
-    let disk_size = options.checked("google-disk-size", is_size, "write a number of gigabytes from 10 to 65536");
-    let (service_account, scopes) = identity(options);
-    Shape {
-        project: project(options),
-        image: image(options),
-        disk_size_gb: disk_size.and_then(|size| size.parse().ok()).unwrap_or(10),
-        disk_type: options.checked("google-disk-type", is_resource_name, "write a disk type, such as pd-balanced"),
-        min_cpu_platform: options.one("google-min-cpu-platform").map(|option| option.value),
-        network: options.checked("google-network", is_path, "write a name or a path").unwrap_or("default".into()),
-        subnetwork: options.checked("google-subnetwork", is_path, "write a name or a path"),
-        external_address: !internal_only,
-        connect_to_internal_address: options.is_on("google-use-internal-ip") || internal_only,
+pub(super) fn read(options: &Options<'_>, own: &Table<'_>) -> Shape {
+    let project = project(options);
+    let template = own.parsed("instance_template", |text| template_path(text, &project));
+    let selections = selections::read(options, template.is_some());
+    let merged = Shape {
+        spot: options.is_on("google-preemptible"),
+        connect_to_internal_address: options.is_on("google-use-internal-ip") || own.in_use("jump_host").is_some(),
         tags: tags(options),
         labels: labels(options),
         metadata: metadata(options),
+        username: username(options),
+        project,
+        selections,
+        template,
+        ..Shape::default()
+    };
+    if merged.template.is_some() { merged } else { without_template(options, merged) }
+}
+
+fn without_template(options: &Options<'_>, merged: Shape) -> Shape {
+    let internal_only = options.is_on("google-use-internal-ip-only");
+    let is_size = |text: &str| text.parse().is_ok_and(|size: u32| (10..=65536).contains(&size));
+    let disk_size = options.checked("google-disk-size", is_size, "write a number of gigabytes from 10 to 65536");
+    let provisioned =
+        |name| options.advisory(name, "write a number", |text| text.parse().ok()).filter(|count| *count > 0);
+    let policy = |text: &str| Some(text.to_ascii_uppercase()).filter(|name| name == "MIGRATE" || name == "TERMINATE");
+    let (service_account, scopes) = identity(options);
+    Shape {
+        image: image(options, &merged.selections),
+        disk_size_gb: disk_size.and_then(|size| size.parse().ok()).unwrap_or(10),
+        disk_type: options.checked("google-disk-type", is_resource_name, "write a disk type, such as pd-balanced"),
+        disk_iops: provisioned("google-provisioned-iops"),
+        disk_throughput: provisioned("google-provisioned-throughput"),
+        min_cpu_platform: options.one("google-min-cpu-platform").map(|option| option.value),
+        accelerator: options
+            .advisory("google-accelerator", "write count=1,type=nvidia-tesla-t4", accelerator)
+            .filter(|accelerator| accelerator.count > 0),
+        maintenance_policy: options.advisory("google-maintenance-policy", "write MIGRATE or TERMINATE", policy),
+        network: options.checked("google-network", is_path, "write a name or a path").unwrap_or("default".into()),
+        subnetwork: options.checked("google-subnetwork", is_path, "write a name or a path"),
+        external_address: !internal_only,
+        static_address: static_address(options, internal_only),
+        connect_to_internal_address: merged.connect_to_internal_address || internal_only,
         service_account,
         scopes,
-        username: username(options),
+        ..merged
     }
+}
+
+fn template_path(text: &str, own_project: &str) -> Result<String, String> {
+    let text = text.trim();
+    let (project, rest) = match text.split_once("projects/") {
+        Some((_, path)) => path.split_once('/').unwrap_or_default(),
+        None => (own_project, text),
+    };
+    let (scope, name) = rest.split_once("/instanceTemplates/").unwrap_or(("global", rest));
+    let is_scope = scope == "global" || scope.strip_prefix("regions/").is_some_and(is_resource_name);
+    match is_scope && is_resource_name(name) && (project == own_project || is_project(project)) {
+        true => Ok(format!("projects/{project}/{scope}/instanceTemplates/{name}")),
+        false => Err(
+            "write a global template's name, or a path such as projects/PROJECT/regions/REGION/instanceTemplates/NAME"
+                .into(),
+        ),
+    }
+}
+
+fn accelerator(text: &str) -> Option<Accelerator> {
+    let (mut kind, mut count) = (None, 1);
+    for part in text.split(',') {
+        match part.split_once('=').map(|(key, value)| (key.trim(), value.trim()))? {
+            ("type", name) if is_resource_name(name) => kind = Some(name.into()),
+            ("count", number) => count = number.parse().ok().filter(|count| *count <= 64)?,
+            _ => return None,
+        }
+    }
+    Some(Accelerator { kind: kind?, count })
+}
+
+fn static_address(options: &Options<'_>, internal_only: bool) -> Option<String> {
+    let fits = |text: &str| is_resource_name(text) || text.parse::<Ipv4Addr>().is_ok();
+    let address = options.checked("google-address", fits, "write a reserved external address, or its name")?;
+    if internal_only {
+        options.place.warn("google-address has no effect: google-use-internal-ip-only leaves out the external address");
+    }
+    (!internal_only).then_some(address)
+}
+
+pub(super) fn is_path(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte))
+}
+
+pub(super) fn is_user_name(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('-') && name.len() <= 32 && is_label_value(&name.replace('.', "-"))
 }
 
 pub(super) fn is_resource_name(text: &str) -> bool {
@@ -75,8 +143,11 @@ fn project(options: &Options<'_>) -> String {
     })
 }
 
-fn image(options: &Options<'_>) -> String {
-    let Some(option) = options.one("google-machine-image") else { return DEFAULT_IMAGE.into() };
+fn image(options: &Options<'_>, selections: &[Selection]) -> String {
+    let first_type = selections.first().and_then(|selection| selection.machine_type.as_deref());
+    let is_arm = first_type.is_some_and(|name| architecture(name) == "aarch64");
+    let default = if is_arm { DEFAULT_ARM_IMAGE } else { DEFAULT_IMAGE };
+    let Some(option) = options.one("google-machine-image") else { return format!("projects/{default}") };
     let path = match option.value.split_once("/projects/") {
         Some((_, path)) if option.value.starts_with("http") => path,
         _ => option.value.trim_start_matches('/').trim_start_matches("projects/"),
@@ -86,11 +157,20 @@ fn image(options: &Options<'_>) -> String {
     });
     if !fits {
         option.reject("write PROJECT/global/images/NAME or PROJECT/global/images/family/FAMILY");
-    } else if path.contains("-cloud/") && PAST_END_OF_LIFE.iter().any(|mark| path.contains(mark)) {
-        option.place.warn(
+    }
+    let (project, name) = path.split_once("/global/images/").unwrap_or_default();
+    let ended = PAST_END_OF_LIFE
+        .iter()
+        .find(|(owner, marks, _)| *owner == project && marks.iter().any(|mark| name.contains(mark)));
+    if let Some((_, _, successor)) = ended {
+        let successor = successor
+            .filter(|_| !is_arm)
+            .map(|family| format!(", or \"google-machine-image={project}/global/images/family/{family}\""));
+        option.place.warn(format!(
             "this image is past its end of life, and Google may have withdrawn it; write \
-             \"google-machine-image=cos-cloud/global/images/family/cos-stable\", which has Docker built in",
-        );
+             \"google-machine-image={default}\", which has Docker built in{}",
+            successor.unwrap_or_default()
+        ));
     }
     format!("projects/{path}")
 }
@@ -121,8 +201,7 @@ fn identity(options: &Options<'_>) -> (Option<String>, Vec<String>) {
 }
 
 fn username(options: &Options<'_>) -> String {
-    let is_user = |name: &str| !name.starts_with('-') && name.len() <= 32 && is_label_value(&name.replace('.', "-"));
-    let name = options.checked("google-username", is_user, "write a Linux user name, such as builder");
+    let name = options.checked("google-username", is_user_name, "write a Linux user name, such as builder");
     if name.as_deref() == Some("root") {
         options
             .place
@@ -167,7 +246,9 @@ fn metadata(options: &Options<'_>) -> BTreeMap<String, String> {
     let inline = options.all("google-metadata").into_iter().filter_map(|option| Some((option.pair('=')?, option)));
     let from_files = options.all("google-metadata-from-file").into_iter().filter_map(|option| {
         let (key, path) = option.pair('=')?;
-        let text = read_at_most(Path::new(&path), LARGEST_METADATA_VALUE)
+        let text = option
+            .place
+            .read_file(Path::new(&path), LARGEST_METADATA_VALUE)
             .and_then(|bytes| String::from_utf8(bytes).map_err(std::io::Error::other))
             .map_err(|error| format!("cannot read {path}: {error}; builders are not made without it"));
         Some(((key, option.place.accept(text)?), option))

@@ -164,6 +164,26 @@ impl<'a> Table<'a> {
         map
     }
 
+    /// Text and whole numbers under dotted names of the user's own, which may be written with or without quotes.
+    pub fn flattened(&self, key: &str) -> Vec<(String, String, Place<'a>)> {
+        let (table, mut found) = (self.table(key), Vec::new());
+        for (name, value) in table.entries.into_iter().flatten() {
+            let (name, value) = (name.get_ref(), table.child(name.get_ref(), value));
+            let text = match value.value {
+                DeValue::Table(_) => {
+                    let inner = table.flattened(name).into_iter();
+                    found.extend(inner.map(|(rest, text, place)| (format!("{name}.{rest}"), text, place)));
+                    continue;
+                }
+                DeValue::Integer(_) => value.integer().map(|number| number.to_string()),
+                _ => value.text(),
+            };
+            found.extend(text.map(|text| (name.to_string(), text, value.place)));
+        }
+        table.skip();
+        found
+    }
+
     /// The key, unless it holds only what `register` and templates leave behind: zero, false, or nothing.
     pub fn in_use(&self, key: &str) -> Option<Place<'a>> {
         self.get(key).filter(|value| !is_blank(value.value)).map(|value| value.place)

@@ -4,16 +4,18 @@ mod connection;
 mod local;
 mod program;
 mod real_hosts;
+mod session;
 mod ssh;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
 pub use connection::Connection;
+pub use program::find_foreign_agent;
 pub use real_hosts::RealHosts;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::store::Access;
+use crate::store::{Access, Jump};
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -24,8 +26,16 @@ pub trait Hosts: Send + Sync {
     fn public_key(&self) -> String;
     /// Identifies the agent program that new VMs get.
     fn agent_build(&self) -> String;
+    /// Says what would keep every builder of a pool from getting an agent, before any is paid for.
+    async fn check_way(&self, _jump: Option<&Jump>, _foreign_architecture: Option<&str>) -> Result<(), String> {
+        Ok(())
+    }
     /// Succeeds once the VM accepts connections.
-    async fn knock(&self, name: &str, address: &str) -> Result<(), LinkError>;
+    async fn knock(&self, name: &str, access: &Access) -> Result<(), LinkError>;
+    /// The manager's own address on the way to this one.
+    fn address_towards(&self, _address: &str) -> Option<IpAddr> {
+        None
+    }
     fn vm(&self, name: &str, access: &Access) -> Arc<dyn Link>;
     /// An agent of its own for one job on the manager's host.
     fn local(&self, name: &str, in_docker: bool) -> Arc<dyn Link>;

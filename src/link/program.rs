@@ -1,6 +1,7 @@
 //! The static agent program that lies beside the manager.
 
 use std::{
+    env,
     fs::File,
     io::{self, Seek},
     path::{Path, PathBuf},
@@ -20,6 +21,18 @@ pub struct AgentProgram {
     compressed: OnceCell<Bytes>,
 }
 
+pub fn find_foreign_agent(architecture: &str) -> Result<(PathBuf, File), String> {
+    let path = env::current_exe().unwrap_or_default().with_file_name(format!("spotrunner-agent-{architecture}"));
+    let file = File::open(&path).map_err(|error| {
+        format!(
+            "{architecture} builders need an agent built for them, and {} cannot be read: {error}. \
+             Copy spotrunner-agent from this release's {architecture} build to that name",
+            path.display()
+        )
+    })?;
+    Ok((path, file))
+}
+
 impl AgentProgram {
     pub fn beside(manager: &Path) -> anyhow::Result<Self> {
         let path = manager.with_file_name("spotrunner-agent");
@@ -29,6 +42,16 @@ impl AgentProgram {
                 path.display()
             )
         })?;
+        Self::read(path, file)
+    }
+
+    /// The agent for another kind of processor than the manager's.
+    pub fn foreign(architecture: &str) -> Result<Self, String> {
+        let (path, file) = find_foreign_agent(architecture)?;
+        Self::read(path, file).map_err(|error| format!("cannot read the agent for {architecture}: {error}"))
+    }
+
+    fn read(path: PathBuf, file: File) -> anyhow::Result<Self> {
         let mut checksum = CrcWriter::new(io::sink());
         let size = io::copy(&mut &file, &mut checksum)?;
         let build = format!("{}-{size:x}-{:08x}", env!("CARGO_PKG_VERSION"), checksum.crc().sum());

@@ -3,8 +3,9 @@
 use std::{
     fs,
     io::{self, Write},
+    net::{IpAddr, UdpSocket},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -14,15 +15,19 @@ use russh::keys::{
     PrivateKey,
     ssh_key::{LineEnding, private::Ed25519Keypair},
 };
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    net::TcpStream,
+    time::{sleep, timeout},
+};
 
 use super::{
     Hosts, Link, LinkError,
     local::LocalLink,
     program::AgentProgram,
-    ssh::{self, SshLink},
+    session::{Dialer, PORT},
+    ssh::SshLink,
 };
-use crate::store::Access;
+use crate::store::{Access, Jump};
 
 const KNOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -30,8 +35,9 @@ pub struct RealHosts {
     state: PathBuf,
     manager: PathBuf,
     program: Option<Arc<AgentProgram>>,
-    identity: Arc<PrivateKey>,
-    public_key: String,
+    /// For the other kind of processor, once a pool has needed it.
+    foreign_program: OnceLock<Arc<AgentProgram>>,
+    dialer: Arc<Dialer>,
     /// In a rehearsal each VM is a folder under this one.
     rehearsal: Option<PathBuf>,
 }
@@ -45,8 +51,16 @@ impl RealHosts {
         };
         let key_path = state.join("ssh_key");
         let identity = identity(&key_path).with_context(|| format!("cannot use the SSH key {}", key_path.display()))?;
-        let public_key = identity.public_key().to_openssh()?;
-        Ok(Self { state: state.into(), manager, program, identity: Arc::new(identity), public_key, rehearsal })
+        let dialer = Arc::new(Dialer::new(identity));
+        Ok(Self { state: state.into(), manager, program, foreign_program: OnceLock::new(), dialer, rehearsal })
+    }
+
+    fn foreign_program(&self, architecture: &str) -> Result<Arc<AgentProgram>, String> {
+        if let Some(program) = self.foreign_program.get() {
+            return Ok(program.clone());
+        }
+        let program = AgentProgram::foreign(architecture)?;
+        Ok(self.foreign_program.get_or_init(|| Arc::new(program)).clone())
     }
 
     /// The static agent is mounted into containers; without them the manager can stand in for it.
@@ -61,21 +75,47 @@ impl RealHosts {
 #[async_trait]
 impl Hosts for RealHosts {
     fn public_key(&self) -> String {
-        self.public_key.clone()
+        self.dialer.public_key()
     }
 
     fn agent_build(&self) -> String {
         self.program.as_ref().map_or(env!("CARGO_PKG_VERSION").into(), |program| program.build.clone())
     }
 
-    async fn knock(&self, name: &str, address: &str) -> Result<(), LinkError> {
-        match &self.rehearsal {
-            Some(root) => fs::metadata(root.join(name).join("metadata-host")).map(drop)?,
-            None => drop(
-                timeout(KNOCK_TIMEOUT, TcpStream::connect((address, ssh::PORT))).await.map_err(io::Error::from)??,
+    async fn check_way(&self, jump: Option<&Jump>, foreign_architecture: Option<&str>) -> Result<(), String> {
+        if self.rehearsal.is_some() {
+            return Ok(());
+        }
+        foreign_architecture.map(|architecture| self.foreign_program(architecture)).transpose()?;
+        match jump {
+            Some(jump) => self.dialer.log_in_to(jump).await.map(drop).map_err(|error| error.to_string()),
+            None => Ok(()),
+        }
+    }
+
+    async fn knock(&self, name: &str, Access { address, jump, .. }: &Access) -> Result<(), LinkError> {
+        match (&self.rehearsal, jump) {
+            (Some(root), _) => fs::metadata(root.join(name).join("metadata-host")).map(drop)?,
+            (None, None) => drop(
+                timeout(KNOCK_TIMEOUT, TcpStream::connect((address.as_str(), PORT)))
+                    .await
+                    .map_err(io::Error::from)??,
             ),
+            (None, Some(jump)) => {
+                if let Err(error) = self.dialer.pass(jump, address).await {
+                    // Each knock costs the jump host a login.
+                    sleep(KNOCK_TIMEOUT).await;
+                    return Err(error);
+                }
+            }
         }
         Ok(())
+    }
+
+    fn address_towards(&self, address: &str) -> Option<IpAddr> {
+        // This only asks the routing table: nothing is sent.
+        let socket = UdpSocket::bind("0.0.0.0:0").ok()?;
+        socket.connect((address, PORT)).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
     }
 
     fn vm(&self, name: &str, access: &Access) -> Arc<dyn Link> {
@@ -83,8 +123,11 @@ impl Hosts for RealHosts {
             let vm = root.join(name);
             return Arc::new(LocalLink { command: self.command(false), folder: vm.join("agent"), vm_folder: Some(vm) });
         }
-        let (identity, program) = (self.identity.clone(), self.program.clone());
-        Arc::new(SshLink { access: access.clone(), identity, program, session: Default::default() })
+        let program = match &access.foreign_architecture {
+            Some(architecture) => self.foreign_program(architecture).ok(),
+            None => self.program.clone(),
+        };
+        Arc::new(SshLink { access: access.clone(), dialer: self.dialer.clone(), program, session: Default::default() })
     }
 
     fn local(&self, name: &str, in_docker: bool) -> Arc<dyn Link> {

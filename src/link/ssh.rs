@@ -1,19 +1,18 @@
 //! An agent on a VM, over one SSH session whose host key is pinned.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use russh::{
-    Channel, ChannelMsg, Preferred,
-    client::{self, Handle, Msg},
-    keys::{PrivateKey, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate},
-};
+use russh::{Channel, ChannelMsg, client::Msg};
 use tokio::{sync::Mutex, time::timeout};
 
-use super::{Link, LinkError, Stream, printable, program::AgentProgram};
+use super::{
+    Link, LinkError, Stream, printable,
+    program::AgentProgram,
+    session::{Dialer, Session},
+};
 use crate::store::Access;
 
-pub const PORT: u16 = 22;
 /// Executable and persistent even on Container-Optimized OS.
 const HOME: &str = "/var/lib/google/spotrunner";
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(15);
@@ -23,78 +22,19 @@ const LONGEST_COMPLAINT: usize = 4096;
 
 pub struct SshLink {
     pub access: Access,
-    pub identity: Arc<PrivateKey>,
+    pub dialer: Arc<Dialer>,
     pub program: Option<Arc<AgentProgram>>,
-    pub session: Mutex<Option<Handle<PinnedHost>>>,
-}
-
-pub struct PinnedHost {
-    keys: Vec<PublicKey>,
-}
-
-/// The library accepts whatever channel a server opens, which would let a builder claim memory without bound.
-macro_rules! refuse_channels {
-    ($($method:ident($($detail:ty),*);)*) => {$(
-        async fn $method(
-            &mut self, _: Channel<Msg>, $(_: $detail,)* _: client::ChannelOpenHandle, _: &mut client::Session,
-        ) -> Result<(), russh::Error> {
-            Err(russh::Error::Inconsistent)
-        }
-    )*};
-}
-
-impl client::Handler for PinnedHost {
-    type Error = russh::Error;
-
-    async fn check_server_key(&mut self, offered: &PublicKeyOrCertificate) -> Result<bool, russh::Error> {
-        let PublicKeyOrCertificate::PublicKey { key, .. } = offered else { return Ok(false) };
-        Ok(self.keys.iter().any(|pinned| pinned.key_data() == key.key_data()))
-    }
-
-    refuse_channels! {
-        server_channel_open_session();
-        server_channel_open_agent_forward();
-        server_channel_open_x11(&str, u32);
-        server_channel_open_direct_tcpip(&str, u32, &str, u32);
-        server_channel_open_direct_streamlocal(&str);
-        server_channel_open_forwarded_tcpip(&str, u32, &str, u32);
-        server_channel_open_forwarded_streamlocal(&str);
-    }
+    pub session: Mutex<Option<Session>>,
 }
 
 impl SshLink {
-    async fn log_in(&self) -> Result<Handle<PinnedHost>, LinkError> {
-        let keys: Vec<_> = self.access.host_keys.iter().filter_map(|text| PublicKey::from_openssh(text).ok()).collect();
-        let is_pinned = |algorithm: &&_| keys.iter().any(|key| key.algorithm() == **algorithm);
-        let algorithms: Vec<_> = Preferred::DEFAULT.key.iter().filter(is_pinned).cloned().collect();
-        if algorithms.is_empty() {
-            return Err(LinkError::WrongHostKey);
-        }
-        let config = client::Config {
-            preferred: Preferred { key: Cow::Owned(algorithms), ..Preferred::DEFAULT },
-            // With the buffer's size, this bounds what one builder can make the manager hold.
-            window_size: 256 * 1024,
-            channel_buffer_size: 8,
-            keepalive_interval: Some(Duration::from_secs(15)),
-            nodelay: true,
-            ..Default::default()
-        };
-        let address = (self.access.address.as_str(), PORT);
-        let mut session = client::connect(Arc::new(config), address, PinnedHost { keys }).await?;
-        let key = PrivateKeyWithHashAlg::new(self.identity.clone(), None);
-        match session.authenticate_publickey(&self.access.username, key).await?.success() {
-            true => Ok(session),
-            false => Err(LinkError::LoginRefused),
-        }
-    }
-
     /// Runs a script as root. A session that fails to open a channel is dropped, and the next call logs in anew.
     async fn run(&self, script: &str) -> Result<Channel<Msg>, LinkError> {
         let late = |_| LinkError::Unreachable("SSH did not answer in time".into());
         let mut kept = self.session.lock().await;
         let session = match kept.take().filter(|session| !session.is_closed()) {
             Some(session) => session,
-            None => timeout(LOGIN_TIMEOUT, self.log_in()).await.map_err(late)??,
+            None => timeout(LOGIN_TIMEOUT, self.dialer.log_in(&self.access)).await.map_err(late)??,
         };
         let start = async {
             let channel = session.channel_open_session().await?;
@@ -106,7 +46,8 @@ impl SshLink {
     }
 
     async fn upload_and_start(&self) -> Result<(), LinkError> {
-        let missing = || LinkError::InstallFailed("spotrunner-agent was not beside the manager at its start".into());
+        let missing =
+            || LinkError::InstallFailed("the agent for its processor was not beside the manager at its start".into());
         let gzipped = self.program.as_ref().ok_or_else(missing)?.gzipped().await?;
         let id = self.access.instance_id;
         let script = format!(
@@ -155,16 +96,5 @@ impl Link for SshLink {
 
     async fn open(&self) -> Result<Box<dyn Stream>, LinkError> {
         Ok(Box::new(self.run(&format!("exec {HOME}/spotrunner-agent attach --dir {HOME}/state")).await?.into_stream()))
-    }
-}
-
-impl From<russh::Error> for LinkError {
-    fn from(error: russh::Error) -> Self {
-        match error {
-            russh::Error::UnknownKey | russh::Error::NoCommonAlgo { kind: russh::AlgorithmKind::Key, .. } => {
-                Self::WrongHostKey
-            }
-            other => Self::Unreachable(printable(&format!("SSH: {other}"))),
-        }
     }
 }

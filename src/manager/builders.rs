@@ -9,12 +9,13 @@ use super::{
     Manager,
     builder::{Fate, Keeper},
     event::{BuilderNews, Lease},
+    lanes::Lane,
     report::Action,
 };
 use crate::{
     config::Runner,
     link::Link,
-    pool::{self, Refusal, Removal, State},
+    pool::{self, Refusal, Removal, Replacement, State},
     store::{BuilderRecord, JobKey, Loss, LossKind, StoreError, Table},
 };
 
@@ -57,7 +58,7 @@ impl Builder {
         }
     }
 
-    pub fn for_planner(&self) -> pool::Builder<'_> {
+    pub fn for_planner(&self, lane: &Lane, successor: Option<State>) -> pool::Builder<'_> {
         let record = &self.record;
         pool::Builder {
             placement: &record.placement,
@@ -68,6 +69,8 @@ impl Builder {
             last_project: record.last_project,
             tainted: record.tainted,
             unfit: record.unfit.as_deref(),
+            outdated: lane.outdated(record),
+            replacement: successor.and_then(Replacement::by),
         }
     }
 
@@ -93,6 +96,11 @@ impl Manager {
             let Some(mut record) = self.services.store.get::<BuilderRecord>(Table::Builders, &name)? else { continue };
             if record.agent_build != self.services.hosts.agent_build() {
                 record.unfit.get_or_insert("its agent is of another release".into());
+            }
+            // The jump host that it was reached through may have been replaced meanwhile.
+            let jump = self.lanes.get(&record.pool).and_then(|lane| lane.runner.pool.as_ref()?.jump.clone());
+            if let Some(access) = record.access.as_mut().filter(|access| access.jump.is_some() && jump.is_some()) {
+                access.jump = jump;
             }
             // A key that a builder still names must not go to a new job.
             self.last_key = self.last_key.max(record.claim.map_or(0, |claim| claim.job));
@@ -146,6 +154,13 @@ impl Manager {
                 let record = builder.record.clone();
                 let count = self.count_beside(&record, |other| !matches!(other.contact, Contact::Ordered { .. })) + 1;
                 self.teach(&record.pool, |supply| supply.granted(&record.placement, record.created_at, count));
+            }
+            BuilderNews::Passed(phase, took) => {
+                self.services
+                    .metrics
+                    .boot_phase
+                    .with_label_values(&[&builder.record.pool, phase])
+                    .observe(took.as_secs_f64());
             }
             BuilderNews::Ready(access, link) => {
                 (builder.record.access, builder.link) = (Some(access), Some(link));

@@ -1,11 +1,12 @@
 //! What the manager's tasks tell its loop. The loop alone changes the picture of jobs and builders.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{builder::Fate, job::TakenJob};
 use crate::{
+    cloud::{Shape, Survey},
     config::Runner,
     gitlab::ApiError,
     link::Link,
@@ -15,7 +16,7 @@ use crate::{
 
 pub enum Event {
     Polled { lane: String, request: u64, answer: Polled },
-    ImageChecked { lane: String, problem: Option<String> },
+    Surveyed { lane: String, shape: Box<Shape>, survey: Result<Arc<Survey>, String> },
     Builder { name: String, news: BuilderNews },
     Job { key: JobKey, news: JobNews },
 }
@@ -30,6 +31,8 @@ pub enum BuilderNews {
     /// The cloud is not answering the create call.
     Stalled,
     Created,
+    /// A phase of its boot is over: `create`, `port`, `agent` or `prepare`.
+    Passed(&'static str, Duration),
     Ready(Access, Arc<dyn Link>),
     Answering,
     Silent,

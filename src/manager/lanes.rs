@@ -1,22 +1,18 @@
 //! A lane is one `[[runners]]` entry at work. This file keeps the lanes in step with the config.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use tokio::{task::AbortHandle, time::sleep};
+use tokio::task::AbortHandle;
 use tracing::{error, info};
 
-use super::{
-    Manager, Services,
-    event::{Event, Events},
-    poller::Poller,
-    timetable::Timetable,
-};
+use super::{Manager, poller::Poller, surveying::keep_surveying, timetable::Timetable};
 use crate::{
-    cloud::{Cloud, Shape},
-    config::{Runner, Settings},
-    pool::{Hold, Supply},
+    cloud::{Shape, Survey},
+    config::{Pool, Runner, Settings},
+    pool::{Hold, Outdated, Supply},
     status::ProblemKind,
+    store::BuilderRecord,
 };
 
 pub const CHECKING_IMAGE: &str = "its image has not been checked yet";
@@ -31,12 +27,36 @@ pub struct Lane {
     pub room: u32,
     pub hold: Option<Hold>,
     pub timetable: Option<Arc<Timetable>>,
-    image_check: Option<AbortHandle>,
+    /// The fingerprint of a builder made now, once the pool is surveyed.
+    pub shape: Option<String>,
+    surveyor: Option<AbortHandle>,
+}
+
+impl Lane {
+    pub fn image(&self) -> Option<&str> {
+        self.runner.pool.as_ref()?.survey.as_ref()?.image.as_deref()
+    }
+
+    /// Only a known difference counts: records of earlier releases, and pools not yet surveyed, have none.
+    pub fn outdated(&self, record: &BuilderRecord) -> Option<Outdated> {
+        let differs =
+            |made: &Option<String>, now: Option<&str>| made.as_ref().zip(now).is_some_and(|(made, now)| made != now);
+        match differs(&record.shape, self.shape.as_deref()) {
+            true => Some(Outdated::Shape),
+            false => differs(&record.image, self.image()).then_some(Outdated::Image),
+        }
+    }
+
+    fn learn(&mut self, survey: Arc<Survey>) {
+        let pool = self.runner.pool.as_ref().map(|pool| pool.surveyed(survey));
+        self.shape = pool.as_ref().and_then(Pool::fingerprint);
+        self.runner = Arc::new(Runner { pool, ..Runner::clone(&self.runner) });
+    }
 }
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        self.image_check.iter().for_each(AbortHandle::abort);
+        self.surveyor.iter().for_each(AbortHandle::abort);
     }
 }
 
@@ -72,7 +92,8 @@ impl Manager {
             room: 0,
             hold: None,
             timetable: None,
-            image_check: None,
+            shape: None,
+            surveyor: None,
         });
         let earlier = std::mem::replace(&mut lane.runner, runner.clone());
         lane.is_retired = false;
@@ -80,16 +101,22 @@ impl Manager {
         if (&earlier.token, &earlier.server) != (&runner.token, &runner.server) || lane.poller.problem.is_some() {
             lane.poller.start_over();
         }
-        let shapes = [&earlier, &runner].map(|runner| runner.pool.as_ref().map(|pool| &pool.shape));
-        if shapes[0] != shapes[1] || lane.image_check.is_none() {
-            lane.image_check.take().iter().for_each(AbortHandle::abort);
-            lane.supply = Supply::default();
-            lane.supply.unusable = shapes[1].map(|_| CHECKING_IMAGE.into());
-            let check = |shape: &Shape| {
-                check_image(self.services.clone(), self.events.clone(), runner.id.clone(), shape.clone())
-            };
-            lane.image_check = shapes[1].map(|shape| self.tasks.spawn(check(shape)));
+        let pools = earlier.pool.as_ref().zip(runner.pool.as_ref());
+        let unchanged = pools.filter(|(old, new)| {
+            (&old.shape, &old.engine, &old.setup.sysctls, &old.setup.ready_command, &old.jump)
+                == (&new.shape, &new.engine, &new.setup.sysctls, &new.setup.ready_command, &new.jump)
+        });
+        match unchanged.and_then(|(old, _)| old.survey.clone()) {
+            Some(survey) => lane.learn(survey),
+            None => {
+                (lane.supply, lane.shape) = (Supply::default(), None);
+                lane.supply.unusable = runner.pool.as_ref().map(|_| CHECKING_IMAGE.into());
+            }
         }
+        // Even an unchanged pool is looked at anew, so that a reload finds a new image at once.
+        lane.surveyor.take().iter().for_each(AbortHandle::abort);
+        let survey = |pool| keep_surveying(self.services.clone(), self.events.clone(), runner.id.clone(), pool);
+        lane.surveyor = lane.runner.pool.clone().map(|pool| self.tasks.spawn(survey(pool)));
     }
 
     /// A job follows its runner's token through a rename, and its runner's name through a change of token.
@@ -99,8 +126,15 @@ impl Manager {
         lane.map_or(id, |lane| &lane.runner.id).into()
     }
 
-    pub(super) fn image_checked(&mut self, id: &str, problem: Option<String>) {
-        let Some(lane) = self.lanes.get_mut(id) else { return };
+    pub(super) fn surveyed(&mut self, id: &str, shape: &Shape, survey: Result<Arc<Survey>, String>) {
+        // The config may have changed while the answer was on its way.
+        let is_current = |lane: &&mut Lane| lane.runner.pool.as_ref().is_some_and(|pool| pool.shape == *shape);
+        let Some(lane) = self.lanes.get_mut(id).filter(is_current) else { return };
+        let earlier = lane.image().map(String::from);
+        let problem = survey.map(|survey| lane.learn(survey)).err();
+        if let Some((earlier, image)) = earlier.zip(lane.image()).filter(|(earlier, image)| earlier != image) {
+            info!(pool = id, reason = format!("{image} has taken the place of {earlier}"), "The pool has a new image");
+        }
         match &problem {
             _ if problem == lane.supply.unusable => {}
             Some(error) => error!(pool = id, error, "The pool can make no VM, and takes no job that would need one"),
@@ -113,27 +147,5 @@ impl Manager {
         self.lanes.retain(|id, lane| {
             !lane.is_retired || lane.poller.open() > 0 || self.jobs.values().any(|job| job.lane == *id)
         });
-    }
-}
-
-async fn check_image(services: Arc<Services>, events: Events, lane: String, shape: Shape) {
-    let mut backoff = services.backoff(500, 30);
-    let (mut was_usable, mut failures) = (false, 0);
-    loop {
-        let problem = services.cloud.check_image(&shape).await.err();
-        let is_passing = problem.as_ref().is_some_and(|error| error.is_worth_repeating());
-        failures = if problem.is_some() { failures + 1 } else { 0 };
-        if !is_passing || (!was_usable && failures >= 3) {
-            was_usable = problem.is_none();
-            events
-                .send(Event::ImageChecked { lane: lane.clone(), problem: problem.map(|error| error.to_string()) })
-                .await;
-        }
-        if failures == 0 {
-            backoff.reset();
-            sleep(Duration::from_secs(900)).await;
-        } else {
-            backoff.wait().await;
-        }
     }
 }

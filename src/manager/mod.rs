@@ -24,6 +24,7 @@ mod services;
 #[cfg(test)]
 mod simulation;
 mod strays;
+mod surveying;
 mod timetable;
 
 use std::{
@@ -151,7 +152,7 @@ impl Manager {
     fn observe(&mut self, event: Event) {
         match event {
             Event::Polled { lane, request, answer } => self.polled(&lane, request, answer),
-            Event::ImageChecked { lane, problem } => self.image_checked(&lane, problem),
+            Event::Surveyed { lane, shape, survey } => self.surveyed(&lane, &shape, survey),
             Event::Builder { name, news } => self.builder_news(&name, news),
             Event::Job { key, news } => self.job_news(key, news),
         }

@@ -1,6 +1,6 @@
 //! Shows each pool to the planner and carries out its steps. No choice is made here.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use tracing::{info, warn};
 
@@ -35,13 +35,16 @@ impl Manager {
         let runner = lane.runner.clone();
         let Some(pool) = &runner.pool else { return };
         let members: Vec<_> = self.builders.values().filter(|builder| builder.record.pool == id).collect();
+        let standing = members.iter().filter(|builder| builder.state().is_in_service());
+        let successors: BTreeMap<_, _> =
+            standing.filter_map(|builder| Some((builder.record.replaces.as_ref()?, builder.state()))).collect();
         let keys: Vec<_> = placeable.iter().copied().filter(|key| self.jobs[key].lane == id).collect();
         let scaled = self.overrides.scales.get(id).map(|scale| Policy {
             schedule: pool.policy.schedule.with_idle_count(scale.idle_count),
             ..pool.policy.clone()
         });
         let shown = members.iter().map(|builder| {
-            let mut shown = builder.for_planner();
+            let mut shown = builder.for_planner(lane, successors.get(&builder.record.name).copied());
             shown.unfit = shown.unfit.or(self
                 .overrides
                 .drained_builders
@@ -64,7 +67,7 @@ impl Manager {
         for step in plan.steps {
             match step {
                 Step::Assign { job, builder } => self.assign(keys[job], &names[builder], pool),
-                Step::Create { placement, life, why } => self.create(id, pool, placement, life, why),
+                Step::Create { placement, life, why } => self.create(id, pool, placement, life, why, &names),
                 Step::Delete { builder, why } => self.delete(&names[builder], &why.to_string()),
             }
         }
@@ -92,7 +95,15 @@ impl Manager {
         }
     }
 
-    fn create(&mut self, id: &str, pool: &Pool, placement: Placement, life: Duration, why: Shortfall) {
+    fn create(
+        &mut self,
+        id: &str,
+        pool: &Pool,
+        placement: Placement,
+        life: Duration,
+        why: Shortfall,
+        names: &[String],
+    ) {
         let (now, mut random) = (self.services.now(), self.services.random());
         let record = BuilderRecord {
             name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))),
@@ -103,6 +114,12 @@ impl Manager {
             created_at: now,
             life,
             agent_build: self.services.hosts.agent_build(),
+            shape: self.lanes[id].shape.clone(),
+            image: self.lanes[id].image().map(String::from),
+            replaces: match why {
+                Shortfall::Replaces { builder, .. } => Some(names[builder].clone()),
+                _ => None,
+            },
             access: None,
             idle_since: now,
             uses: 0,
@@ -114,7 +131,7 @@ impl Manager {
         };
         // The intent is stored first, so that no crash leaves a VM that the next start does not know.
         if self.services.written(self.services.store.put(Table::Builders, &record.name, &record)).is_some() {
-            info!(builder = record.name, pool = id, placement = %record.placement, reason = %why, "Creating machine");
+            info!(builder = record.name, pool = id, placement = %record.placement, replaces = record.replaces, reason = %why, "Creating machine");
             self.keep(record, false);
         }
     }

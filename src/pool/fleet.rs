@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use super::{Placement, Reuse};
+use super::{Outdated, Placement, Reuse};
 
 /// Life that a builder must have beyond a job's deadline, for stopping the job and reading its log.
 pub const WIND_DOWN: TimeDelta = TimeDelta::minutes(5);
@@ -47,6 +47,22 @@ pub struct Builder<'a> {
     pub tainted: bool,
     /// Why it must get no more jobs.
     pub unfit: Option<&'a str>,
+    /// How it differs from a builder made now, apart from its placement and age, which the planner can see.
+    pub outdated: Option<Outdated>,
+    pub replacement: Option<Replacement>,
+}
+
+/// How far the builder that was made to take another's place has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Replacement {
+    UnderWay,
+    Ready,
+}
+
+impl Replacement {
+    pub fn by(successor: State) -> Option<Self> {
+        successor.is_in_service().then_some(if successor.is_new() { Self::UnderWay } else { Self::Ready })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -2,6 +2,7 @@
 
 mod capacity;
 mod fleet;
+mod maintenance;
 mod period;
 mod planner;
 mod policy;
@@ -12,10 +13,11 @@ mod supply;
 mod tests;
 
 pub use capacity::Hold;
-pub use fleet::{Builder, Removal, State, WIND_DOWN, WaitingJob};
+pub use fleet::{Builder, Removal, Replacement, State, WIND_DOWN, WaitingJob};
+pub use maintenance::Maintenance;
 pub use period::Period;
 pub use planner::{Mode, Situation, plan};
-pub use policy::{Idle, Placement, Policy, Reuse};
+pub use policy::{Idle, Placement, Policy, Reuse, Variant};
 pub use schedule::{Schedule, Section, Stretch};
-pub use step::{Plan, Retirement, Shortfall, Step};
+pub use step::{Outdated, Plan, Retirement, Shortfall, Step};
 pub use supply::{Refusal, Supply};

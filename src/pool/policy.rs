@@ -2,14 +2,20 @@
 
 use std::{fmt, time::Duration};
 
+use chrono::TimeDelta;
 use serde::{Deserialize, Serialize};
 
-use super::Schedule;
+use super::{Maintenance, Schedule, WIND_DOWN};
+
+/// GitLab's default job timeout. A builder with less life than this is of use to few jobs.
+const USUAL_TIMEOUT: TimeDelta = TimeDelta::hours(1);
 
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub schedule: Schedule,
     pub limit: Option<u32>,
+    /// Builders to keep, busy or idle, whatever the schedule says. At most `limit`.
+    pub min_builders: u32,
     pub max_builds: Option<u32>,
     pub max_growth_rate: Option<u32>,
     /// In order of preference; never empty.
@@ -18,6 +24,8 @@ pub struct Policy {
     pub on_demand_limit: u32,
     /// At least [`Policy::SHORTEST_MAX_AGE`].
     pub max_age: Duration,
+    /// When builders may be replaced for their image or age. `None` is at any time.
+    pub maintenance: Option<Maintenance>,
     pub reuse: Reuse,
     /// Jobs can take over their builder: privileged containers, or Docker's socket mounted.
     pub privileged: bool,
@@ -26,10 +34,22 @@ pub struct Policy {
 impl Policy {
     pub const SHORTEST_MAX_AGE: Duration = Duration::from_secs(3600);
     pub const DEFAULT_MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+    pub const MOST_REPLACED_AT_ONCE: u32 = 5;
 
-    /// The pool's ceiling. Without a `limit`, it leaves out builders that are unreachable or being deleted.
+    /// The pool's ceiling. Without a `limit`, it leaves out builders that are unreachable, or being deleted or replaced.
     pub fn most_vms(&self, concurrent: u32) -> u32 {
-        self.limit.unwrap_or_else(|| concurrent.saturating_add(self.schedule.largest_idle_count()))
+        self.limit
+            .unwrap_or_else(|| concurrent.saturating_add(self.schedule.largest_idle_count()).max(self.min_builders))
+    }
+
+    /// With less life than this left, a builder goes whether or not another is ready.
+    pub(super) fn useful_life(&self) -> TimeDelta {
+        (USUAL_TIMEOUT + WIND_DOWN).min(TimeDelta::seconds(self.max_age.as_secs() as i64 / 4))
+    }
+
+    /// How long before its end a builder's replacement begins.
+    pub fn renewal_lead(&self) -> TimeDelta {
+        self.useful_life() * 2
     }
 }
 
@@ -58,12 +78,28 @@ pub struct Placement {
     pub zone: String,
     pub machine_type: String,
     pub spot: bool,
+    #[serde(flatten)]
+    pub variant: Variant,
+}
+
+/// Where one `google-flex-selection` differs from the rest of its pool.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Variant {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_type: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_iops: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_throughput: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subnetwork: Option<String>,
 }
 
 impl fmt::Display for Placement {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = if self.spot { "Spot" } else { "standard" };
-        write!(formatter, "{kind} {} in {}", self.machine_type, self.zone)
+        write!(formatter, "{kind} {} in {}", self.machine_type, self.zone)?;
+        self.variant.disk_type.iter().try_for_each(|disk| write!(formatter, " on {disk}"))
     }
 }
 

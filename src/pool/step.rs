@@ -24,7 +24,17 @@ pub enum Step {
 pub enum Shortfall {
     JobWaiting,
     BelowIdleTarget { target: u32 },
+    BelowFloor { floor: u32 },
+    Replaces { builder: usize, why: Outdated },
     Probe,
+}
+
+/// Why a builder that still works is to be replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outdated {
+    Shape,
+    Image,
+    Age,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +42,8 @@ pub enum Retirement {
     Unfit(String),
     MaxBuilds(u32),
     NearItsEnd,
+    Replaced(Outdated),
+    MakesWayForReplacement(Outdated),
     SpotIsBack,
     MakesWayForSpot,
     OverLimit,
@@ -45,8 +57,21 @@ impl fmt::Display for Shortfall {
         match self {
             Self::JobWaiting => write!(formatter, "a job is waiting"),
             Self::BelowIdleTarget { target } => write!(formatter, "the pool keeps {target} idle"),
+            Self::BelowFloor { floor } => write!(formatter, "the pool keeps min_builders = {floor}"),
+            Self::Replaces { why, .. } => write!(formatter, "to replace a builder that {why}"),
             Self::Probe => write!(formatter, "to see whether VMs can be had again"),
         }
+    }
+}
+
+/// Completes the sentence "The builder …".
+impl fmt::Display for Outdated {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Shape => "was made with earlier settings",
+            Self::Image => "has an earlier image",
+            Self::Age => "is nearing max_age",
+        })
     }
 }
 
@@ -56,6 +81,10 @@ impl fmt::Display for Retirement {
             Self::Unfit(cause) => formatter.write_str(cause),
             Self::MaxBuilds(builds) => write!(formatter, "it has reached MaxBuilds = {builds}"),
             Self::NearItsEnd => write!(formatter, "it is near max_age"),
+            Self::Replaced(why) => write!(formatter, "it {why}, and its replacement is ready"),
+            Self::MakesWayForReplacement(why) => {
+                write!(formatter, "it {why}, and there is no room to replace it first")
+            }
             Self::SpotIsBack => write!(formatter, "it is a standard VM, and Spot is to be had again"),
             Self::MakesWayForSpot => write!(formatter, "it is a standard VM at limit, and Spot is due for another try"),
             Self::OverLimit => write!(formatter, "the pool is over its limit"),

@@ -14,6 +14,33 @@ pub struct Preparation {
     pub docker: Option<DockerSettings>,
     pub engine: EngineSettings,
     pub helper_login: Option<RegistryLogin>,
+    pub setup: NodeSetup,
+}
+
+/// What is done on a builder, in this order, before it is ready.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeSetup {
+    pub awaits_cloud_init: bool,
+    pub sysctls: BTreeMap<String, String>,
+    pub awaits_gpu_driver: bool,
+    pub ready_command: Option<String>,
+    /// Fetched from a container.
+    pub network_check_url: Option<String>,
+    /// For each wait.
+    pub patience: Duration,
+}
+
+impl NodeSetup {
+    pub fn waits(&self) -> u32 {
+        let waits = [
+            self.awaits_cloud_init,
+            self.awaits_gpu_driver,
+            self.ready_command.is_some(),
+            self.network_check_url.is_some(),
+        ];
+        waits.into_iter().map(u32::from).sum()
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! The stored form of builders and jobs. A new field needs a default, so that both the previous
 //! release and the next can read what this one writes.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,12 @@ pub struct BuilderRecord {
     pub life: Duration,
     /// Identifies the agent program that it was given.
     pub agent_build: String,
+    /// A hash of the settings that it was made with.
+    pub shape: Option<String>,
+    /// The image that its family stood for when it was made.
+    pub image: Option<String>,
+    /// The builder whose place it takes.
+    pub replaces: Option<String>,
     /// Known from the moment that the builder is ready.
     pub access: Option<Access>,
     pub idle_since: DateTime<Utc>,
@@ -49,6 +55,31 @@ pub struct Access {
     pub username: String,
     /// Pinned before the first job, which could rewrite what Google's API reports.
     pub host_keys: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub jump: Option<Jump>,
+    /// Set if its processor is of another kind than the manager's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub foreign_architecture: Option<String>,
+}
+
+/// An SSH server that passes connections on to the builders.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Jump {
+    pub username: String,
+    pub host: String,
+    pub port: u16,
+    /// In OpenSSH's form.
+    pub host_key: String,
+}
+
+impl fmt::Display for Jump {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { username, host, port, .. } = self;
+        match host.contains(':') {
+            true => write!(formatter, "{username}@[{host}]:{port}"),
+            false => write!(formatter, "{username}@{host}:{port}"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

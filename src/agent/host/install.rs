@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use anyhow::Context;
 
-use super::{OwnHost, shell};
+use super::{OwnHost, shell, shell_with};
 use crate::protocol::EngineSettings;
 
 const DROP_IN: &str = "/etc/systemd/system/docker.service.d/spotrunner.conf";
@@ -17,7 +17,12 @@ if ! command -v apt-get >/dev/null; then
   echo "this image has neither Docker nor apt-get. Use one with Docker, or set engine-install-url"; exit 1
 fi
 export DEBIAN_FRONTEND=noninteractive
-install() { apt-get -qq update && apt-get -qq -o DPkg::Lock::Timeout=120 --no-install-recommends install docker.io apparmor iptables; }
+install() {
+  apt-get -qq update || return
+  # From Debian 13 on, the `docker` command is a package of its own.
+  client=$(apt-cache search --names-only '^docker-cli$' | cut -d ' ' -f 1)
+  apt-get -qq -o DPkg::Lock::Timeout=120 --no-install-recommends install docker.io $client apparmor iptables
+}
 for try in $(seq 60); do
   if said=$(install 2>&1); then exit 0; fi
   case $said in *"lock"*) sleep 3;; *) if [ "$try" -ge 3 ]; then break; fi; sleep 2;; esac
@@ -33,8 +38,10 @@ impl OwnHost {
         }
         if shell("command -v dockerd || test -S /var/run/docker.sock", &[]).await.is_err() {
             match &engine.install_url {
-                Some(url) => shell(INSTALL_FROM_URL, &[url]).await.context("running engine-install-url")?,
-                None => shell(INSTALL_PACKAGE, &[]).await?,
+                Some(url) => shell_with(&engine.environment, INSTALL_FROM_URL, &[url])
+                    .await
+                    .context("running engine-install-url")?,
+                None => shell_with(&engine.environment, INSTALL_PACKAGE, &[]).await?,
             };
         }
         if !Path::new("/var/run/docker.sock").exists() {

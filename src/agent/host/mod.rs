@@ -5,12 +5,15 @@ mod disk;
 mod install;
 mod metadata;
 mod notice;
+mod readiness;
 
 use std::{fs::File, io::Write, os::unix::fs::OpenOptionsExt, path::Path, process::Stdio, time::Duration};
 
 use anyhow::{Context, ensure};
+use bollard::Docker;
 use metadata::Metadata;
 pub use notice::Notice;
+pub use readiness::fetch;
 use tokio::{
     process::Command,
     time::{Instant, sleep, timeout},
@@ -73,26 +76,52 @@ impl OwnHost {
 }
 
 pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> Result<(), Unfit> {
-    let Some(settings) = &preparation.docker else { return Ok(()) };
-    if let Some(host) = own_host {
-        host.install_docker(&preparation.engine).await.map_err(|error| Unfit::new("installing Docker", error))?;
-        host.configure_docker(&preparation.engine).await.map_err(|error| Unfit::new("configuring Docker", error))?;
+    let Preparation { docker: Some(settings), engine, setup, helper_login } = preparation else { return Ok(()) };
+    let at = |step| move |error| Unfit::new(step, error);
+    match own_host {
+        Some(host) => {
+            if setup.awaits_cloud_init {
+                host.await_cloud_init(setup).await.map_err(at("waiting for cloud-init"))?;
+            }
+            host.install_docker(engine).await.map_err(at("installing Docker"))?;
+            host.configure_docker(engine).await.map_err(at("configuring Docker"))?;
+            // Some settings exist only once Docker has loaded its kernel modules.
+            await_docker(settings).await?;
+            host.clamp_segment_size().await;
+            host.set_sysctls(&setup.sysctls).map_err(at("setting sysctls"))?;
+            if setup.awaits_gpu_driver {
+                host.await_gpu_driver(setup).await.map_err(at("waiting for the GPU driver"))?;
+            }
+            if let Some(command) = &setup.ready_command {
+                host.await_command(command, engine, setup).await.map_err(at("waiting for ready_command"))?;
+            }
+        }
+        None if setup.waits() > 0 || !setup.sysctls.is_empty() => {
+            return Err(Unfit::new("setting up the host", "the metadata server does not confirm that this is the VM"));
+        }
+        None => {}
     }
+    // What was waited for may have restarted Docker, or have been what the pull needs.
+    let docker = await_docker(settings).await?;
+    let (name, policies) = (settings.helper_image_name(), runner_policies(settings));
+    let pull = Pull { name: &name, policies: &policies, platform: None, login: helper_login.as_ref() };
+    let pulled = pull.run(&docker, &|line| eprintln!("{line}")).await;
+    pulled.map_err(|fault| Unfit::new("pulling the helper image", fault.message))?;
+    if let Some((host, url)) = own_host.zip(setup.network_check_url.as_ref()) {
+        host.await_container_network(url, &name, setup).await.map_err(at("waiting for the containers' network"))?;
+    }
+    Ok(())
+}
+
+async fn await_docker(settings: &DockerSettings) -> Result<Docker, Unfit> {
     let deadline = Instant::now() + DOCKER_START_DEADLINE;
-    let docker = loop {
+    loop {
         match timeout(DOCKER_START_DEADLINE, connect(settings)).await.context("Docker does not answer").flatten() {
-            Ok(docker) => break docker,
+            Ok(docker) => return Ok(docker),
             Err(error) if Instant::now() >= deadline => return Err(Unfit::new("starting Docker", error)),
             Err(_) => sleep(Duration::from_millis(250)).await,
         }
-    };
-    if let Some(host) = own_host {
-        host.clamp_segment_size().await;
     }
-    let (name, policies) = (settings.helper_image_name(), runner_policies(settings));
-    let pull = Pull { name: &name, policies: &policies, platform: None, login: preparation.helper_login.as_ref() };
-    let pulled = pull.run(&docker, &|line| eprintln!("{line}")).await;
-    pulled.map(drop).map_err(|fault| Unfit::new("pulling the helper image", fault.message))
 }
 
 /// Returns the cause, once Docker has been silent for `patience` or has refused for a quarter of that.
@@ -115,7 +144,16 @@ pub fn has_systemd() -> bool {
 
 /// Runs `code` with `arguments` as `$1` and so on, and gives what it printed.
 async fn shell(code: &str, arguments: &[&str]) -> anyhow::Result<String> {
+    shell_with(&[], code, arguments).await
+}
+
+/// As [`shell`], with the proxies that `environment` names.
+async fn shell_with(environment: &[(String, String)], code: &str, arguments: &[&str]) -> anyhow::Result<String> {
     let mut command = Command::new("/bin/sh");
+    for (name, value) in environment.iter().filter(|(name, _)| name.to_ascii_lowercase().ends_with("_proxy")) {
+        // Docker reads either case, but apt only the lower.
+        command.env(name.to_ascii_lowercase(), value).env(name.to_ascii_uppercase(), value);
+    }
     command.args(["-ec", &format!("exec 2>&1; PATH=$PATH:/usr/sbin:/sbin; {code}"), "sh"]).args(arguments);
     let output = timeout(COMMAND_DEADLINE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
     let output = output.context("it took more than 10 minutes")??;

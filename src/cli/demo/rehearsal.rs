@@ -2,7 +2,7 @@
 //!
 //! It is written anew from a few settings, so nothing else in a user's file can take effect.
 
-use std::{collections::BTreeSet, path::Path};
+use std::path::Path;
 
 use anyhow::ensure;
 use toml::{Table, Value, toml};
@@ -14,6 +14,7 @@ use crate::{
 
 /// Every builder is a process on this machine.
 const MOST_POOLS: usize = 10;
+const MOST_OPTIONS: usize = 100;
 const MOST_IDLE: u32 = 3;
 const MOST_CONCURRENT: u32 = 8;
 
@@ -52,7 +53,9 @@ impl Rehearsal {
         ensure!(!pools.is_empty(), "{} has no docker+machine runner, so it has no pool to rehearse", path.display());
         let mut notes =
             vec![format!("Rehearsing the pools of {}, without its URLs, tokens, keys or scripts.", path.display())];
-        let has_many_idle = pools.iter().any(|(_, pool)| pool.policy.schedule.largest_idle_count() > MOST_IDLE);
+        let has_many_idle = pools
+            .iter()
+            .any(|(_, pool)| pool.policy.schedule.largest_idle_count().max(pool.policy.min_builders) > MOST_IDLE);
         if pools.len() > MOST_POOLS || has_many_idle || settings.concurrent > MOST_CONCURRENT {
             notes.push(format!(
                 "To spare this machine, it is cut down to {MOST_CONCURRENT} jobs at once, \
@@ -112,34 +115,36 @@ fn runner_table(runner: &Runner, pool: &Pool) -> Table {
     };
     toml! {
         name = (runner.id.as_str())
-        limit = (runner.limit.unwrap_or(0))
+        limit = (policy.limit.unwrap_or(0))
         request_concurrency = (runner.request_concurrency)
         machine = machine
         [docker]
         privileged = (policy.privileged)
         [spotrunner]
         reuse = reuse
+        min_builders = (policy.min_builders.min(MOST_IDLE))
         on_demand_limit = (policy.on_demand_limit)
         max_age = (format!("{}s", policy.max_age.as_secs()))
     }
 }
 
+/// The stand-in has neither the user's template nor their address, so those VMs are plain ones here.
 fn options(Pool { policy, shape, .. }: &Pool) -> Vec<String> {
     let mut options = vec![
         format!("google-project={}", shape.project),
         format!("google-machine-image={}", shape.image),
-        format!("google-disk-size={}", shape.disk_size_gb),
+        format!("google-disk-size={}", shape.disk_size_gb.max(10)),
         format!("google-disk-type={}", shape.disk_type.as_deref().unwrap_or_default()),
         format!("google-min-cpu-platform={}", shape.min_cpu_platform.as_deref().unwrap_or_default()),
+        format!("google-preemptible={}", shape.spot),
         "google-no-service-account".into(),
     ];
     for placement in &policy.placements {
-        options.push(format!("google-zone={}", placement.zone));
-        options.push(format!("google-machine-type={}", placement.machine_type));
-        options.push(format!("google-preemptible={}", placement.spot));
+        let (zone, machine_type) = (placement.zone.replace('*', "a"), &placement.machine_type);
+        let disk = placement.variant.disk_type.as_ref().map(|name| format!(",disk-type={name}")).unwrap_or_default();
+        options.push(format!("google-flex-selection=machine-type={machine_type},zone={zone}{disk}"));
     }
-    let mut seen = BTreeSet::new();
-    options.retain(|option| seen.insert(option.clone()));
+    options.truncate(MOST_OPTIONS);
     options
 }
 

@@ -51,6 +51,10 @@ fn classify(code: u16, reasons: &str, message: &str) -> CloudError {
         _ if reasons.contains("ipspaceexhausted") => {
             CloudError::OverQuota(format!("{message}. Enlarge the subnetwork"))
         }
+        // The builder that had a reserved address may still be on its way out.
+        400 if message.contains("IP address") && message.replace('-', " ").contains("already in use") => {
+            CloudError::SoldOut(message.into())
+        }
         _ if reasons.contains("resourcenotready") => CloudError::Unanswered(message.into()),
         401 => no_credentials(message),
         403 if message.contains("scopes") => {

@@ -1,84 +1,122 @@
 //! The body of an insert call, and reading an instance back.
 
+use std::collections::BTreeMap;
+
 use chrono::DateTime;
 use google_cloud_compute_v1::model::{Instance, instance::Status};
 use serde_json::{Value, json};
 
-use crate::cloud::{Order, Power, Vm, VmName, accepts_platform};
+use crate::cloud::{Order, Power, Vm, VmName, accepts_platform, includes_gpus};
 
 pub const MANAGER_LABEL: &str = "spotrunner-manager";
 const POOL_LABEL: &str = "spotrunner-pool";
 const STARTUP_SCRIPT: &str = include_str!("startup.sh");
 
+/// With a template, a field that is sent replaces the template's, so it carries what the template had in it.
 pub fn describe(order: &Order) -> serde_json::Result<Instance> {
-    let Order { vm, shape, placement, .. } = order;
-    let mut labels = shape.labels.clone();
-    labels.insert(MANAGER_LABEL.into(), order.manager_id.clone());
-    labels.insert(POOL_LABEL.into(), order.pool.clone());
-    let disk_type = shape.disk_type.as_ref().map(|name| format!("zones/{}/diskTypes/{name}", vm.zone));
+    let (inherited, mut body) = match &order.survey.template {
+        Some(template) => (&template.properties, json!({})),
+        None => (&Value::Null, machine(order)),
+    };
+    body["name"] = json!(order.vm.name);
+    body["labels"] = labels(order, &inherited["labels"]);
+    body["tags"] = json!({ "items": tags(order, &inherited["tags"]["items"]) });
+    body["metadata"] = json!({ "items": metadata(order, &inherited["metadata"]["items"]) });
+    body["scheduling"] = scheduling(order, &inherited["scheduling"]);
+    serde_json::from_value(body)
+}
+
+/// All that a template would otherwise say.
+fn machine(order: &Order) -> Value {
+    let Order { vm: VmName { zone, .. }, shape, placement, survey, .. } = order;
+    let (disk, interface) = (shape.disk(placement), shape.interface(placement));
     let platform = shape.min_cpu_platform.as_ref().filter(|name| accepts_platform(&placement.machine_type, name));
-    let accounts: Vec<_> =
-        shape.service_account.iter().map(|email| json!({ "email": email, "scopes": shape.scopes })).collect();
-    serde_json::from_value(json!({
-        "name": vm.name,
+    let account = shape.service_account.as_ref().map(|email| json!({ "email": email, "scopes": shape.scopes }));
+    let access = shape.external_address.then(|| json!({ "type": "ONE_TO_ONE_NAT", "natIP": survey.static_address }));
+    let accelerator = shape.accelerator.as_ref().map(|accelerator| {
+        let kind = format!("zones/{zone}/acceleratorTypes/{}", accelerator.kind);
+        json!({ "acceleratorType": kind, "acceleratorCount": accelerator.count })
+    });
+    json!({
         "description": "GitLab CI builder, managed by spotrunner",
-        "machineType": format!("zones/{}/machineTypes/{}", vm.zone, placement.machine_type),
+        "machineType": format!("zones/{zone}/machineTypes/{}", placement.machine_type),
         "minCpuPlatform": platform,
-        "labels": labels,
-        "tags": { "items": shape.tags },
+        "guestAccelerators": accelerator.as_slice(),
         "disks": [{
             "boot": true,
             "autoDelete": true,
             "initializeParams": {
                 "sourceImage": shape.image,
                 "diskSizeGb": shape.disk_size_gb.to_string(),
-                "diskType": disk_type,
-                "labels": labels,
+                "diskType": disk.kind.map(|name| format!("zones/{zone}/diskTypes/{name}")),
+                "provisionedIops": disk.iops,
+                "provisionedThroughput": disk.throughput,
+                "labels": labels(order, &Value::Null),
             },
         }],
-        "networkInterfaces": [interface(order)],
-        "serviceAccounts": accounts,
-        "metadata": { "items": metadata(order) },
-        "scheduling": {
-            "provisioningModel": if placement.spot { "SPOT" } else { "STANDARD" },
-            "automaticRestart": false,
-            "onHostMaintenance": placement.spot.then_some("TERMINATE"),
-            "maxRunDuration": { "seconds": order.life.as_secs().to_string() },
-            "instanceTerminationAction": "DELETE",
-        },
-    }))
-}
-
-fn interface(order: &Order) -> Value {
-    let shape = &order.shape;
-    let region = order.vm.zone.rsplit_once('-').map_or("", |(region, _)| region);
-    // A bare subnetwork lives where its network does, which under Shared VPC is the host project.
-    let host =
-        shape.network.split_once("/global/").map_or(format!("projects/{}", shape.project), |(host, _)| host.into());
-    let path =
-        |name: &str, parent: &str| if name.contains('/') { name.into() } else { format!("{host}/{parent}/{name}") };
-    let access = if shape.external_address { json!([{ "type": "ONE_TO_ONE_NAT" }]) } else { json!([]) };
-    // A subnetwork implies its network, which need not be the default one.
-    let is_implied = shape.subnetwork.is_some() && shape.network == "default";
-    json!({
-        "network": (!is_implied).then(|| path(&shape.network, "global/networks")),
-        "subnetwork": shape.subnetwork.as_ref().map(|name| path(name, &format!("regions/{region}/subnetworks"))),
-        "accessConfigs": access,
+        "networkInterfaces": [{
+            "network": interface.network,
+            "subnetwork": interface.subnetwork,
+            "accessConfigs": access.as_slice(),
+        }],
+        "serviceAccounts": account.as_slice(),
     })
 }
 
-fn metadata(order: &Order) -> Vec<Value> {
-    let mut items = order.shape.metadata.clone();
+fn labels(order: &Order, inherited: &Value) -> Value {
+    let mut labels = inherited.clone();
+    order.shape.labels.iter().for_each(|(key, value)| labels[key] = json!(value));
+    labels[MANAGER_LABEL] = json!(order.manager_id);
+    labels[POOL_LABEL] = json!(order.pool);
+    labels
+}
+
+fn tags<'a>(order: &'a Order, inherited: &'a Value) -> Vec<&'a str> {
+    let ours = order.shape.tags.iter().map(String::as_str);
+    let theirs = inherited.as_array().into_iter().flatten().filter_map(Value::as_str);
+    ours.chain(theirs.filter(|tag| !order.shape.tags.iter().any(|own| own == tag))).collect()
+}
+
+fn metadata(order: &Order, inherited: &Value) -> Vec<Value> {
+    let pair = |item: &Value| Some((item["key"].as_str()?.into(), item["value"].as_str().unwrap_or_default().into()));
+    let mut items: BTreeMap<String, String> = inherited.as_array().into_iter().flatten().filter_map(pair).collect();
+    let ours = format!("{}:{} spotrunner", order.shape.username, order.public_key);
+    let keys = [Some(&ours), order.shape.metadata.get("ssh-keys"), items.get("ssh-keys")];
+    let keys = keys.into_iter().flatten().cloned().collect::<Vec<_>>().join("\n");
+    items.extend(order.shape.metadata.clone());
+    items.insert("ssh-keys".into(), keys);
     if let Some(own) = items.insert("startup-script".into(), STARTUP_SCRIPT.into()) {
         items.insert("spotrunner-user-startup-script".into(), own);
     }
-    let ours = format!("{}:{} spotrunner", order.shape.username, order.public_key);
-    items.entry("ssh-keys".into()).and_modify(|keys| *keys = format!("{ours}\n{keys}")).or_insert(ours);
     // docker-machine's VMs shut out the project's keys too.
     items.entry("block-project-ssh-keys".into()).or_insert("TRUE".into());
     items.insert("enable-oslogin".into(), "FALSE".into());
     items.insert("enable-guest-attributes".into(), "TRUE".into());
     items.into_iter().map(|(key, value)| json!({ "key": key, "value": value })).collect()
+}
+
+fn scheduling(Order { shape, placement, life, .. }: &Order, inherited: &Value) -> Value {
+    let mut scheduling = inherited.clone();
+    // A template may draw on a reservation, which is a model of its own.
+    if placement.spot || inherited["provisioningModel"].as_str().is_none_or(|model| model == "SPOT") {
+        scheduling["provisioningModel"] = json!(if placement.spot { "SPOT" } else { "STANDARD" });
+    }
+    if inherited["preemptible"].is_boolean() {
+        scheduling["preemptible"] = json!(placement.spot);
+    }
+    if !placement.spot {
+        scheduling["preemptionNoticeDuration"] = Value::Null;
+    }
+    // Neither a Spot VM nor one with a GPU can be moved to another host while it runs.
+    if placement.spot || shape.accelerator.is_some() || includes_gpus(&placement.machine_type) {
+        scheduling["onHostMaintenance"] = json!("TERMINATE");
+    } else if let Some(policy) = &shape.maintenance_policy {
+        scheduling["onHostMaintenance"] = json!(policy);
+    }
+    scheduling["automaticRestart"] = json!(false);
+    scheduling["maxRunDuration"] = json!({ "seconds": life.as_secs().to_string() });
+    scheduling["instanceTerminationAction"] = json!("DELETE");
+    scheduling
 }
 
 pub fn observe(project: &str, instance: Instance) -> Vm {
@@ -97,6 +135,7 @@ pub fn observe(project: &str, instance: Instance) -> Vm {
         created_at: instance
             .creation_timestamp
             .and_then(|text| Some(DateTime::parse_from_rfc3339(&text).ok()?.to_utc())),
+        network: interface.network,
         internal_address: interface.network_ip,
         external_address: interface.access_configs.into_iter().find_map(|access| access.nat_ip),
     }

@@ -2,6 +2,7 @@
 
 mod errors;
 mod instance;
+mod lookup;
 
 use std::env;
 
@@ -10,13 +11,13 @@ use chrono::{DateTime, Utc};
 use errors::{failure_of, no_credentials, refused};
 use google_cloud_auth::credentials;
 use google_cloud_compute_v1::{
-    client::{Images, Instances, ZoneOperations},
+    client::{Addresses, Images, InstanceTemplates, Instances, RegionInstanceTemplates, Regions, ZoneOperations},
     model::{self, GuestAttributesEntry, SerialPortOutput, operation::Status},
 };
 use google_cloud_gax::{error::Error, paginator::ItemPaginator, retry_policy::NeverRetry};
 use tokio::sync::OnceCell;
 
-use super::{Cloud, CloudError, Operation, Order, Progress, Shape, Vm, VmName};
+use super::{Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
 
 const ENDPOINT_VARIABLE: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
 /// What `startup.sh` and the agent write to the serial console.
@@ -33,6 +34,10 @@ struct Clients {
     instances: Instances,
     operations: ZoneOperations,
     images: Images,
+    templates: InstanceTemplates,
+    region_templates: RegionInstanceTemplates,
+    regions: Regions,
+    addresses: Addresses,
 }
 
 impl Clients {
@@ -47,7 +52,15 @@ impl Clients {
                 builder.with_retry_policy(NeverRetry).build().await.map_err(no_credentials)?
             }};
         }
-        Ok(Self { instances: client!(Instances), operations: client!(ZoneOperations), images: client!(Images) })
+        Ok(Self {
+            instances: client!(Instances),
+            operations: client!(ZoneOperations),
+            images: client!(Images),
+            templates: client!(InstanceTemplates),
+            region_templates: client!(RegionInstanceTemplates),
+            regions: client!(Regions),
+            addresses: client!(Addresses),
+        })
     }
 }
 
@@ -82,6 +95,7 @@ impl Cloud for Gce {
     async fn create(&self, order: &Order) -> Result<Option<Operation>, CloudError> {
         let body = instance::describe(order).map_err(|error| CloudError::Rejected(error.to_string()))?;
         let call = self.clients().await?.instances.insert().set_project(&order.vm.project).set_zone(&order.vm.zone);
+        let call = call.set_or_clear_source_instance_template(order.shape.template.clone());
         let begun = unless(409, call.set_request_id(order.request_id.to_string()).set_body(body).send().await)?;
         Ok(begun.map(|operation| following(&order.vm, operation)))
     }
@@ -153,30 +167,8 @@ impl Cloud for Gce {
         Ok(found.and_then(|operation| Some(DateTime::parse_from_rfc3339(&operation.insert_time?).ok()?.to_utc())))
     }
 
-    async fn check_image(&self, shape: &Shape) -> Result<(), CloudError> {
-        let images = &self.clients().await?.images;
-        let found = match shape.image.split('/').collect::<Vec<_>>()[..] {
-            [_, project, _, _, "family", family] => {
-                images.get_from_family().set_project(project).set_family(family).send().await
-            }
-            [_, project, _, _, name] => images.get().set_project(project).set_image(name).send().await,
-            _ => return Ok(()),
-        };
-        let is_forbidden = found.as_ref().is_err_and(|error| error.http_status_code() == Some(403));
-        let fix = "Set google-machine-image to a current one, such as cos-cloud/global/images/family/cos-stable";
-        let unusable = |why: &str| Err(CloudError::Rejected(format!("the image {} {why}. {fix}", shape.image)));
-        match unless(404, found) {
-            Ok(None) => unusable("does not exist"),
-            Ok(Some(image)) => {
-                match image.deprecated.and_then(|status| status.state).as_ref().and_then(|state| state.name()) {
-                    Some("OBSOLETE" | "DELETED") => unusable("is obsolete"),
-                    _ => Ok(()),
-                }
-            }
-            // Using an image takes another permission than reading it, so the create call is the judge.
-            Err(CloudError::Rejected(_)) if is_forbidden => Ok(()),
-            Err(error) => Err(error),
-        }
+    async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError> {
+        self.clients().await?.survey(shape).await
     }
 }
 

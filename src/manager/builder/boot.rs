@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-use tracing::{debug, error};
+use tracing::error;
 
 use super::{Keeper, going_down};
 use crate::{
@@ -15,42 +15,38 @@ use crate::{
     store::{Access, Loss, LossKind},
 };
 
-const PORT_TIMEOUT: Duration = Duration::from_secs(180);
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(240);
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(600);
-const KNOCK_INTERVAL: Duration = Duration::from_millis(250);
 /// After a few quick reads, this keeps within Google's ten reads of guest attributes a minute.
 const KEY_READ_INTERVAL: Duration = Duration::from_secs(10);
 const QUICK_KEY_READS: u32 = 3;
 const LIVENESS_INTERVAL: Duration = Duration::from_secs(15);
 const CONSOLE_LINES: usize = 15;
+const NO_ROUTE: &str = "Most likely it has no route to the registry or the package archive (without an external address it needs Cloud NAT), or the image is past its end of life";
 
 type Booted = (Access, Arc<dyn Link>, Connection);
 
 enum Failure {
-    Step { step: String, cause: String, likely: &'static str },
+    Step { step: String, cause: String, likely: String },
     Lost(Loss),
 }
 
 impl Keeper {
     pub(super) async fn boot(&self, vm: &Vm, runner: &Runner, pool: &Pool) -> Result<Booted, Loss> {
         let steps = async {
-            let address =
-                if pool.shape.connect_to_internal_address { &vm.internal_address } else { &vm.external_address };
-            let address = address
-                .clone()
+            let mut began = Instant::now();
+            let access = pool
+                .access_to(vm, &self.record.placement.machine_type)
                 .ok_or_else(|| failed("finding its address", "it has none", "Try google-use-internal-ip"))?;
-            self.await_port(&address).await?;
-            let access = Access {
-                instance_id: vm.instance_id,
-                address,
-                username: pool.shape.username.clone(),
-                host_keys: Vec::new(),
-            };
+            self.await_port(vm, &access).await.map_err(|(cause, likely)| failed("reaching SSH", cause, &likely))?;
+            self.passed("port", &mut began).await;
             let (access, link) = self.install(access).await?;
+            self.passed("agent", &mut began).await;
             let mut preparation = briefing::preparation(&runner.job, &pool.engine).await;
+            preparation.setup = pool.setup.clone();
             preparation.docker.take_if(|_| !link.has_docker());
             let connection = self.prepare(&*link, preparation).await?;
+            self.passed("prepare", &mut began).await;
             Ok((access, link, connection))
         };
         let failure = tokio::select! {
@@ -83,19 +79,6 @@ impl Keeper {
         }
     }
 
-    async fn await_port(&self, address: &str) -> Result<(), Failure> {
-        let deadline = Instant::now() + PORT_TIMEOUT;
-        while let Err(error) = self.services.hosts.knock(&self.record.name, address).await {
-            if Instant::now() > deadline {
-                let likely = "Most likely no firewall rule admits the manager to TCP port 22 on the builders' tags, or the manager is outside their network";
-                return Err(failed("reaching SSH", format!("{address}: {error}"), likely));
-            }
-            sleep(KNOCK_INTERVAL).await;
-        }
-        debug!("Port 22 is open");
-        Ok(())
-    }
-
     /// The guest agent may still be making the user and replacing the host keys, so a refusal means: try again.
     async fn install(&self, mut access: Access) -> Result<(Access, Arc<dyn Link>), Failure> {
         let deadline = Instant::now() + LOGIN_TIMEOUT;
@@ -126,7 +109,7 @@ impl Keeper {
                         return Err(failed(
                             "starting the agent",
                             error,
-                            "The image must be for the manager's processor, with gzip and passwordless sudo",
+                            "The image must be for the machine type's processor, with gzip and passwordless sudo",
                         ));
                     }
                     Err(error @ LinkError::WrongHostKey) => {
@@ -152,17 +135,19 @@ impl Keeper {
     }
 
     async fn prepare(&self, link: &dyn Link, preparation: Preparation) -> Result<Connection, Failure> {
-        const LIKELY: &str = "Most likely it has no route to the registry or the package archive (without an external address it needs Cloud NAT), or the image is past its end of life";
-        let deadline = Instant::now() + PREPARE_TIMEOUT;
+        let patience = PREPARE_TIMEOUT + preparation.setup.patience * preparation.setup.waits();
+        let deadline = Instant::now() + patience;
         let try_once = || async {
             let mut connection = Connection::open(link).await?;
             connection.send(ToAgent::Prepare { preparation: Box::new(preparation.clone()) }).await?;
             Ok(match connection.next().await? {
                 Frame::Message(FromAgent::Ready) => Ok(connection),
                 Frame::Message(FromAgent::NotReady { step, cause }) => {
-                    Err(failed(&printable(&step), printable(&cause), LIKELY))
+                    Err(failed(&printable(&step), printable(&cause), likely_cause(&step)))
                 }
-                Frame::Message(FromAgent::Sick { cause }) => Err(failed("starting Docker", printable(&cause), LIKELY)),
+                Frame::Message(FromAgent::Sick { cause }) => {
+                    Err(failed("starting Docker", printable(&cause), NO_ROUTE))
+                }
                 Frame::Message(FromAgent::GoingDown { preempted, .. }) => {
                     Err(Failure::Lost(going_down(preempted, self.services.now())))
                 }
@@ -181,11 +166,7 @@ impl Keeper {
                     ));
                 }
                 Err(_) => {
-                    return Err(failed(
-                        "preparing Docker",
-                        format!("not done in {} s", PREPARE_TIMEOUT.as_secs()),
-                        LIKELY,
-                    ));
+                    return Err(failed("preparing Docker", format!("not done in {} s", patience.as_secs()), NO_ROUTE));
                 }
             }
         }
@@ -199,6 +180,20 @@ impl Keeper {
     }
 }
 
-fn failed(step: &str, cause: impl ToString, likely: &'static str) -> Failure {
-    Failure::Step { step: step.into(), cause: cause.to_string(), likely }
+/// Of a failure at one of the agent's steps.
+fn likely_cause(step: &str) -> &'static str {
+    match step {
+        "waiting for cloud-init" => "Correct the builders' user-data",
+        "setting sysctls" => "Correct sysctls, or load the setting's kernel module in the image",
+        "waiting for the GPU driver" => {
+            "The image or its start-up script must install NVIDIA's driver; if that is slow, raise max_wait"
+        }
+        "waiting for ready_command" => "Correct ready_command or what it waits for; if that is slow, raise max_wait",
+        "waiting for the containers' network" => "Containers cannot fetch google-cos-docker-network-readiness-url",
+        _ => NO_ROUTE,
+    }
+}
+
+fn failed(step: &str, cause: impl ToString, likely: &str) -> Failure {
+    Failure::Step { step: step.into(), cause: cause.to_string(), likely: likely.into() }
 }

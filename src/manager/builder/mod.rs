@@ -3,6 +3,7 @@
 mod boot;
 mod fate;
 mod order;
+mod port;
 mod removal;
 mod watch;
 
@@ -10,7 +11,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 pub use fate::{Fate, going_down};
 use futures::FutureExt;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{Instrument, info_span};
 
 use super::{
@@ -91,8 +92,10 @@ impl Keeper {
             return self.loss(LossKind::Retired, "was retired: its pool has left the config");
         };
         let booted = async {
-            let vm = self.order(pool).await?;
-            self.boot(&vm, runner, pool).await
+            let mut began = Instant::now();
+            let (vm, pool) = self.order(pool).await?;
+            self.passed("create", &mut began).await;
+            self.boot(&vm, runner, &pool).await
         };
         match booted.await {
             Ok((access, link, connection)) => {
@@ -106,6 +109,11 @@ impl Keeper {
 
     async fn tell(&self, news: BuilderNews) {
         self.events.send(Event::Builder { name: self.record.name.clone(), news }).await;
+    }
+
+    /// Ends a phase of the boot, and begins the next.
+    async fn passed(&self, phase: &'static str, began: &mut Instant) {
+        self.tell(BuilderNews::Passed(phase, std::mem::replace(began, Instant::now()).elapsed())).await;
     }
 
     fn loss(&self, kind: LossKind, cause: impl Into<String>) -> Loss {

@@ -1,13 +1,13 @@
 //! Gets the VM from the cloud. The same request is repeated until there is an answer, so it makes one VM.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::{BuilderNews, Existence, Keeper};
 use crate::{
-    cloud::{Cloud, CloudError, Order, Power, Vm},
+    cloud::{Cloud, CloudError, Order, Power, Survey, Vm},
     config::Pool,
     store::{Loss, LossKind},
 };
@@ -15,13 +15,15 @@ use crate::{
 const CREATE_TIMEOUT: Duration = Duration::from_secs(300);
 
 impl Keeper {
-    /// Returns once the VM is running.
-    pub(super) async fn order(&mut self, pool: &Pool) -> Result<Vm, Loss> {
+    /// Returns once the VM is running, with the pool as it applies to that VM.
+    pub(super) async fn order(&mut self, pool: &Pool) -> Result<(Vm, Pool), Loss> {
         let running = async {
-            self.create(pool).await.map_err(|error| self.refusal(&error))?;
+            let survey = self.survey(pool).await.map_err(|error| self.refusal(&error))?;
+            let pool = pool.surveyed(survey.clone()).for_vm(&self.record.name);
+            self.create(&pool, survey).await.map_err(|error| self.refusal(&error))?;
             self.existence = Existence::Yes;
             self.tell(BuilderNews::Created).await;
-            self.await_running().await
+            Ok((self.await_running().await?, pool))
         };
         timeout(CREATE_TIMEOUT, running).await.unwrap_or_else(|_| {
             let seconds = CREATE_TIMEOUT.as_secs();
@@ -29,12 +31,30 @@ impl Keeper {
         })
     }
 
-    async fn create(&mut self, pool: &Pool) -> Result<(), CloudError> {
+    /// An order that is taken up again after a restart comes before its pool's survey.
+    async fn survey(&self, pool: &Pool) -> Result<Arc<Survey>, CloudError> {
+        if let Some(survey) = &pool.survey {
+            return Ok(survey.clone());
+        }
+        let mut backoff = self.services.backoff(500, 10);
+        loop {
+            match self.services.cloud.survey(&pool.shape).await {
+                Err(error) if error.is_worth_repeating() => {
+                    self.tell(BuilderNews::Stalled).await;
+                    backoff.wait().await;
+                }
+                answer => return answer.map(Arc::new),
+            }
+        }
+    }
+
+    async fn create(&mut self, pool: &Pool, survey: Arc<Survey>) -> Result<(), CloudError> {
         let order = Order {
             vm: self.vm.clone(),
             request_id: self.record.request_id,
             placement: self.record.placement.clone(),
             shape: pool.shape.clone(),
+            survey,
             life: self.record.life,
             manager_id: self.services.identity.manager_id.clone(),
             pool: self.record.pool.clone(),

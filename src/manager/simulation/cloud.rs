@@ -11,7 +11,7 @@ use super::{
     hosts::Host,
     world::{Reach, Spell, State, World},
 };
-use crate::cloud::{Cloud, CloudError, Operation, Order, Power, Progress, Shape, Vm, VmName};
+use crate::cloud::{Cloud, CloudError, Operation, Order, Power, Progress, Shape, Survey, Vm, VmName};
 
 #[derive(Default)]
 pub struct CloudState {
@@ -28,6 +28,8 @@ pub struct Machine {
     pub manager: String,
     pub pool: String,
     pub spot: bool,
+    /// The `Setup::edition` that was in force when it was made.
+    pub edition: (u32, u32),
     /// Its stop or delete was accepted, so it counts towards no limit.
     pub is_released: bool,
     /// Someone else's, or in use by a second manager with the same id.
@@ -43,11 +45,19 @@ impl State {
             instance_id: self.cloud.made,
             power: Power::Starting,
             created_at: Some(self.now()),
+            network: None,
             internal_address: address.clone(),
             external_address: address,
         };
-        let machine =
-            Machine { vm, manager: manager.into(), pool: pool.into(), spot, is_released: false, is_foreign: false };
+        let machine = Machine {
+            vm,
+            manager: manager.into(),
+            pool: pool.into(),
+            spot,
+            edition: self.setup.edition(),
+            is_released: false,
+            is_foreign: false,
+        };
         self.cloud.machines.entry(machine.vm.name.name.clone()).insert_entry(machine).into_mut()
     }
 
@@ -236,7 +246,8 @@ impl Cloud for Reach {
         self.ask(move |state, _| Ok(state.cloud.preemptions.get(&instance_id).copied())).await
     }
 
-    async fn check_image(&self, _: &Shape) -> Result<(), CloudError> {
-        self.ask(|_, _| Ok(())).await
+    async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError> {
+        let survey = Survey::offline(shape);
+        self.ask(|state, _| Ok(Survey { image: Some(state.setup.image.to_string()), ..survey })).await
     }
 }

@@ -164,7 +164,7 @@ impl Hosts for Reach {
         self.world.lock().agent_build.to_string()
     }
 
-    async fn knock(&self, name: &str, _: &str) -> Result<(), LinkError> {
+    async fn knock(&self, name: &str, _: &Access) -> Result<(), LinkError> {
         if self.world.lock().can_reach(name) {
             return Ok(());
         }

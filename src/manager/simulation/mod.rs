@@ -92,7 +92,9 @@ async fn keep_running(world: &World, folder: &Path, mut upsets: mpsc::Receiver<O
                 Some(Upset::Upgrade) => state.agent_build += 1,
                 Some(Upset::Rename) if state.setup.token == 0 => state.setup.name += 1,
                 Some(Upset::RotateToken) if state.setup.name == 0 => state.setup.token += 1,
-                None => state.setup.idle_count = 0,
+                Some(Upset::Reshape) => state.setup.shape += 1,
+                Some(Upset::NewImage) => state.setup.image += 1,
+                None => (state.setup.idle_count, state.setup.min_builders) = (0, 0),
                 Some(_) => {}
             }
             let command = match upset {
@@ -122,6 +124,7 @@ async fn direct(world: &World, folder: &Path, upsets: mpsc::Sender<Option<Upset>
         upsets.send(Some(upset)).await.unwrap();
     }
     sleep_until(began + ACTION).await;
+    await_floor(world, began + HORIZON / 2).await;
     upsets.send(None).await.unwrap();
     let remains = || {
         let state = world.lock();
@@ -142,6 +145,20 @@ async fn direct(world: &World, folder: &Path, upsets: mpsc::Sender<Option<Upset>
     }
     let left = remains();
     world.lock().require(left.is_empty(), || format!("left over: {left:?}"));
+}
+
+/// Whatever has happened, the pool comes to stand on its floor with builders of the latest shape and image.
+async fn await_floor(world: &World, deadline: Instant) {
+    let stands = |state: &State| {
+        let pool = format!("pool-{}", state.setup.name);
+        let members: Vec<_> = state.cloud.machines.values().filter(|it| it.pool == pool && !it.is_released).collect();
+        members.len() as u32 >= state.setup.min_builders && members.iter().all(|it| it.edition == state.setup.edition())
+    };
+    while !stands(&world.lock()) && Instant::now() < deadline {
+        sleep(Duration::from_secs(10)).await;
+    }
+    let state = &mut *world.lock();
+    state.require(stands(state), || "the pool is below its floor, or has an outdated builder".into());
 }
 
 struct Report {

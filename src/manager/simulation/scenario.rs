@@ -28,6 +28,10 @@ pub struct Setup {
     pub on_demand_limit: u32,
     pub long_polling: bool,
     pub idle_count: u32,
+    pub min_builders: u32,
+    /// Raised for each change of the shape, and of the image behind the family.
+    pub shape: u32,
+    pub image: u32,
     idle_time: u32,
     max_growth_rate: u32,
     request_concurrency: u32,
@@ -37,9 +41,13 @@ pub struct Setup {
 
 impl Setup {
     pub fn choose(random: &mut fastrand::Rng) -> Self {
+        let limit = random.u32(..5);
         Self {
             concurrent: random.u32(1..6),
-            limit: random.u32(..5),
+            limit,
+            min_builders: random.u32(..6).saturating_sub(2).min(if limit == 0 { 3 } else { limit }),
+            shape: 0,
+            image: 0,
             max_builds: random.u32(..3),
             on_demand_limit: random.u32(..2),
             long_polling: random.bool(),
@@ -52,12 +60,18 @@ impl Setup {
         }
     }
 
+    pub fn edition(&self) -> (u32, u32) {
+        (self.shape, self.image)
+    }
+
     pub fn settings(&self) -> Settings {
         let Self {
             concurrent,
             limit,
             max_builds,
             on_demand_limit,
+            min_builders,
+            shape,
             idle_count,
             idle_time,
             max_growth_rate,
@@ -79,11 +93,11 @@ impl Setup {
             output_limit = 8
             feature_flags = {{ FF_TIMESTAMPS = false }}
             docker = {{ image = "alpine", privileged = true }}
-            spotrunner = {{ on_demand_limit = {on_demand_limit} }}
+            spotrunner = {{ on_demand_limit = {on_demand_limit}, min_builders = {min_builders} }}
             [runners.machine]
             MachineDriver = "google"
             MachineName = "ci-%s"
-            MachineOptions = ["google-project=simulated", "google-zone={first}", "google-zone={second}", "google-preemptible"]
+            MachineOptions = ["google-project=simulated", "google-zone={first}", "google-zone={second}", "google-preemptible", "google-label=shape:{shape}"]
             IdleCount = {idle_count}
             IdleTime = {idle_time}
             MaxBuilds = {max_builds}
@@ -110,6 +124,8 @@ pub enum Upset {
     Upgrade,
     Rename,
     RotateToken,
+    Reshape,
+    NewImage,
 }
 
 /// Sets the jobs and the outside faults going, and returns the manager's upsets in order of time.
@@ -127,7 +143,20 @@ pub fn stage(world: &World) -> Vec<(Duration, Upset)> {
         world.later(moment(&mut state), move |state, world| lie_in_wait(state, world, jobs));
     }
     use Upset::*;
-    let kinds = [Kill, Kill, CrashSoon, CrashSoon, CrashSoon, CrashSoon, Restart, Upgrade, Rename, RotateToken];
+    let kinds = [
+        Kill,
+        Kill,
+        CrashSoon,
+        CrashSoon,
+        CrashSoon,
+        CrashSoon,
+        Restart,
+        Upgrade,
+        Rename,
+        RotateToken,
+        Reshape,
+        NewImage,
+    ];
     let mut upsets: Vec<_> =
         (0..state.random.u32(..9)).map(|_| (moment(&mut state), state.random.choice(kinds).unwrap())).collect();
     upsets.sort_by_key(|(at, _)| *at);

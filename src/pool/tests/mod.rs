@@ -2,6 +2,7 @@
 
 mod decisions;
 mod properties;
+mod rolling;
 
 use std::time::Duration;
 
@@ -18,6 +19,9 @@ struct Vm {
     uses: u32,
     last_project: Option<u64>,
     tainted: bool,
+    outdated: Option<Outdated>,
+    id: u32,
+    replaces: Option<u32>,
 }
 
 #[derive(Clone, Debug)]
@@ -32,6 +36,7 @@ struct World {
     mode: Mode,
     now: DateTime<Utc>,
     vms_made: u32,
+    last_id: u32,
 }
 
 fn start() -> DateTime<Utc> {
@@ -39,7 +44,7 @@ fn start() -> DateTime<Utc> {
 }
 
 fn spot(zone: &str) -> Placement {
-    Placement { zone: zone.into(), machine_type: "n2-standard-2".into(), spot: true }
+    Placement { zone: zone.into(), machine_type: "n2-standard-2".into(), spot: true, variant: Variant::default() }
 }
 
 fn keeping(count: u32, seconds: u64) -> Schedule {
@@ -52,13 +57,35 @@ fn job(project: u64, protected: bool, hours: i64) -> WaitingJob {
 
 fn vm(state: State) -> Vm {
     let ends_at = start() + TimeDelta::hours(24);
-    Vm { placement: spot("a"), state, created_at: start(), ends_at, uses: 0, last_project: None, tainted: false }
+    Vm {
+        placement: spot("a"),
+        state,
+        created_at: start(),
+        ends_at,
+        uses: 0,
+        last_project: None,
+        tainted: false,
+        outdated: None,
+        id: 0,
+        replaces: None,
+    }
 }
 
 impl Vm {
     fn view(&self) -> Builder<'_> {
-        let Self { ref placement, state, created_at, ends_at, uses, last_project, tainted } = *self;
-        Builder { placement, state, created_at, ends_at, uses, last_project, tainted, unfit: None }
+        let Self { ref placement, state, created_at, ends_at, uses, last_project, tainted, outdated, .. } = *self;
+        Builder {
+            placement,
+            state,
+            created_at,
+            ends_at,
+            uses,
+            last_project,
+            tainted,
+            unfit: None,
+            outdated,
+            replacement: None,
+        }
     }
 
     fn is_counted(&self) -> bool {
@@ -71,6 +98,8 @@ impl World {
         let policy = Policy {
             schedule: keeping(0, 600),
             limit: None,
+            min_builders: 0,
+            maintenance: None,
             max_builds: None,
             max_growth_rate: None,
             placements: vec![spot("a"), spot("b")],
@@ -91,6 +120,7 @@ impl World {
             mode: Mode::Serving,
             now: start(),
             vms_made: 0,
+            last_id: 0,
         }
     }
 
@@ -99,7 +129,10 @@ impl World {
     }
 
     fn plan(&self) -> Plan {
-        let builders: Vec<_> = self.vms.iter().map(Vm::view).collect();
+        let successors = |old: u32| self.vms.iter().filter(move |new| new.replaces == Some(old));
+        let replacement = |old: &Vm| successors(old.id).find_map(|new| Replacement::by(new.state));
+        let builders: Vec<_> =
+            self.vms.iter().map(|vm| Builder { replacement: replacement(vm), ..vm.view() }).collect();
         let Self { policy, supply, waiting, .. } = self;
         plan(Situation {
             policy,
@@ -113,6 +146,10 @@ impl World {
     }
 
     fn act(&mut self) -> Plan {
+        for vm in self.vms.iter_mut().filter(|vm| vm.id == 0) {
+            self.last_id += 1;
+            vm.id = self.last_id;
+        }
         let plan = self.plan();
         let mut served = Vec::new();
         for step in &plan.steps {
@@ -123,9 +160,17 @@ impl World {
                     vm.tainted |= !needs.protected;
                     served.push(*job);
                 }
-                Step::Create { placement, life, .. } => {
+                Step::Create { placement, life, why } => {
+                    let replaces =
+                        if let Shortfall::Replaces { builder, .. } = why { Some(self.vms[*builder].id) } else { None };
                     let (placement, state) = (placement.clone(), State::Ordered { stalled: false });
-                    self.vms.push(Vm { placement, created_at: self.now, ends_at: self.now + *life, ..vm(state) });
+                    self.vms.push(Vm {
+                        placement,
+                        created_at: self.now,
+                        ends_at: self.now + *life,
+                        replaces,
+                        ..vm(state)
+                    });
                 }
                 Step::Delete { builder, .. } => self.vms[*builder].state = State::Deleting(Removal::Asked),
             }

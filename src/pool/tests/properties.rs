@@ -11,24 +11,31 @@ use super::*;
 fn policies() -> impl Strategy<Value = Policy> {
     let idle = (0..5_u32, 0..3_u32, select(vec![0.0, 0.5, 1.5]), select(vec![0, 30, 120]));
     let bounds = (option::of(1..8_u32), option::of(1..3_u32), option::of(1..4_u32), 0..3_u32);
-    (idle, bounds, select(vec![Reuse::Any, Reuse::Protect, Reuse::SameProject])).prop_map(
-        |((count, count_min, scale_factor, seconds), (limit, max_builds, max_growth_rate, on_demand_limit), reuse)| {
-            Policy {
-                schedule: Schedule::constant(Idle {
-                    count,
-                    count_min,
-                    scale_factor,
-                    time: Duration::from_secs(seconds),
-                }),
-                limit,
-                max_builds,
-                max_growth_rate,
-                on_demand_limit,
+    (idle, bounds, select(vec![Reuse::Any, Reuse::Protect, Reuse::SameProject]), select(vec![0, 0, 1, 3, 7_u32]))
+        .prop_map(
+            |(
+                (count, count_min, scale_factor, seconds),
+                (limit, max_builds, max_growth_rate, on_demand_limit),
                 reuse,
-                ..World::new().policy
-            }
-        },
-    )
+                floor,
+            )| {
+                Policy {
+                    schedule: Schedule::constant(Idle {
+                        count,
+                        count_min,
+                        scale_factor,
+                        time: Duration::from_secs(seconds),
+                    }),
+                    limit,
+                    min_builders: floor.min(limit.unwrap_or(floor)),
+                    max_builds,
+                    max_growth_rate,
+                    on_demand_limit,
+                    reuse,
+                    ..World::new().policy
+                }
+            },
+        )
 }
 
 fn vms() -> impl Strategy<Value = Vm> {
@@ -36,8 +43,9 @@ fn vms() -> impl Strategy<Value = Vm> {
     let idle = [0, 60, 600].map(|seconds| State::Idle { since: start() - TimeDelta::seconds(seconds) });
     let others = [State::Ordered { stalled: false }, State::Booting, State::Settling, State::Busy, State::Unreachable];
     let state = select([&removals[..], &idle, &idle, &others].concat());
-    (state, select(vec!["a", "b"]), 0..3_u32, 0..2_u64, any::<bool>(), select(vec![10, 240, 1440])).prop_map(
-        |(state, zone, uses, project, tainted, minutes)| {
+    let outdated = select(vec![None, None, None, Some(Outdated::Shape), Some(Outdated::Image)]);
+    (state, select(vec!["a", "b"]), 0..3_u32, 0..2_u64, any::<bool>(), select(vec![10, 100, 240, 1440]), outdated)
+        .prop_map(|(state, zone, uses, project, tainted, minutes, outdated)| {
             let uses = if state.is_new() { 0 } else { uses };
             let (last_project, tainted) = ((uses > 0).then_some(project), uses > 0 && tainted);
             Vm {
@@ -45,11 +53,11 @@ fn vms() -> impl Strategy<Value = Vm> {
                 uses,
                 last_project,
                 tainted,
+                outdated,
                 ends_at: start() + TimeDelta::minutes(minutes),
                 ..vm(state)
             }
-        },
-    )
+        })
 }
 
 fn worlds() -> impl Strategy<Value = World> {
@@ -67,6 +75,7 @@ proptest! {
     #[test]
     fn no_plan_breaks_a_limit(mut world in worlds()) {
         world.concurrent = world.count(|vm| vm.state == State::Busy) + world.waiting.len() as u32;
+        let mut has_replaced = false;
         for round in 0..12 {
             let before = world.clone();
             let plan = world.act();
@@ -75,7 +84,10 @@ proptest! {
                 world.count(which) <= bound.unwrap_or(u32::MAX).max(before.count(which))
             };
             prop_assert!(within(policy.limit, &Vm::is_counted));
-            prop_assert!(within(Some(policy.most_vms(world.concurrent)), &|vm| vm.state.is_in_service()));
+            has_replaced |= world.vms.iter().any(|vm| vm.replaces.is_some());
+            let surge = if has_replaced { Policy::MOST_REPLACED_AT_ONCE } else { 0 };
+            prop_assert!(within(Some(policy.most_vms(world.concurrent) + surge), &|vm| vm.state.is_in_service()));
+            prop_assert!(within(Some(Policy::MOST_REPLACED_AT_ONCE), &|vm| vm.replaces.is_some() && vm.state.is_new()));
             prop_assert!(within(policy.max_growth_rate, &|vm| vm.state.is_new()));
             prop_assert!(within(Some(policy.on_demand_limit), &|vm| vm.is_counted() && !vm.placement.spot));
             let mut touched = Vec::new();
@@ -84,6 +96,10 @@ proptest! {
                 let vm = &before.vms[*builder];
                 prop_assert!(!touched.contains(builder) && !matches!(vm.state, State::Busy | State::Deleting(_)));
                 touched.push(*builder);
+                if let Step::Delete { why: Retirement::Replaced(_), .. } = step {
+                    let is_ready = |new: &Vm| new.replaces == Some(vm.id) && new.state.is_in_service() && !new.state.is_new();
+                    prop_assert!(before.vms.iter().any(is_ready));
+                }
                 let Step::Assign { job, .. } = step else { continue };
                 let job = before.waiting[*job];
                 prop_assert!(vm.view().idle_since().is_some() && vm.uses < policy.max_builds.unwrap_or(u32::MAX));
@@ -112,7 +128,11 @@ proptest! {
         let idle = world.count(|vm| vm.view().idle_since().is_some());
         if world.sold_out.is_empty() && world.quota == 1000 {
             let is_full = world.policy.limit.is_some_and(|limit| world.count(Vm::is_counted) >= limit);
-            let target = world.policy.schedule.at(world.now).target(world.count(|vm| vm.state == State::Busy));
+            let busy = world.count(|vm| vm.state == State::Busy);
+            let target = world.policy.schedule.at(world.now).target(busy).max(world.policy.min_builders.saturating_sub(busy));
+            let is_left_outdated = |vm: &Vm| vm.view().idle_since().is_some() && vm.outdated.is_some();
+            let is_stuck = world.count(|vm| vm.state == State::Deleting(Removal::Stuck)) > 0;
+            prop_assert!(world.count(is_left_outdated) == 0 || (is_full && is_stuck), "{world:#?}");
             prop_assert!(world.waiting.is_empty() || (is_full && idle == 0), "{world:#?}");
             prop_assert!(idle == target || (is_full && idle < target), "{idle} idle: {world:#?}");
         }

@@ -11,7 +11,7 @@ use axum::{
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::{Fault, Shared, failures::Failure, instances, lifecycle::Ending};
+use super::{Fault, Shared, failures::Failure, instances, lifecycle::Ending, resources};
 use crate::sandbox::server::hang_up;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
@@ -28,6 +28,9 @@ pub enum Call {
     Wait,
     ListOperations,
     Image,
+    Template,
+    Region,
+    Address,
 }
 
 impl Call {
@@ -43,14 +46,18 @@ impl Call {
             Self::Wait => "zoneOperations.get",
             Self::ListOperations => "zoneOperations.list",
             Self::Image => "images.get",
+            Self::Template => "instanceTemplates.get",
+            Self::Region => "regions.get",
+            Self::Address => "addresses.get",
         }
     }
 }
 
 pub(super) struct Request<'a> {
     pub project: &'a str,
+    /// Or the region.
     pub zone: &'a str,
-    /// Of the instance, operation, image or family.
+    /// Of the instance, operation, image, family, template, region or address.
     pub name: &'a str,
     query: BTreeMap<String, String>,
     pub body: Bytes,
@@ -105,10 +112,10 @@ async fn answer(
         Call::SerialPort => instances::serial_port(&shared.project(), &request),
         Call::Wait => wait(&shared, &request).await,
         Call::ListOperations => operations(&shared, &request),
-        Call::Image if shared.project().conditions.unknown.iter().any(|unknown| unknown == name) => {
-            Err(Failure::not_found(uri.path()))
-        }
-        Call::Image => Ok(json!({ "kind": "compute#image", "name": name, "status": "READY", "diskSizeGb": "10" })),
+        Call::Image => resources::image(&shared.project().conditions, &request),
+        Call::Template => resources::template(&shared.project().conditions, name),
+        Call::Region => resources::region(&shared.project().conditions, &request),
+        Call::Address => resources::address(&shared.project().conditions, &request),
     };
     if fault == Some(Fault::LoseAnswer) { hang_up() } else { answer.map(Json).into_response() }
 }
@@ -126,6 +133,10 @@ fn route<'a>(method: &Method, path: &'a str) -> Option<(Call, [&'a str; 3])> {
         ("POST", &["zones", zone, "operations", name, "wait"]) => (Call::Wait, zone, name),
         ("GET", &["zones", zone, "operations"]) => (Call::ListOperations, zone, ""),
         ("GET", &["global", "images", name] | &["global", "images", "family", name]) => (Call::Image, "", name),
+        ("GET", &["global", "instanceTemplates", name]) => (Call::Template, "", name),
+        ("GET", &["regions", region, "instanceTemplates", name]) => (Call::Template, region, name),
+        ("GET", &["regions", region]) => (Call::Region, region, region),
+        ("GET", &["regions", region, "addresses", name]) => (Call::Address, region, name),
         _ => return None,
     };
     Some((call, [segments[0], zone, name]))

@@ -15,7 +15,7 @@ use super::{
     api::Request,
     failures::Failure,
     lifecycle::{self, Ending, Operation},
-    rules,
+    resources, rules,
 };
 
 /// Far below Google's 500, so that every caller meets paging.
@@ -28,14 +28,18 @@ pub(super) fn insert(shared: &Arc<Shared>, request: &Request<'_>) -> Result<Valu
     if let Some(&earlier) = request_id.and_then(|id| project.requests.get(id)) {
         return Ok(project.operations[earlier].resource.clone());
     }
-    let body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
+    let mut body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
+    if let Some(path) = request.parameter("sourceInstanceTemplate") {
+        body = resources::from_template(&project.conditions, path, request.zone, body)?;
+    }
     let well_formed = match request_id.is_none_or(|id| Uuid::parse_str(id).is_ok_and(|id| !id.is_nil())) {
         true => rules::check_form(&body, request.zone),
         false => Err(Failure::invalid("Invalid value for field 'requestId'.")),
     };
     well_formed.inspect_err(|failure| project.complaints.push(failure.message.clone()))?;
     let index = project.vms.len();
-    let vm = Vm::new(index, request.project, request.zone, body, shared.machines.address(index));
+    let mut vm = Vm::new(index, request.project, request.zone, body, shared.machines.address(index));
+    vm.image = resources::image_behind(&project.conditions, &vm.image).into();
     rules::check_references(&vm, &project.conditions)?;
     if project.existing().any(|other| (&other.project, &other.zone, &other.name) == (&vm.project, &vm.zone, &vm.name)) {
         return Err(Failure::new(
@@ -44,6 +48,7 @@ pub(super) fn insert(shared: &Arc<Shared>, request: &Request<'_>) -> Result<Valu
             format!("The resource '{}' already exists", vm.name),
         ));
     }
+    rules::check_address(&vm, &project)?;
     let operation = Operation::begin(&mut project, "insert", &vm);
     project.requests.extend(request_id.map(|id| (id.into(), operation)));
     let accepted = project.operations[operation].resource.clone();

@@ -8,6 +8,7 @@ mod gate;
 mod guest;
 mod instances;
 mod lifecycle;
+mod resources;
 mod rules;
 mod vm;
 
@@ -45,10 +46,18 @@ pub struct Conditions {
     pub sold_out: Vec<String>,
     /// The most VMs that the CPU quota allows.
     pub quota: Option<usize>,
-    /// Zones, machine types, images and families that do not exist.
+    /// Regions, zones, machine types, images and families that do not exist.
     pub unknown: Vec<String>,
     /// As under the organisation policy `compute.disableGuestAttributesAccess`.
     pub guest_attributes_off: bool,
+    /// The image behind a family, where it is not named like the family.
+    pub families: BTreeMap<String, String>,
+    /// Each instance template's `properties`, by name.
+    pub templates: BTreeMap<String, Value>,
+    /// Reserved external addresses, by name.
+    pub addresses: BTreeMap<String, IpAddr>,
+    /// What `regions.get` reports as `quotas`.
+    pub quotas: Vec<Value>,
 }
 
 struct Shared {

@@ -20,6 +20,12 @@ pub(super) fn check_form(body: &Value, zone: &str) -> Result<(), Failure> {
     let is_spot = scheduling["provisioningModel"] == "SPOT";
     let run_limit = text("/scheduling/maxRunDuration/seconds").parse::<u64>().ok();
     let disk_type = text("/disks/0/initializeParams/diskType");
+    let provisions = |field: &str| !body["disks"][0]["initializeParams"][field].is_null();
+    let is_hyperdisk = disk_type.contains("/hyperdisk-");
+    let has_gpus = list("/guestAccelerators").count() > 0 || text("/machineType").contains("/g2-");
+    let is_in = |link: &Value, path: String| link.as_str().is_some_and(|link| link.contains(&path));
+    let region = zone.rsplit_once('-').unwrap_or_default().0;
+    let subnetwork = &body["networkInterfaces"][0]["subnetwork"];
     let rules = [
         ("name", is_name(text("/name"))),
         ("machineType", text("/machineType").contains(&format!("zones/{zone}/machineTypes/"))),
@@ -34,14 +40,29 @@ pub(super) fn check_form(body: &Value, zone: &str) -> Result<(), Failure> {
             "disks[0].initializeParams.diskType",
             disk_type.is_empty() || disk_type.contains(&format!("zones/{zone}/diskTypes/")),
         ),
+        (
+            "disks[0].initializeParams.provisionedIops",
+            !provisions("provisionedIops") || is_hyperdisk || disk_type.ends_with("/pd-extreme"),
+        ),
+        ("disks[0].initializeParams.provisionedThroughput", !provisions("provisionedThroughput") || is_hyperdisk),
+        (
+            "guestAccelerators",
+            list("/guestAccelerators")
+                .all(|gpu| is_in(&gpu["acceleratorType"], format!("zones/{zone}/acceleratorTypes/"))),
+        ),
         ("networkInterfaces", list("/networkInterfaces").count() == 1),
+        (
+            "networkInterfaces[0].subnetwork",
+            subnetwork.is_null() || is_in(subnetwork, format!("regions/{region}/subnetworks/")),
+        ),
         (
             "metadata.items",
             list("/metadata/items").all(|item| item["value"].as_str().is_some_and(|value| value.len() <= 256 * 1024)),
         ),
         ("scheduling.automaticRestart", !(is_spot && scheduling["automaticRestart"] == true)),
         ("scheduling.onHostMaintenance", !(is_spot && scheduling["onHostMaintenance"] == "MIGRATE")),
-        ("scheduling.preemptible", run_limit.is_none() || scheduling["preemptible"] != true),
+        ("scheduling.onHostMaintenance", !has_gpus || scheduling["onHostMaintenance"] == "TERMINATE"),
+        ("scheduling.preemptible", scheduling["preemptible"] != !is_spot || (run_limit.is_none() && !is_spot)),
         ("scheduling.maxRunDuration", run_limit.is_none_or(|seconds| (30..=120 * 86_400).contains(&seconds))),
         (
             "scheduling.instanceTerminationAction",
@@ -74,6 +95,17 @@ pub(super) fn check_references(vm: &Vm, conditions: &Conditions) -> Result<(), F
         && disk["diskType"].as_str().is_some_and(|path| path.contains("/pd-"))
     {
         Err(Failure::invalid(format!("This disk type cannot be used by machine type {machine_type}.")))
+    } else {
+        Ok(())
+    }
+}
+
+pub(super) fn check_address(vm: &Vm, project: &Project) -> Result<(), Failure> {
+    let Some(address) = vm.reserved_address() else { return Ok(()) };
+    if !project.conditions.addresses.values().any(|reserved| reserved.to_string() == address) {
+        Err(Failure::invalid(format!("The specified external IP address '{address}' was not found in this region.")))
+    } else if project.existing().any(|other| other.reserved_address() == Some(address)) {
+        Err(Failure::invalid(format!("External IP address: {address} is already in-use.")))
     } else {
         Ok(())
     }

@@ -15,8 +15,10 @@ pub struct Vm {
     pub project: String,
     pub zone: String,
     pub address: IpAddr,
-    /// As sent to `instances.insert`.
+    /// As sent to `instances.insert`, with what its template adds.
     pub body: Value,
+    /// The name of the image that it booted from.
+    pub image: String,
     pub power: Power,
     pub created_at: DateTime<Utc>,
     pub preempted: bool,
@@ -41,7 +43,10 @@ pub enum Power {
 
 impl Vm {
     pub(super) fn new(index: usize, project: &str, zone: &str, body: Value, address: IpAddr) -> Self {
+        let image =
+            body["disks"][0]["initializeParams"]["sourceImage"].as_str().and_then(|path| path.rsplit('/').next());
         Self {
+            image: image.unwrap_or_default().into(),
             name: body["name"].as_str().unwrap_or_default().into(),
             id: FIRST_ID + index as u64,
             project: project.into(),
@@ -72,6 +77,10 @@ impl Vm {
         self.body["metadata"]["items"].as_array()?.iter().find(|item| item["key"] == key)?["value"].as_str()
     }
 
+    pub fn reserved_address(&self) -> Option<&str> {
+        self.body["networkInterfaces"][0]["accessConfigs"][0]["natIP"].as_str()
+    }
+
     pub(super) fn zone_link(&self) -> String {
         format!("https://www.googleapis.com/compute/v1/projects/{}/zones/{}", self.project, self.zone)
     }
@@ -85,8 +94,11 @@ impl Vm {
         resource["creationTimestamp"] = json!(self.created_at.to_rfc3339());
         if let Some(interface) = resource.pointer_mut("/networkInterfaces/0") {
             interface["networkIP"] = json!(self.address);
+            if interface["network"].is_null() {
+                interface["network"] = json!(format!("projects/{}/global/networks/default", self.project));
+            }
             if let Some(access) = interface.pointer_mut("/accessConfigs/0").filter(|_| self.power == Power::Running) {
-                access["natIP"] = json!(self.address);
+                access["natIP"] = self.reserved_address().map_or(json!(self.address), Value::from);
             }
         }
         resource

@@ -1,16 +1,16 @@
 //! Decides the pool: which job goes where, and which builders come and go.
 
+mod rolling;
+
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 
 use super::{
-    Builder, Hold, Placement, Plan, Policy, Removal, Retirement, Shortfall, State, Step, Supply, WIND_DOWN, WaitingJob,
-    capacity::Capacity,
+    Builder, Hold, Outdated, Placement, Plan, Policy, Removal, Retirement, Shortfall, State, Step, Supply, WIND_DOWN,
+    WaitingJob, capacity::Capacity,
 };
 
-/// GitLab's default job timeout. A builder with less life than this is of use to few jobs.
-const USUAL_TIMEOUT: TimeDelta = TimeDelta::hours(1);
 /// How long a standard VM keeps a place that Spot might fill, so that a stock-out causes no churn.
 const ON_DEMAND_TENURE: TimeDelta = TimeDelta::hours(1);
 const ORDERED: State = State::Ordered { stalled: false };
@@ -42,9 +42,11 @@ pub fn plan(situation: Situation<'_>) -> Plan {
     let on_demand: Vec<_> = spot.map(|placement| Placement { spot: false, ..placement.clone() }).collect();
     let mut planner = Planner::new(situation, &on_demand);
     planner.retire_unfit();
+    planner.retire_outdated();
     let unserved = planner.serve_waiting();
     planner.trim_spares();
     if situation.mode == Mode::Serving && unserved == 0 {
+        planner.add_replacements();
         planner.add_spares();
     }
     planner.finish(unserved)
@@ -59,6 +61,8 @@ struct Planner<'a> {
     /// Builders, by index, that no step or waiting job has claimed yet.
     idle: Vec<usize>,
     coming: Vec<usize>,
+    /// For each builder, why it is to be replaced now.
+    outdated: Vec<Option<Outdated>>,
     spares_ordered: u32,
     busy: u32,
     /// Builders that have a job, or could get one.
@@ -80,7 +84,20 @@ impl<'a> Planner<'a> {
         let in_service = given.builders.iter().filter(|builder| builder.state.is_in_service()).count() as u32;
         let (idle, coming, steps) = Default::default();
         let is_spot_pool = !on_demand.is_empty();
-        Self { given, is_spot_pool, present, eventual, idle, coming, spares_ordered: 0, busy, in_service, steps }
+        let outdated = rolling::outdated(given);
+        Self {
+            given,
+            is_spot_pool,
+            present,
+            eventual,
+            idle,
+            coming,
+            outdated,
+            spares_ordered: 0,
+            busy,
+            in_service,
+            steps,
+        }
     }
 
     fn retire_unfit(&mut self) {
@@ -99,14 +116,13 @@ impl<'a> Planner<'a> {
 
     fn unfitness(&self, builder: &Builder<'_>) -> Option<Retirement> {
         let Situation { policy, now, .. } = self.given;
-        let useful_life = (USUAL_TIMEOUT + WIND_DOWN).min(TimeDelta::seconds(policy.max_age.as_secs() as i64 / 4));
         let is_idle = builder.idle_since().is_some();
-        let stands_in_for_spot = is_idle && self.is_spot_pool && !builder.placement.spot;
+        let stands_in_for_spot = is_idle && self.is_spot_pool && !builder.placement.spot && policy.on_demand_limit > 0;
         if let Some(cause) = builder.unfit {
             Some(Retirement::Unfit(cause.into()))
         } else if let Some(builds) = policy.max_builds.filter(|builds| builder.uses >= *builds) {
             Some(Retirement::MaxBuilds(builds))
-        } else if builder.ends_at - now < useful_life {
+        } else if builder.ends_at - now < policy.useful_life() {
             Some(Retirement::NearItsEnd)
         } else if is_idle && self.eventual.is_over_limit() {
             Some(Retirement::OverLimit)
@@ -133,13 +149,15 @@ impl<'a> Planner<'a> {
         let Situation { builders, waiting, policy, .. } = self.given;
         let mut later = Vec::new();
         for (index, job) in waiting.iter().enumerate() {
-            // Tainted builders go first, which leaves the clean ones to protected jobs.
-            let merit = |builder: &Builder<'_>| {
-                (builder.tainted, builder.last_project == Some(job.project), builder.idle_since())
+            // Outdated builders go last, to be idle when their turn comes. Tainted ones go first,
+            // which leaves the clean ones to protected jobs.
+            let merit = |index: usize| {
+                let (builder, is_current) = (&builders[index], self.outdated[index].is_none());
+                (is_current, builder.tainted, builder.last_project == Some(job.project), builder.idle_since())
             };
             let best = (0..self.idle.len())
                 .filter(|slot| builders[self.idle[*slot]].may_serve(job, policy.reuse))
-                .max_by_key(|slot| merit(&builders[self.idle[*slot]]));
+                .max_by_key(|slot| merit(self.idle[*slot]));
             match best {
                 Some(slot) => {
                     self.steps.push(Step::Assign { job: index, builder: self.idle.swap_remove(slot) });
@@ -205,6 +223,7 @@ impl<'a> Planner<'a> {
         };
         self.idle.sort_by_key(|index| std::cmp::Reverse(builders[*index].idle_since()));
         while self.idle.len() > target as usize
+            && self.busy + self.idle.len() as u32 > policy.min_builders
             && let Some(index) = self.idle.pop_if(|index| has_expired(*index))
         {
             self.delete(index, Retirement::Surplus { target, idle_time: idle.time });
@@ -215,6 +234,10 @@ impl<'a> Planner<'a> {
         let Situation { builders, policy, now, .. } = self.given;
         let target = policy.schedule.at(now).target(self.busy);
         while self.spares() < target && self.create(policy.max_age, Shortfall::BelowIdleTarget { target }) {
+            self.spares_ordered += 1;
+        }
+        let floor = policy.min_builders;
+        while self.in_service < floor && self.create(policy.max_age, Shortfall::BelowFloor { floor }) {
             self.spares_ordered += 1;
         }
         // A pool that takes no jobs for want of VMs would otherwise never learn that they are back.

@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod doctor;
 mod logging;
+mod migrate;
 mod run;
 mod runners;
 mod state_dir;
@@ -35,6 +36,8 @@ enum Command {
     Check(check::Arguments),
     /// Try the token, the Google project and the bucket, without taking a job
     Doctor(doctor::Arguments),
+    /// Take over from gitlab-runner's service without harm to a job, or go back to it
+    Migrate(migrate::Arguments),
     /// Add a runner to the config, and make it known to GitLab
     Register(Box<register::Arguments>),
     /// Ask GitLab whether it accepts each runner's token
@@ -76,6 +79,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Migrate(arguments) => migrate::run(arguments),
         Command::Register(arguments) => runners::run(register::run(arguments)),
         Command::Verify(arguments) => runners::run(verify::run(arguments)),
         Command::Unregister(arguments) => runners::run(unregister::run(arguments)),

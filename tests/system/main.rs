@@ -8,6 +8,7 @@ mod capacity;
 mod check;
 mod compute;
 mod demo;
+mod deploy;
 mod gitlab;
 mod host;
 mod hostile;

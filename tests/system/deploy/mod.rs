@@ -1,0 +1,1 @@
+//! spotrunner as it is deployed: the Terraform module, the packages, the unit, and `migrate`.

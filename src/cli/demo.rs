@@ -1,17 +1,18 @@
 //! `spotrunner demo`: the real manager, as a child process, against the stand-ins.
 
+mod manager;
 mod pipeline;
 mod rehearsal;
+mod serving;
 mod stage;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Context;
 use rehearsal::Rehearsal;
 use stage::Stage;
 use tokio::signal::unix::{SignalKind, signal};
 
-const SERVING_PAUSE: Duration = Duration::from_secs(60);
 const INTRODUCTION: &str = "\
 Real: the manager, the agent, git, and every request that they make.
 Stand-ins: GitLab, Compute Engine and Cloud Storage, on loopback. A VM is a folder with a local
@@ -20,7 +21,7 @@ agent in it, and jobs run in a shell there, not in Docker. Nothing leaves this m
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Keep running, with a pipeline every minute, until Ctrl-C
+    /// Keep running jobs until Ctrl-C, so that you can try the status page and the commands
     #[arg(long)]
     serve: bool,
     /// Rehearse this file's pools. Its URLs, tokens, keys and scripts are never used
@@ -56,12 +57,5 @@ async fn until_interrupted(arguments: Arguments) -> anyhow::Result<ExitCode> {
 
 async fn perform(stage: &mut Stage, rehearsal: &Rehearsal, serve: bool) -> anyhow::Result<()> {
     pipeline::commit_project(&stage.gitlab)?;
-    loop {
-        pipeline::run(stage, rehearsal).await?;
-        if !serve {
-            return Ok(());
-        }
-        stage.say("Serving. The next pipeline starts in a minute; Ctrl-C ends the demo.");
-        stage.pause(SERVING_PAUSE).await?;
-    }
+    if serve { serving::run(stage, rehearsal).await } else { pipeline::run(stage, rehearsal).await }
 }

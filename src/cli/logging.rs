@@ -1,13 +1,16 @@
-//! Writes `tracing` events to stderr in gitlab-runner's three formats.
+//! Writes `tracing` events to stderr in gitlab-runner's three formats, and keeps the latest for the admin API.
 
 use std::{
     collections::BTreeMap,
     fmt::{self, Write as _},
     io::{self, IsTerminal, Write as _},
-    sync::{Arc, RwLock},
+    sync::{Arc, OnceLock, RwLock},
 };
 
+use anyhow::anyhow;
 use chrono::{SecondsFormat, Utc};
+use clap::{Args, ValueEnum, builder::FalseyValueParser};
+use prometheus::IntCounterVec;
 use serde_json::Value;
 use tracing::{
     Event, Level, Subscriber,
@@ -22,15 +25,61 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use crate::config::LogFormat;
+use crate::{
+    config::LogFormat,
+    status::{self, EventLevel, EventLog},
+};
+
+const LONGEST_EVENT_TEXT: usize = 2000;
+
+/// Kept as text, since a job's own `LOG_LEVEL` must not stop `spotrunner agent`.
+#[derive(Args)]
+pub struct LogFlags {
+    /// Log at the debug level
+    #[arg(long, env = "RUNNER_DEBUG", value_parser = FalseyValueParser::new())]
+    debug: bool,
+    /// Stands in for the config's log_level: debug, info, warn or error
+    #[arg(short, long, env = "LOG_LEVEL", value_name = "LEVEL")]
+    log_level: Option<String>,
+    /// Stands in for the config's log_format: runner, text or json
+    #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT")]
+    log_format: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct LogChoice {
+    pub level: Option<Level>,
+    pub format: Option<LogFormat>,
+}
+
+impl LogFlags {
+    pub fn choice(&self) -> anyhow::Result<LogChoice> {
+        let given = |text: &Option<String>| text.as_deref().filter(|text| !text.is_empty()).map(str::to_lowercase);
+        let level = given(&self.log_level).map(|name| match name.as_str() {
+            "warning" => Ok(Level::WARN),
+            "fatal" | "panic" => Ok(Level::ERROR),
+            name => name.parse().map_err(|_| anyhow!("--log-level or LOG_LEVEL must be debug, info, warn or error")),
+        });
+        let format = given(&self.log_format).map(|name| {
+            LogFormat::from_str(&name, false)
+                .map_err(|_| anyhow!("--log-format or LOG_FORMAT must be runner, text or json"))
+        });
+        Ok(LogChoice { level: self.debug.then_some(Level::DEBUG).or(level.transpose()?), format: format.transpose()? })
+    }
+}
 
 /// A handle through which a reload changes the level and format.
 #[derive(Clone)]
-pub struct Logging(Arc<RwLock<(Level, LogFormat)>>);
+pub struct Logging {
+    style: Arc<RwLock<(Level, LogFormat)>>,
+    events: EventLog,
+    errors: Arc<OnceLock<IntCounterVec>>,
+}
 
 impl Logging {
     pub fn start(level: Level, format: LogFormat) -> Self {
-        let logging = Self(Arc::new(RwLock::new((level, format))));
+        let logging =
+            Self { style: Arc::new(RwLock::new((level, format))), events: EventLog::default(), errors: Arc::default() };
         // Libraries stay quiet: their debug output holds tokens and signed URLs.
         let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), LevelFilter::DEBUG);
         tracing_subscriber::registry().with(logging.clone()).with(own).init();
@@ -38,8 +87,45 @@ impl Logging {
         logging
     }
 
+    pub fn events(&self) -> EventLog {
+        self.events.clone()
+    }
+
+    /// Counts warnings and errors by level from now on.
+    pub fn count_in(&self, errors: IntCounterVec) {
+        ["warning", "error"].iter().for_each(|level| _ = errors.with_label_values(&[level]));
+        let _ = self.errors.set(errors);
+    }
+
+    fn remember(&self, level: Level, Fields(fields): &Fields) {
+        let level = match level {
+            Level::ERROR => EventLevel::Error,
+            Level::WARN => EventLevel::Warning,
+            _ => EventLevel::Info,
+        };
+        if let Some(errors) = self.errors.get().filter(|_| level != EventLevel::Info) {
+            errors.with_label_values(&[status::word(level)]).inc();
+        }
+        let text = |value: &Value| {
+            value.as_str().map_or_else(|| value.to_string(), |text| text.chars().take(LONGEST_EVENT_TEXT).collect())
+        };
+        let mut details: BTreeMap<String, _> =
+            fields.iter().map(|(key, value)| (key.to_string(), text(value))).collect();
+        self.events.record(status::Event {
+            id: 0,
+            at: Utc::now(),
+            level,
+            message: details.remove("message").unwrap_or_default(),
+            reason: ["reason", "cause", "error"].iter().find_map(|key| details.remove(*key)),
+            pool: details.remove("pool"),
+            builder: details.remove("builder"),
+            job: details.remove("job").and_then(|id| id.parse().ok()),
+            details,
+        });
+    }
+
     pub fn set(&self, level: Level, format: LogFormat) {
-        *self.0.write().expect("nothing panics under this lock") = (level, format);
+        *self.style.write().expect("nothing panics under this lock") = (level, format);
     }
 }
 
@@ -72,16 +158,21 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Logging {
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let (threshold, format) = *self.0.read().expect("nothing panics under this lock");
+        let (threshold, format) = *self.style.read().expect("nothing panics under this lock");
         let level = *event.metadata().level();
-        if level > threshold {
+        if level > threshold.max(Level::INFO) {
             return;
         }
         let inherited = context.event_span(event).and_then(|span| span.extensions().get::<Fields>().cloned());
         let mut fields = inherited.unwrap_or_default();
         event.record(&mut fields);
-        // A closed stderr must not stop the jobs.
-        let _ = io::stderr().write_all((line(format, level, fields) + "\n").as_bytes());
+        if level <= Level::INFO {
+            self.remember(level, &fields);
+        }
+        if level <= threshold {
+            // A closed stderr must not stop the jobs.
+            let _ = io::stderr().write_all((line(format, level, fields) + "\n").as_bytes());
+        }
     }
 }
 
@@ -114,6 +205,6 @@ fn line(format: LogFormat, level: Level, Fields(mut fields): Fields) -> String {
 /// JSON's quoting keeps every value on its line.
 fn quoted(value: &Value) -> String {
     let is_bare =
-        |text: &&str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._/@+".contains(c));
+        |text: &&str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._/@+:".contains(c));
     value.as_str().filter(is_bare).map_or_else(|| value.to_string(), String::from)
 }

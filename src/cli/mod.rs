@@ -1,14 +1,17 @@
 //! The command line: one file per subcommand.
 
+mod admin;
 mod check;
 #[cfg(feature = "sandbox")]
 mod demo;
 mod doctor;
 mod logging;
+mod manual;
 mod migrate;
 mod run;
 mod runners;
 mod state_dir;
+mod table;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
@@ -24,6 +27,8 @@ use self::{
 #[derive(Parser)]
 #[command(name = "spotrunner", version)]
 struct CommandLine {
+    #[command(flatten)]
+    log: logging::LogFlags,
     #[command(subcommand)]
     command: Command,
 }
@@ -34,6 +39,8 @@ enum Command {
     Run(run::Arguments),
     /// Say what a config.toml will do, without going online
     Check(check::Arguments),
+    #[command(flatten)]
+    Admin(admin::Command),
     /// Try the token, the Google project and the bucket, without taking a job
     Doctor(doctor::Arguments),
     /// Take over from gitlab-runner's service without harm to a job, or go back to it
@@ -50,6 +57,10 @@ enum Command {
     ResetToken(reset_token::Arguments),
     /// Write the tokens that were rotated into a config that the service could not write
     SaveTokens(save_tokens::Arguments),
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man,
     #[command(hide = true, disable_help_flag = true)]
     Agent {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -75,17 +86,21 @@ fn default_config() -> PathBuf {
 }
 
 pub fn main() -> ExitCode {
-    match CommandLine::parse().command {
-        Command::Run(arguments) => run::run(arguments),
+    let CommandLine { log, command } = CommandLine::parse();
+    match command {
+        Command::Run(arguments) => run::run(arguments, &log),
+        Command::Admin(command) => admin::run(command),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man => manual::man(),
         Command::Check(arguments) => check::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Migrate(arguments) => migrate::run(arguments),
-        Command::Register(arguments) => runners::run(register::run(arguments)),
-        Command::Verify(arguments) => runners::run(verify::run(arguments)),
-        Command::Unregister(arguments) => runners::run(unregister::run(arguments)),
-        Command::List(arguments) => runners::run(list::run(arguments)),
-        Command::ResetToken(arguments) => runners::run(reset_token::run(arguments)),
-        Command::SaveTokens(arguments) => runners::run(save_tokens::run(arguments)),
+        Command::Register(arguments) => runners::run(&log, register::run(arguments)),
+        Command::Verify(arguments) => runners::run(&log, verify::run(arguments)),
+        Command::Unregister(arguments) => runners::run(&log, unregister::run(arguments)),
+        Command::List(arguments) => runners::run(&log, list::run(arguments)),
+        Command::ResetToken(arguments) => runners::run(&log, reset_token::run(arguments)),
+        Command::SaveTokens(arguments) => runners::run(&log, save_tokens::run(arguments)),
         Command::Agent { arguments } => crate::agent::main(arguments),
         #[cfg(feature = "sandbox")]
         Command::Demo(arguments) => demo::run(arguments),

@@ -5,6 +5,8 @@ use std::{env, path::PathBuf};
 use anyhow::Context;
 use nix::unistd::geteuid;
 
+const OF_ROOT: &str = "/var/lib/spotrunner";
+
 #[derive(clap::Args, Clone)]
 pub struct StateDir {
     /// The manager's state folder [default: /var/lib/spotrunner for root, else $XDG_STATE_HOME/spotrunner]
@@ -18,10 +20,15 @@ impl StateDir {
             return Ok(path.clone());
         }
         if geteuid().is_root() {
-            return Ok("/var/lib/spotrunner".into());
+            return Ok(OF_ROOT.into());
         }
         let base = env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
         let base = base.or_else(|| Some(env::home_dir()?.join(".local/state")));
         Ok(base.context("there is no home folder to keep state in; give --state-dir")?.join("spotrunner"))
+    }
+
+    /// A user who has never run a manager means the system's service.
+    pub fn of_service(&self) -> PathBuf {
+        self.path().ok().filter(|own| self.state_dir.is_some() || own.exists()).unwrap_or_else(|| OF_ROOT.into())
     }
 }

@@ -1,30 +1,67 @@
-//! `/metrics`, `/healthz` and `/readyz`.
+//! The HTTP port and the admin socket: metrics and probes for all, the API and the page for token holders.
 
-use std::sync::Arc;
+mod access;
+mod api;
+mod connections;
+mod fault;
+mod page;
+mod probes;
+pub mod socket;
+mod token;
 
-use axum::{
-    Router,
-    http::{StatusCode, header::CONTENT_TYPE},
-    routing::get,
+use std::{io, net, os::unix::net::UnixListener, sync::Arc, thread};
+
+use async_trait::async_trait;
+use axum::{Router, extract::DefaultBodyLimit, middleware};
+pub use token::AdminToken;
+
+use crate::{
+    manager::{Control, Health},
+    metrics::Metrics,
+    status::{Configuration, EventLog},
 };
-use tokio::net::TcpListener;
 
-use crate::{manager::Health, metrics::Metrics};
+const LARGEST_BODY: usize = 16 * 1024;
 
-pub async fn serve(listener: TcpListener, metrics: Metrics, health: Arc<Health>) -> std::io::Result<()> {
-    let render = move || {
-        let text = metrics.render().map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()));
-        async { text.map(|text| ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)) }
-    };
-    let probe = |check: fn(&Health) -> Result<(), String>| {
-        let health = health.clone();
-        get(move || async move {
-            check(&health).map(|()| "ok\n").map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"))
-        })
-    };
-    let routes = Router::new()
-        .route("/metrics", get(render))
-        .route("/healthz", probe(Health::liveness))
-        .route("/readyz", probe(Health::readiness));
-    axum::serve(listener, routes).await
+/// All that the routes read and change.
+pub struct Backend {
+    pub control: Arc<Control>,
+    pub health: Arc<Health>,
+    pub metrics: Metrics,
+    pub events: EventLog,
+    pub token: Arc<AdminToken>,
+    pub config_file: Arc<dyn ConfigFile>,
+}
+
+#[async_trait]
+pub trait ConfigFile: Send + Sync {
+    /// Gives the config now in force, or the file's mistakes. `by` names the caller in the event.
+    async fn reload(&self, by: &str) -> Result<Configuration, Vec<String>>;
+}
+
+/// Serves on one thread of its own, so that no load here takes a worker from the jobs.
+pub fn serve(backend: Backend, socket: UnixListener, port: Option<net::TcpListener>) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (routes, context) = (routes(Arc::new(backend)), runtime.enter());
+    socket.set_nonblocking(true)?;
+    runtime.spawn(connections::serve(tokio::net::UnixListener::from_std(socket)?, routes.clone()));
+    if let Some(port) = port {
+        port.set_nonblocking(true)?;
+        runtime.spawn(connections::serve(tokio::net::TcpListener::from_std(port)?, routes));
+    }
+    drop(context);
+    thread::Builder::new().name("http".into()).spawn(move || runtime.block_on(std::future::pending::<()>())).map(drop)
+}
+
+fn routes(backend: Arc<Backend>) -> Router {
+    let api = api::routes().layer(middleware::from_fn_with_state(backend.clone(), access::require_token));
+    Router::new()
+        .nest(api::PREFIX, api)
+        .merge(page::routes())
+        .route("/metrics", axum::routing::get(probes::metrics))
+        .layer(middleware::from_fn(access::pace))
+        .merge(probes::routes())
+        .layer(DefaultBodyLimit::max(LARGEST_BODY))
+        .layer(middleware::from_fn(fault::as_problems))
+        .with_state(backend)
 }

@@ -59,7 +59,8 @@ impl Control {
         self.forget_picture().await;
     }
 
-    async fn forget_picture(&self) {
+    /// After a change that the next picture must show.
+    pub async fn forget_picture(&self) {
         *self.latest.lock().await = None;
     }
 

@@ -32,7 +32,11 @@ pub struct Picture {
 
 impl Picture {
     pub fn pools(&self) -> Vec<status::Pool> {
-        self.pools.iter().map(|entry| self.completed(entry)).collect()
+        self.first_pools(usize::MAX)
+    }
+
+    pub fn first_pools(&self, most: usize) -> Vec<status::Pool> {
+        self.pools.iter().take(most).map(|entry| self.completed(entry)).collect()
     }
 
     pub fn pool(&self, id: &str) -> Result<status::Pool, Refusal> {

@@ -2,8 +2,6 @@
 
 use std::{
     fs,
-    io::{Read, Write},
-    net::TcpStream,
     os::{fd::AsRawFd, unix::net::UnixStream},
 };
 
@@ -105,14 +103,16 @@ impl World {
 }
 
 impl Manager {
-    /// The status and body of a GET on `listen_address`.
-    pub fn get(&self, path: &str) -> (u16, String) {
+    pub fn address(&self) -> String {
         let line = self.logs("Serving /metrics");
         let port: String = line.split_once("127.0.0.1:").unwrap().1.chars().take_while(char::is_ascii_digit).collect();
-        let (mut stream, mut answer) = (TcpStream::connect(format!("127.0.0.1:{port}")).unwrap(), String::new());
-        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-        stream.read_to_string(&mut answer).unwrap();
-        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+        format!("127.0.0.1:{port}")
+    }
+
+    /// The status and body of a GET on `listen_address`.
+    pub fn get(&self, path: &str) -> (u16, String) {
+        let answer = crate::admin::exchange(&self.address(), &format!("GET {path}"), &[], "");
+        (answer.status, answer.body)
     }
 
     /// The sum of the samples of `spotrunner_NAME` whose labels hold `label`.

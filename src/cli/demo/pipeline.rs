@@ -47,7 +47,8 @@ pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()>
         succeeded(stage, id).await?;
     }
 
-    if let Some(idle) = rehearsal.settles_at {
+    // Someone who is trying the commands may have scaled it.
+    if let Some(idle) = rehearsal.settles_at.filter(|_| !stage.is_serving) {
         stage.say("The queue is empty, so the pool shrinks.");
         stage.wait("the pool to shrink", |stage| stage.google.compute.vms().len() <= idle).await?;
     }

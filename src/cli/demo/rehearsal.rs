@@ -31,7 +31,7 @@ impl Rehearsal {
     pub fn built_in() -> Self {
         let runner = toml! {
             name = "demo"
-            limit = 4
+            limit = 8
             [machine]
             IdleCount = 1
             IdleTime = 4
@@ -42,7 +42,7 @@ impl Rehearsal {
                 "google-preemptible", "google-no-service-account",
             ]
         };
-        let notes = vec!["The pool keeps 1 builder idle, deletes others after 4 s unused, and has at most 4.\n".into()];
+        let notes = vec!["The pool keeps 1 builder idle, deletes others after 4 s unused, and has at most 8.\n".into()];
         Self { concurrent: 4, runners: vec![runner], settles_at: Some(1), notes }
     }
 

@@ -17,7 +17,10 @@ use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, error, info, warn};
 
-use super::{ConfigPath, StateDir, logging::Logging};
+use super::{
+    ConfigPath, StateDir,
+    logging::{LogFlags, Logging},
+};
 use crate::{
     briefing,
     config::{Document, EXECUTORS, Entry, KeptTokens, LogFormat},
@@ -126,10 +129,12 @@ fn hold_signals() -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn run(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
-    Logging::start(Level::INFO, LogFormat::Runner);
+pub fn run(log: &LogFlags, command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    let choice = log.choice();
+    let (level, format) = choice.as_ref().map_or((None, None), |choice| (choice.level, choice.format));
+    Logging::start(level.unwrap_or(Level::INFO), format.unwrap_or(LogFormat::Runner));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(command)) {
+    match choice.and(runtime.map_err(Into::into)).and_then(|runtime| runtime.block_on(command)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             format!("{error:#}").lines().for_each(|line| error!("{line}"));

@@ -1,0 +1,79 @@
+# Alerts for spotrunner. They expect its scrape job to be named `spotrunner`.
+groups:
+  - name: spotrunner
+    rules:
+      - alert: SpotrunnerDown
+        expr: up{job="spotrunner"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer, and GitLab drops its running jobs after 15 silent minutes"
+          action: "Run `systemctl status spotrunner` there and start it; it picks its jobs up again."
+
+      - alert: SpotrunnerCannotWork
+        expr: spotrunner_ready == 0 unless on (instance, job) min by (instance, job) (spotrunner_draining) == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} takes no jobs, and is not drained"
+          action: "Run `spotrunner status` there, which names the cause and the fix."
+
+      - alert: SpotrunnerHasAProblem
+        expr: spotrunner_problems{kind!="delete_stuck"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a problem of the kind {{ $labels.kind }}"
+          action: "Run `spotrunner status` there, which names the cause and the fix."
+
+      - alert: SpotrunnerJobsWaitLong
+        expr: spotrunner_longest_wait_seconds > 240
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A job in {{ $labels.pool }} has waited five minutes for a builder, and fails at max_wait"
+          action: "Run `spotrunner jobs`, which says why each waits."
+
+      - alert: SpotrunnerSystemFailures
+        expr: increase(spotrunner_jobs_finished_total{result="runner_system_failure"}[30m]) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs in {{ $labels.pool }} fail through no fault of their own"
+          action: "Run `spotrunner events --pool {{ $labels.pool }}`. If builders are preempted, set `rerun` or add a zone."
+
+      - alert: SpotrunnerPreemptionStorm
+        expr: increase(spotrunner_builder_faults_total{cause="preempted"}[30m]) > 9
+        labels: {severity: warning}
+        annotations:
+          summary: "Google keeps preempting the builders of {{ $labels.pool }}"
+          action: "Add another google-zone or google-machine-type, or set on_demand_limit."
+
+      - alert: SpotrunnerDeleteStuck
+        expr: spotrunner_oldest_delete_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: "A builder of {{ $labels.pool }} has not gone in 15 minutes, and may still be billed"
+          action: "Run `spotrunner status`, which gives the gcloud command that deletes it."
+
+      - alert: SpotrunnerCacheFailing
+        expr: increase(spotrunner_cache_restores_total{result="error"}[30m]) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs in {{ $labels.pool }} cannot restore their caches"
+          action: "Run `spotrunner doctor`, which tries the bucket."
+
+      - alert: SpotrunnerAtCapacity
+        expr: sum by (instance, job) (spotrunner_jobs) >= on (instance, job) gitlab_runner_concurrent
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} has been at `concurrent` for 30 minutes, so jobs queue in GitLab"
+          action: "Raise `concurrent` and `limit` in the config, or add a manager."
+
+      - alert: SpotrunnerLeftDrained
+        expr: spotrunner_draining == 1
+        for: 6h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.pool }} on {{ $labels.instance }} has been drained for six hours"
+          action: "If that was not meant to last, run `spotrunner resume`."

@@ -1,0 +1,122 @@
+//! The API's answers as text for people.
+
+use std::io::{self, Write};
+
+use serde_json::Value;
+
+use super::{Client, read, say};
+use crate::{
+    cli::table,
+    link::printable,
+    status::{Builder, DrainState, Job, Pool, Source, Status, span, word},
+};
+
+fn cell(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+pub async fn status(client: &Client, answer: Value) -> anyhow::Result<()> {
+    let status: Status = read(answer)?;
+    let (config, ago) = (&status.config, |then| span(status.now.signed_duration_since(then).num_seconds()));
+    let mut verdict = status.verdict();
+    verdict.extend(status.drain.since.map(|since| format!(" (began {} ago; `spotrunner resume` ends it)", ago(since))));
+    say(format!("spotrunner is {verdict}"))?;
+    say(format!("Manager {}, version {}, up {}", status.manager_id, status.version, ago(status.started_at)))?;
+    let warnings = match config.warnings.len() {
+        0 => String::new(),
+        count => format!("; `spotrunner check` shows its warnings ({count})"),
+    };
+    say(format!("Config {}, loaded {} ago{warnings}", config.path, ago(config.loaded_at)))?;
+    say(format!("Now {}", status.workload()))?;
+    if status.drain.state == DrainState::Serving {
+        explain_intake(&all_pools(client).await?)?;
+    }
+    for problem in &status.problems {
+        let subject = if problem.subject.is_empty() { String::new() } else { format!("{}: ", problem.subject) };
+        writeln!(io::stdout(), "\nProblem: {}", lines(&(subject + &problem.message)))?;
+        writeln!(io::stdout(), "    Fix: {}", lines(&problem.fix))?;
+    }
+    Ok(())
+}
+
+fn lines(text: &str) -> String {
+    text.lines().map(printable).collect::<Vec<_>>().join("\n         ")
+}
+
+pub async fn pools(_: &Client, mut answer: Value) -> anyhow::Result<()> {
+    let pools: Vec<Pool> = read(answer["pools"].take())?;
+    let heads = ["POOL", "STATE", "RUNNING", "WAITING", "BUSY", "IDLE", "BOOTING", "LIMIT", "TARGET", "NEXT CHANGE"];
+    let rows = pools.iter().map(|pool| {
+        let builders = |count| cell(pool.target.as_ref().map(|_| count));
+        let target = pool.target.as_ref().zip(pool.origin());
+        [
+            pool.id.clone(),
+            word(pool.drain.state),
+            pool.jobs.running.to_string(),
+            pool.jobs.waiting.to_string(),
+            builders(pool.builders.busy),
+            builders(pool.builders.idle),
+            builders(pool.builders.booting),
+            cell(pool.limit),
+            cell(target.map(|(target, origin)| format!("{} ({origin})", target.idle_count))),
+            cell(pool.next_change.as_ref()),
+        ]
+    });
+    table::print(heads, rows)?;
+    for (pool, hold) in pools.iter().filter_map(|pool| Some((pool, pool.held_back_by.as_ref()?))) {
+        if pool.not_taking_jobs_because.as_ref() != Some(hold) {
+            say(format!("{} cannot grow: {hold}", pool.id))?;
+        }
+    }
+    Ok(explain_intake(&pools)?)
+}
+
+pub async fn builders(client: &Client, mut answer: Value) -> anyhow::Result<()> {
+    let (builders, now) =
+        (read::<Vec<Builder>>(answer["builders"].take())?, client.get::<Status>(&["status"]).await?.now);
+    let rows = builders.into_iter().map(|builder| {
+        let (placement, age) = (builder.placement(), span((now - builder.created_at).num_seconds()));
+        let note = builder.reason.or(builder.draining.then(|| "draining".into()));
+        let (state, uses) = (word(builder.state), builder.uses.to_string());
+        [builder.name, builder.pool, state, cell(builder.job), uses, age, placement, cell(note)]
+    });
+    Ok(table::print(["BUILDER", "POOL", "STATE", "JOB", "USES", "AGE", "MACHINE", "NOTE"], rows)?)
+}
+
+pub async fn jobs(client: &Client, mut answer: Value) -> anyhow::Result<()> {
+    let (jobs, now) = (read::<Vec<Job>>(answer["jobs"].take())?, client.get::<Status>(&["status"]).await?.now);
+    let rows = jobs.into_iter().map(|job| {
+        let (doing, age) = (job.doing().into(), span((now - job.taken_at).num_seconds()));
+        [job.id.to_string(), job.name, job.pool, word(job.state), age, doing, cell(job.builder), cell(job.url)]
+    });
+    table::print(["JOB", "NAME", "POOL", "STATE", "AGE", "DETAIL", "BUILDER", "LINK"], rows)?;
+    // The job that someone is looking for may be one that has not been taken.
+    Ok(explain_intake(&all_pools(client).await?)?)
+}
+
+/// What a pool does after a change to its override.
+pub fn target(pool: &Pool) -> io::Result<()> {
+    let Some((target, origin)) = pool.target.as_ref().zip(pool.origin()) else {
+        return say(format!("{} has no builders", pool.id));
+    };
+    if target.source == Source::Drain {
+        return say(format!("{} is drained, so this takes effect after `spotrunner resume`", pool.id));
+    }
+    say(format!("{} keeps {} idle, by {origin}", pool.id, target.idle_count))?;
+    if let Some(limit) = pool.limit.filter(|limit| target.idle_count + pool.builders.busy > *limit) {
+        say(format!("Its limit of {limit} builders still holds; raise `limit` in the config for more"))?;
+    }
+    if pool.builders.idle > target.idle_count {
+        say(format!("The others go once they have idled for {}", span(target.idle_time_seconds as i64)))?;
+    }
+    Ok(())
+}
+
+pub async fn all_pools(client: &Client) -> anyhow::Result<Vec<Pool>> {
+    read(client.get::<Value>(&["pools"]).await?["pools"].take())
+}
+
+fn explain_intake(pools: &[Pool]) -> io::Result<()> {
+    let mut stalled = pools.iter().filter_map(|pool| Some((&pool.id, pool.not_taking_jobs_because.as_ref()?)));
+    stalled.try_for_each(|(pool, why)| say(format!("{pool} leaves jobs in GitLab's queue: {why}")))
+}

@@ -20,6 +20,9 @@ pub(super) fn read(docker: &Table<'_>, on_vms: bool) -> DockerSettings {
     }
     docker.without_effect(&["isolation"], "it is for Windows");
     docker.refuse(&["service_slot_cgroup_template"], "use service_cgroup_parent");
+    if docker.in_use("helper_image").is_some() {
+        docker.without_effect(&["helper_image_flavor"], "helper_image is set too, and wins");
+    }
     DockerSettings {
         host: docker.text("host").filter(|_| !on_vms),
         image: docker.text("image"),
@@ -44,7 +47,7 @@ pub(super) fn read(docker: &Table<'_>, on_vms: bool) -> DockerSettings {
         disable_entrypoint_overwrite: docker.is_on("disable_entrypoint_overwrite"),
         wait_for_services_timeout: docker.integer("wait_for_services_timeout").unwrap_or(0),
         services_limit: docker.integer("services_limit").and_then(|limit| limit.try_into().ok()),
-        services: docker.tables("services").iter().map(service).collect(),
+        services: docker.items("services").into_iter().filter_map(|item| service(docker, item)).collect(),
         resources: resources(docker, ""),
         service_resources: resources(docker, "service_"),
         cpuset_mems: docker.text("cpuset_mems"),
@@ -95,16 +98,25 @@ fn pull_policies(docker: &Table<'_>, key: &str) -> Vec<PullPolicy> {
     docker.get(key).into_iter().flat_map(|value| value.one_or_more()).filter_map(policy).collect()
 }
 
-fn service(table: &Table<'_>) -> ConfiguredService {
+fn service<'a>(docker: &Table<'a>, item: Value<'a>) -> Option<ConfiguredService> {
+    // Before gitlab-runner 13.0 a service could be just its image's name.
+    if item.is_text() {
+        return item
+            .text()
+            .filter(|name| !name.is_empty())
+            .map(|name| ConfiguredService { name, ..Default::default() });
+    }
+    let table = &docker.item_as_table("services", item);
+    table.without_effect(&["suspend_data_path"], "environments are never suspended");
     let name = table.text("name").ok_or("write the service's image here");
     let words = |key| table.items(key).iter().filter_map(Value::text).collect();
-    ConfiguredService {
+    Some(ConfiguredService {
         name: table.at("name").accept(name).unwrap_or_default(),
         alias: table.text("alias"),
         command: words("command"),
         entrypoint: words("entrypoint"),
         environment: environment(table),
-    }
+    })
 }
 
 fn resources(docker: &Table<'_>, prefix: &str) -> Resources {

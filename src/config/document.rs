@@ -169,3 +169,50 @@ pub(super) fn set_token(runner: &mut dyn TableLike, token: &Secret, life: TokenL
         set(runner, key, text(time).parse().unwrap_or_else(|_| text(time).into()), 1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn changed(text: &str, change: impl FnOnce(&mut Document) -> anyhow::Result<()>) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("config.toml");
+        fs::write(&path, text).unwrap();
+        Document::change(&path, change).unwrap();
+        fs::read_to_string(path).unwrap()
+    }
+
+    #[test]
+    fn a_new_token_changes_its_own_keys_and_nothing_else() {
+        let text =
+            "[[Runners]]\n\tTOKEN = 'old'  # Why.\n\tpre_build_script = '''\na'''\n\t[Runners.docker]\n\tnew = 1\n";
+        let life = TokenLife { obtained_at: Some(DateTime::UNIX_EPOCH), expires_at: None };
+        let dates = "a'''\n\ttoken_obtained_at = 1970-01-01T00:00:00Z\n\ttoken_expires_at = 0001-01-01T00:00:00Z\n";
+        let expected = text.replace("'old'", "\"new\"").replace("a'''\n", dates);
+        for ending in ["\n", "\r\n"] {
+            let result = changed(&text.replace('\n', ending), |file| file.set_token(0, &"new".into(), life));
+            assert_eq!(result, expected.replace('\n', ending));
+        }
+    }
+
+    #[test]
+    fn a_runner_goes_with_its_tables_and_leaves_the_comments_above_it() {
+        let text = "# Of the file.\n[[runners]]\nname = 'a' # Of a.\n[runners.docker]\nimage = 'x'\n\n\
+                    [[runners]]\nname = 'b'\n# limit = 1\n[[runners]]\nname = 'c'\n[session_server]\n";
+        let result = changed(text, |file| file.remove(&[0, 2]));
+        assert_eq!(result, "# Of the file.\n\n[[runners]]\nname = 'b'\n# limit = 1\n[session_server]\n");
+    }
+
+    #[test]
+    fn a_runner_joins_however_the_file_lists_them() {
+        let mut draft = Draft::default();
+        draft.set("name", "new").unwrap();
+        for (text, count) in [("", 1), ("runners = []", 1), ("[[RUNNERS]]", 2), ("runners = [{}, {}]\n[a]\nb = 1", 3)] {
+            let result = changed(text, |file| file.append(&draft));
+            let entries = roster::read(&result, Path::new("config.toml"), &|_| None).unwrap();
+            assert_eq!((entries.len(), entries[entries.len() - 1].name.as_str()), (count, "new"), "{result}");
+        }
+    }
+}

@@ -9,6 +9,8 @@ use std::{
 
 use serde::Serialize;
 
+use super::vocabulary::Vocabulary;
+
 const MOST_FINDINGS: usize = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -71,8 +73,18 @@ pub(super) struct Reading<'a> {
     line_ends: Vec<usize>,
     mistakes: RefCell<Vec<Finding>>,
     warnings: RefCell<Vec<Finding>>,
+    /// Reported last, when it is known where each key belongs.
+    unknown: RefCell<Vec<UnknownKey>>,
+    pub vocabulary: Vocabulary,
     pub files: RefCell<BTreeSet<PathBuf>>,
     pub skipped: RefCell<Vec<String>>,
+}
+
+struct UnknownKey {
+    /// Its message is the hint for a typo.
+    finding: Finding,
+    table: String,
+    key: String,
 }
 
 impl<'a> Reading<'a> {
@@ -84,6 +96,8 @@ impl<'a> Reading<'a> {
             line_ends,
             mistakes: RefCell::default(),
             warnings: RefCell::default(),
+            unknown: RefCell::default(),
+            vocabulary: Vocabulary::default(),
             files: RefCell::default(),
             skipped: RefCell::default(),
         }
@@ -110,7 +124,7 @@ impl<'a> Reading<'a> {
 
     /// Such a file is refused, so it is no use to look for more.
     pub fn is_flooded(&self) -> bool {
-        self.mistakes.borrow().len() + self.warnings.borrow().len() > MOST_FINDINGS
+        self.mistakes.borrow().len() + self.warnings.borrow().len() + self.unknown.borrow().len() > MOST_FINDINGS
     }
 
     /// The warnings, if there was no mistake.
@@ -119,6 +133,11 @@ impl<'a> Reading<'a> {
             let message =
                 format!("it has over {MOST_FINDINGS} mistakes and unknown keys; check that it is the right file");
             return Err(ConfigError::whole_file(&self.path, message));
+        }
+        for UnknownKey { finding, table, key } in self.unknown.take() {
+            let hint = self.vocabulary.home_of(&table, &key).unwrap_or(finding.message);
+            let message = format!("is not a known key, and is ignored{hint}");
+            self.warnings.borrow_mut().push(Finding { message, ..finding });
         }
         let [mistakes, warnings] = [&self.mistakes, &self.warnings].map(|findings| {
             let mut findings = findings.take();
@@ -144,6 +163,11 @@ impl Place<'_> {
 
     pub fn warn(&self, message: impl Into<String>) {
         self.reading.warnings.borrow_mut().push(self.finding(message.into()));
+    }
+
+    pub fn is_unknown(&self, table: &str, key: &str, typo_hint: String) {
+        let unknown = UnknownKey { finding: self.finding(typo_hint), table: table.into(), key: key.into() };
+        self.reading.unknown.borrow_mut().push(unknown);
     }
 
     /// The value, or `None` with the mistake noted.

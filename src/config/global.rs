@@ -26,7 +26,11 @@ pub(super) fn read(file: Table<'_>) -> Settings {
         file.at("concurrent").error("0 would run no job; write 1 or more");
     }
     file.without_effect(&["sentry_dsn"], "errors go to the log only");
-    file.without_effect(&["connection_max_age"], "idle connections to GitLab are closed as they expire");
+    // `register` writes the default.
+    if file.place.reading.leniently(|| file.duration("connection_max_age")).flatten() != Some(Duration::from_secs(900))
+    {
+        file.without_effect(&["connection_max_age"], "idle connections to GitLab are closed as they expire");
+    }
     file.without_effect(&["labels"], "labels are not sent to GitLab");
     file.without_effect(&["user", "experimental"], "spotrunner lacks this feature");
     let session_server = file.table("session_server");
@@ -37,13 +41,20 @@ pub(super) fn read(file: Table<'_>) -> Settings {
         &["concurrency", "max_retries", "retry_backoff"],
         "idle builders are deleted together, and retried until shutdown_timeout",
     );
+    if !drain.is_on("enabled") {
+        file.without_effect(&["shutdown_timeout"], "a stop aborts no job, so it only bounds [machine.shutdown_drain]");
+    }
+    let system_id = file.place.reading.path.with_file_name(".runner_system_id");
+    if system_id.exists() {
+        file.place.expect_file(&system_id, "Until it can, GitLab may take this manager for a new one");
+    }
     let own = file.table("spotrunner");
     Settings {
         concurrent,
         check_interval: seconds("check_interval", 3),
         log_level: file.choice("log_level", &LEVELS).unwrap_or(Level::INFO),
         log_format: file.choice("log_format", &FORMATS).unwrap_or(LogFormat::Runner),
-        listen_address: file.parsed("listen_address", listen_address).or(file.parsed("metrics_server", listen_address)),
+        listen_address: file.parsed(file.renamed("listen_address", "metrics_server", "12.0"), listen_address),
         shutdown_timeout: seconds("shutdown_timeout", 30),
         shutdown_drain: drain.is_on("enabled"),
         manager_id: own.parsed("manager_id", |id| {

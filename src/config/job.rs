@@ -1,7 +1,12 @@
 //! The keys of `[[runners]]` that govern how a job runs.
 
-use super::table::{Table, Value};
-use crate::protocol::JobSettings;
+use std::collections::BTreeMap;
+
+use super::{
+    findings::suggestion,
+    table::{Table, Value},
+};
+use crate::{job, protocol::JobSettings};
 
 pub(super) fn read(runner: &Table<'_>) -> JobSettings {
     let artifact = runner.table("artifact");
@@ -13,8 +18,8 @@ pub(super) fn read(runner: &Table<'_>) -> JobSettings {
         clone_url: runner.text("clone_url"),
         shell: runner.choice("shell", &[("bash", "bash"), ("sh", "sh")]).map(String::from),
         shell_user: None,
-        pre_get_sources_script: hook(runner, "pre_get_sources_script", "pre_clone_script"),
-        post_get_sources_script: hook(runner, "post_get_sources_script", "post_clone_script"),
+        pre_get_sources_script: runner.text(runner.renamed("pre_get_sources_script", "pre_clone_script", "17.0")),
+        post_get_sources_script: runner.text(runner.renamed("post_get_sources_script", "post_clone_script", "17.0")),
         pre_build_script: runner.text("pre_build_script"),
         post_build_script: runner.text("post_build_script"),
         prepare_timeout: runner.duration("prepare_timeout"),
@@ -23,7 +28,7 @@ pub(super) fn read(runner: &Table<'_>) -> JobSettings {
         safe_directory_checkout: runner.switch("safe_directory_checkout"),
         clean_git_config: runner.switch("clean_git_config"),
         custom_build_dir: runner.table("custom_build_dir").switch("enabled"),
-        feature_flags: runner.map("feature_flags", Value::switch),
+        feature_flags: feature_flags(runner),
         artifact_upload_timeout: artifact.duration("upload_timeout"),
         artifact_response_header_timeout: artifact.duration("response_header_timeout"),
         ..JobSettings::default()
@@ -42,12 +47,17 @@ pub(super) fn environment(table: &Table<'_>) -> Vec<(String, String)> {
     table.items("environment").into_iter().filter_map(variable).collect()
 }
 
-fn hook(runner: &Table<'_>, key: &str, old_key: &str) -> Option<String> {
-    let (script, old_script) = (runner.text(key), runner.text(old_key));
-    if script.is_some() {
-        runner.without_effect(&[old_key], &format!("{key} is set too, and wins"));
-    } else if old_script.is_some() {
-        runner.at(old_key).warn(format!("runs here, though gitlab-runner has ignored it since 17.0; rename it {key}"));
+fn feature_flags(runner: &Table<'_>) -> BTreeMap<String, bool> {
+    let flags = runner.map("feature_flags", |value| Some((value.switch()?, value.place.clone())));
+    for (name, (is_on, place)) in &flags {
+        match job::feature_flags().find(|(known, _)| known == name) {
+            Some((_, default)) if *is_on == default || job::is_heeded(name) => {}
+            Some(_) => place.warn("has no effect, beyond being a variable of each job"),
+            None => {
+                let hint = suggestion(name, job::feature_flags().map(|(known, _)| known));
+                place.warn(format!("is not a known flag, and has no effect{hint}"));
+            }
+        }
     }
-    script.or(old_script)
+    flags.into_iter().map(|(name, (is_on, _))| (name, is_on)).collect()
 }

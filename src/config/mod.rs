@@ -27,6 +27,7 @@ mod shape;
 mod table;
 #[cfg(test)]
 mod tests;
+mod vocabulary;
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -37,6 +38,7 @@ pub use findings::{ConfigError, Finding};
 pub use global::listen_address;
 pub use kept_tokens::KeptTokens;
 pub use pool::Pool;
+pub use replacement::Replacement;
 pub use roster::Entry;
 pub use runner::EXECUTORS;
 pub use settings::*;

@@ -17,7 +17,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 const ACCESS_LIST: &str = "system.posix_acl_access";
 
 /// While it lives, no other spotrunner process writes in the file's folder.
-pub(super) struct Replacement {
+pub struct Replacement {
     path: PathBuf,
     folder: File,
     draft: NamedTempFile,

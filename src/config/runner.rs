@@ -18,13 +18,11 @@ const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(600);
 pub(super) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
     let token = credentials::token(&table);
     let executor = table.text("executor").unwrap_or_default();
-    if let Some(reason) = reason_to_skip(&table, &executor, &token) {
-        if !token.is_empty() {
-            let name = table.place.reading.leniently(|| table.text("name")).flatten();
-            table.place.reading.skipped.borrow_mut().push(name.unwrap_or_default());
-        }
+    if let Some((place, reason)) = reason_to_skip(&table, &executor, &token) {
+        let name = table.place.reading.leniently(|| table.text("name")).flatten().unwrap_or_default();
+        table.place.reading.skipped.borrow_mut().extend((!token.is_empty()).then(|| name.clone()));
         table.skip();
-        return Err(reason);
+        return Err((place, if name.is_empty() { reason } else { format!("for {name:?}, {reason}") }));
     }
     if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         table.at("token").error("has a space or a character that no token has; paste it again");
@@ -35,6 +33,11 @@ pub(super) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
         &["unhealthy_requests_limit", "unhealthy_interval", "job_status_final_update_retry_limit"],
         "calls to GitLab are retried with back-off for as long as it takes",
     );
+    table.without_effect(
+        &["tags", "tag_list", "run_untagged", "locked", "access_level", "maximum_timeout"],
+        "GitLab keeps this setting, so change it on the runner's page there",
+    );
+    table.without_effect(&["disable_verbose", "tls-skip-verify"], "gitlab-runner dropped it long ago, too");
     table.without_effect(&["labels"], "labels are not sent to GitLab");
     table.without_effect(
         &["referees", "monitoring", "experimental", "proxy_exec", "step_runner_image"],
@@ -89,15 +92,17 @@ fn reason_to_skip<'a>(table: &Table<'a>, executor: &str, token: &str) -> Option<
         let reason = format!("the executor {executor:?} is not one of docker+machine, docker and shell{hint}");
         return Some((table.at("executor"), reason));
     }
+    if let Some(shell) = table.text("shell").filter(|shell| ["pwsh", "powershell", "cmd"].contains(&shell.as_str())) {
+        return Some((table.at("shell"), format!("the shell {shell:?} is not one of bash and sh")));
+    }
     if executor == "docker+machine" {
         let machine = table.table("machine");
         let (place, driver) = (machine.at("MachineDriver"), machine.text("MachineDriver").unwrap_or_default());
         machine.skip();
         if driver != "google" {
-            return Some((
-                place,
-                format!(r#"the driver is {driver:?}, and only MachineDriver = "google" is supported"#),
-            ));
+            let found =
+                if driver.is_empty() { "no driver is named".into() } else { format!("the driver is {driver:?}") };
+            return Some((place, format!(r#"{found}, and only MachineDriver = "google" is supported"#)));
         }
     }
     let reason = "the token is empty, or names a variable that is not set; write the runner's token from GitLab";

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use chrono::{Datelike, Utc};
 use chrono_tz::{TZ_VARIANTS, Tz};
 
 use super::{findings::suggestion, table::Table};
@@ -49,7 +50,8 @@ fn idle(table: &Table<'_>) -> Idle {
 }
 
 fn seconds(table: &Table<'_>, key: &str) -> Duration {
-    Duration::from_secs(table.count(key).unwrap_or(0).into())
+    let is_negative = table.integer(key).is_some_and(i64::is_negative);
+    Duration::from_secs(if is_negative { table.count(key) } else { table.positive(key) }.unwrap_or(0).into())
 }
 
 pub(super) fn periods(table: &Table<'_>, key: &str) -> Vec<Period> {
@@ -59,6 +61,9 @@ pub(super) fn periods(table: &Table<'_>, key: &str) -> Vec<Period> {
         match text.parse::<Period>() {
             Ok(period) => {
                 period.surprises().iter().for_each(|surprise| item.place.warn(format!("{text:?}: {surprise}")));
+                if period.last_year() < Utc::now().year() {
+                    item.place.warn(format!("{text:?}: its years are over, so it can never match again"));
+                }
                 periods.push(period);
             }
             Err(error) => item.place.error(format!(r#"{text:?}: {error}; a valid one is "* * 9-17 * * mon-fri *""#)),

@@ -60,6 +60,12 @@ pub struct Runner {
     pub max_wait: Duration,
 }
 
+impl Settings {
+    pub fn rotates_token_of(&self, runner: &Runner) -> bool {
+        self.rotate_tokens && runner.job.feature_flags.get("FF_DISABLE_AUTOMATIC_TOKEN_ROTATION") != Some(&true)
+    }
+}
+
 impl Runner {
     /// The executor's name as GitLab knows it.
     pub fn executor(&self) -> &'static str {

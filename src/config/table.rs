@@ -1,6 +1,6 @@
 //! Typed access to a TOML table, in any letter case. Keys that nobody asked for are reported when it is dropped.
 
-use std::{cell::RefCell, collections::BTreeMap, time::Duration};
+use std::{borrow::Cow, cell::RefCell, collections::BTreeMap, time::Duration};
 
 use chrono::{DateTime, Utc};
 use toml::{
@@ -16,7 +16,10 @@ const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 pub(super) struct Table<'a> {
     pub place: Place<'a>,
-    entries: Option<&'a DeTable<'a>>,
+    /// As the reader spells it, such as `runners.docker`.
+    path: String,
+    /// More than one if the file spells the table's name in several ways.
+    parts: Vec<&'a DeTable<'a>>,
     asked: RefCell<Vec<String>>,
 }
 
@@ -28,19 +31,20 @@ pub(super) struct Value<'a> {
 
 impl<'a> Table<'a> {
     pub fn root(reading: &'a Reading<'a>, entries: &'a DeTable<'a>) -> Self {
-        Self { place: reading.place(0, String::new()), entries: Some(entries), asked: RefCell::default() }
+        Self {
+            place: reading.place(0, String::new()),
+            path: String::new(),
+            parts: vec![entries],
+            asked: RefCell::default(),
+        }
     }
 
     pub fn get(&self, key: &str) -> Option<Value<'a>> {
-        if self.place.reading.is_flooded() {
-            return None;
-        }
-        self.asked.borrow_mut().push(key.into());
-        let mut spellings: Vec<_> = self.entries?.iter().filter(|(name, _)| same_key(name.get_ref(), key)).collect();
-        spellings.sort_by_key(|(name, _)| name.get_ref() != key);
-        let mut values = spellings.into_iter().map(|(name, value)| self.child(name.get_ref(), value));
+        let mut values = self.spellings(key).into_iter();
         let first = values.next()?;
-        values.for_each(|other| other.place.error(format!("this repeats {}; keep one of them", first.place.key)));
+        let repeats =
+            values.filter(|other| !(other.value.is_table() && first.value.is_table()) && !is_empty(other.value));
+        repeats.for_each(|other| other.place.error(format!("this repeats {}; keep one of them", first.place.key)));
         Some(first)
     }
 
@@ -50,10 +54,8 @@ impl<'a> Table<'a> {
     }
 
     pub fn table(&self, key: &str) -> Table<'a> {
-        match self.get(key) {
-            Some(value) => value.table(),
-            None => Table { place: self.at(key), entries: None, asked: RefCell::default() },
-        }
+        let (place, parts) = (self.at(key), self.spellings(key).iter().filter_map(Value::table).collect());
+        Table { place, path: dotted(&self.path, key), parts, asked: RefCell::default() }
     }
 
     pub fn tables(&self, key: &str) -> Vec<Table<'a>> {
@@ -62,7 +64,12 @@ impl<'a> Table<'a> {
             value.place.error(format!("this must be a list of tables; write [[{}]]", value.place.key));
             return Vec::new();
         }
-        value.items().iter().map(Value::table).collect()
+        value.items().into_iter().map(|item| self.item_as_table(key, item)).collect()
+    }
+
+    pub fn item_as_table(&self, key: &str, item: Value<'a>) -> Table<'a> {
+        let parts = Vec::from_iter(item.table());
+        Table { place: item.place, path: dotted(&self.path, key), parts, asked: RefCell::default() }
     }
 
     pub fn text(&self, key: &str) -> Option<String> {
@@ -104,9 +111,13 @@ impl<'a> Table<'a> {
         self.at(key).accept(in_range.ok_or_else(|| format!("write a number from 0 to {LARGEST_COUNT}")))
     }
 
-    /// For keys where zero or less means "not set".
+    /// For keys where zero or less means "not set", and people write a row of nines for "no limit".
     pub fn positive(&self, key: &str) -> Option<u32> {
-        self.integer(key).filter(|&number| number > 0).and_then(|_| self.count(key))
+        let number = self.integer(key).filter(|&number| number > 0)?;
+        if number > LARGEST_COUNT {
+            self.at(key).warn(format!("counts as {LARGEST_COUNT}, which is the most that it can be"));
+        }
+        Some(number.min(LARGEST_COUNT) as u32)
     }
 
     pub fn bytes(&self, key: &str) -> Option<u64> {
@@ -156,10 +167,10 @@ impl<'a> Table<'a> {
     /// A table whose keys are the user's own and keep their case.
     pub fn map<T>(&self, key: &str, read: impl Fn(&Value<'a>) -> Option<T>) -> BTreeMap<String, T> {
         let table = self.table(key);
-        let entry = |(name, value): (&Spanned<std::borrow::Cow<'a, str>>, _)| {
+        let entry = |(name, value): (&Spanned<Cow<'a, str>>, _)| {
             Some((name.get_ref().to_string(), read(&table.child(name.get_ref(), value))?))
         };
-        let map = table.entries.into_iter().flatten().filter_map(entry).collect();
+        let map = table.entries().filter_map(entry).collect();
         table.skip();
         map
     }
@@ -167,7 +178,7 @@ impl<'a> Table<'a> {
     /// Text and whole numbers under dotted names of the user's own, which may be written with or without quotes.
     pub fn flattened(&self, key: &str) -> Vec<(String, String, Place<'a>)> {
         let (table, mut found) = (self.table(key), Vec::new());
-        for (name, value) in table.entries.into_iter().flatten() {
+        for (name, value) in table.entries() {
             let (name, value) = (name.get_ref(), table.child(name.get_ref(), value));
             let text = match value.value {
                 DeValue::Table(_) => {
@@ -193,6 +204,21 @@ impl<'a> Table<'a> {
         keys.iter().filter_map(|key| self.in_use(key)).for_each(|place| place.warn(format!("has no effect: {reason}")));
     }
 
+    /// The one of the two keys that counts. gitlab-runner dropped the old one in the release `since`.
+    pub fn renamed<'k>(&self, key: &'k str, old_key: &'k str, since: &str) -> &'k str {
+        match (self.in_use(key), self.in_use(old_key)) {
+            (None, Some(old)) => {
+                old.warn(format!(
+                    "takes effect here, though gitlab-runner has ignored it since {since}; rename it {key}"
+                ));
+                return old_key;
+            }
+            (Some(_), Some(old)) => old.warn(format!("has no effect: {key} is set too, and wins")),
+            (_, None) => {}
+        }
+        key
+    }
+
     /// For restrictions, which must not be dropped with only a warning.
     pub fn refuse(&self, keys: &[&str], fix: &str) {
         keys.iter()
@@ -207,12 +233,27 @@ impl<'a> Table<'a> {
 
     /// Leaves the remaining keys unreported, when the whole table has been.
     pub fn skip(mut self) {
-        self.entries = None;
+        self.parts.clear();
+        self.asked.take();
     }
 
     fn path_to(&self, key: &str) -> String {
-        let key: String = key.escape_debug().take(64).collect();
-        if self.place.key.is_empty() { key } else { format!("{}.{key}", self.place.key) }
+        dotted(&self.place.key, &key.escape_debug().take(64).collect::<String>())
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&'a Spanned<Cow<'a, str>>, &'a Spanned<DeValue<'a>>)> {
+        self.parts.iter().copied().flatten()
+    }
+
+    /// The one that counts comes first.
+    fn spellings(&self, key: &str) -> Vec<Value<'a>> {
+        if self.place.reading.is_flooded() {
+            return Vec::new();
+        }
+        self.asked.borrow_mut().push(key.into());
+        let mut spellings: Vec<_> = self.entries().filter(|(name, _)| same_key(name.get_ref(), key)).collect();
+        spellings.sort_by_key(|(name, value)| (is_empty(value.get_ref()), name.get_ref() != key));
+        spellings.into_iter().map(|(name, value)| self.child(name.get_ref(), value)).collect()
     }
 
     fn child(&self, key: &str, value: &'a Spanned<DeValue<'a>>) -> Value<'a> {
@@ -223,12 +264,13 @@ impl<'a> Table<'a> {
 impl Drop for Table<'_> {
     fn drop(&mut self) {
         let asked = self.asked.take();
-        for (name, value) in self.entries.into_iter().flatten().take_while(|_| !self.place.reading.is_flooded()) {
+        for (name, value) in self.entries().take_while(|_| !self.place.reading.is_flooded()) {
             if !asked.iter().any(|key| same_key(name.get_ref(), key)) {
                 let hint = suggestion(name.get_ref(), asked.iter().map(String::as_str));
-                self.child(name.get_ref(), value).place.warn(format!("is not a known key, and is ignored{hint}"));
+                self.child(name.get_ref(), value).place.is_unknown(&self.path, name.get_ref(), hint);
             }
         }
+        self.place.reading.vocabulary.learn(&self.path, asked);
     }
 }
 
@@ -258,6 +300,10 @@ impl<'a> Value<'a> {
         array.into_iter().flat_map(|array| array.iter()).map(item).collect()
     }
 
+    pub fn is_text(&self) -> bool {
+        self.value.is_str()
+    }
+
     pub fn one_or_more(&self) -> Vec<Value<'a>> {
         if self.value.is_str() { vec![self.clone()] } else { self.items() }
     }
@@ -268,9 +314,8 @@ impl<'a> Value<'a> {
         self.expect(integer, "a whole number, without quotes")
     }
 
-    fn table(&self) -> Table<'a> {
-        let entries = self.expect(self.value.as_table(), &format!("one table, headed [{}]", self.place.key));
-        Table { place: self.place.clone(), entries, asked: RefCell::default() }
+    fn table(&self) -> Option<&'a DeTable<'a>> {
+        self.expect(self.value.as_table(), &format!("one table, headed [{}]", self.place.key))
     }
 
     /// Never quotes the value, which may be a secret.
@@ -301,6 +346,14 @@ fn go_duration(text: &str) -> Option<i64> {
 
 fn same_key(written: &str, key: &str) -> bool {
     written.eq_ignore_ascii_case(key)
+}
+
+fn dotted(path: &str, key: &str) -> String {
+    if path.is_empty() { key.into() } else { format!("{path}.{key}") }
+}
+
+fn is_empty(value: &DeValue<'_>) -> bool {
+    value.as_str() == Some("") || value.as_table().is_some_and(|table| table.is_empty())
 }
 
 fn is_blank(value: &DeValue<'_>) -> bool {

@@ -101,6 +101,75 @@ fn keys_match_in_any_case_and_typos_get_a_suggestion() {
 }
 
 #[test]
+fn a_table_spelt_in_two_ways_is_one_table() {
+    let more =
+        "[runners.cache]\nType = \"\"\ntype = \"gcs\"\n[runners.cache.gcs]\n[runners.CACHE.GCS]\nBucketName = \"b\"";
+    let Loaded { settings, warnings } = read(&pool_file(&[], more)).unwrap();
+    assert_eq!((warnings, settings.runners[0].bucket.as_ref().unwrap().name.as_str()), (vec![], "b"));
+    assert!(read(&pool_file(&[], "IdleTime = 1\nidletime = 2")).unwrap_err().to_string().contains("this repeats"));
+}
+
+#[test]
+fn whatever_is_ignored_or_differs_is_named_with_its_reason() {
+    let shell = |more: &str| format!("{RUNNER}executor = \"shell\"\n{more}");
+    let autoscaling = "[[runners.machine.autoscaling]]\nPeriods = [\"* * * * * * *\"]\n";
+    for (text, expected) in [
+        (shell("concurrent = 4"), "it belongs at the top of the file"),
+        (pool_file(&[], "[runners.docker]\nlimit = 1"), "it belongs directly under [[runners]]"),
+        (pool_file(&[], &format!("{autoscaling}MaxBuilds = 1")), "it belongs directly under [runners.machine]"),
+        (shell("[cache]\nShared = true"), "its heading begins with `runners.`"),
+        (shell("tags = [\"a\"]"), "GitLab keeps this setting"),
+        (shell("feature_flags.FF_USE_FASTZIP = false"), "has no effect, beyond"),
+        (shell("feature_flags.FF_TIMESTAMP = false"), "did you mean `FF_TIMESTAMPS`?"),
+        (shell("cache.Shared = true"), "without Type"),
+        (shell("token_expires_at = 5"), "is ignored: this integer does not fit"),
+        (format!("metrics_server = \":1\"\n{}", shell("")), "takes effect here"),
+        (format!("shutdown_timeout = 60\n{}", shell("")), "a stop aborts no job"),
+        (shell("") + &shell("shell = \"pwsh\""), "skipped: the shell \"pwsh\""),
+        (pool_file(&[], "IdleTime = 999999999"), "counts as 10000000"),
+        (pool_file(&[], &autoscaling.replace("* *\"", "* 2019\"")), "can never match again"),
+    ] {
+        let warnings = warnings(&text);
+        assert!(warnings.len() == 1 && warnings[0].contains(expected), "{expected} is not all of {warnings:?}");
+    }
+}
+
+#[test]
+fn s3_keys_are_read_in_their_old_place_unless_the_new_has_them() {
+    let cache =
+        |keys: &str| read(&format!("{RUNNER}executor = \"shell\"\n[runners.cache]\nType = \"s3\"\n{keys}")).unwrap();
+    let old = "ServerAddress = \"old.test:9000\"\nInsecure = true\nBucketName = \"b\"\nAccessKey = \"a\"\nSecretKey = \"hunter2\"\n";
+    let address = |keys: &str| cache(keys).settings.runners[0].bucket.as_ref().map(ToString::to_string);
+    assert_eq!(address(&format!("{old}s3.ServerAddress = \"\"")).unwrap(), "s3://b/ at http://old.test:9000/");
+    let new = format!("{old}s3.ServerAddress = \"new.test\"\ns3.Insecure = false");
+    assert_eq!(address(&new).unwrap(), "s3://b/ at https://new.test/");
+    for unusable in ["s3.PathStyle = 1", "s3.ServerSideEncryption = \"rot13\"", "s3.AuthenticationType = \"iam\""] {
+        let loaded = cache(&format!("{old}{unusable}"));
+        let all = format!("{loaded:?}");
+        assert!(
+            loaded.settings.runners[0].bucket.is_none() && all.contains("caches stay on") && !all.contains("hunter2")
+        );
+    }
+}
+
+#[test]
+fn a_tokens_dates_are_read_in_each_form() {
+    let rotation = |dates: &str| {
+        let runner = read(&format!("{RUNNER}executor = \"shell\"\n{dates}")).unwrap().settings.runners.remove(0);
+        runner.token_life.rotation_time().map(|time| time.to_string())
+    };
+    let dates = "token_obtained_at = 2027-01-01\ntoken_expires_at = \"2027-01-05T02:00:00.000+02:00\"";
+    assert_eq!(rotation(dates).unwrap(), "2027-01-04 00:00:00 UTC");
+    assert_eq!(rotation("token_expires_at = 0001-01-01T00:00:00Z"), None);
+}
+
+#[test]
+fn five_hundred_pools_load() {
+    let one = pool_file(&["google-zone=us-east1-b"], "OffPeakPeriods = [\"* * 0-7 * * * *\"]\n");
+    assert_eq!(read(&one.repeat(500)).unwrap().settings.runners[499].id, "runner-500");
+}
+
+#[test]
 fn what_register_and_templates_leave_behind_is_harmless() {
     let more = "OffPeakTimezone = \"\"\nOffPeakIdleCount = 0\n[runners.ssh]\n[runners.custom_build_dir]\n\
                 [runners.cache.s3]\n[runners.docker]\ntls_verify = false\nruntime = \"\"\npull_policy = \"\"\n\
@@ -185,7 +254,7 @@ fn docker_settings_and_hooks_are_converted() {
     let text = format!(
         "{RUNNER}executor = \"docker\"\npre_clone_script = \"old\"\npost_clone_script = \"old\"\n\
          post_get_sources_script = \"new\"\nprepare_timeout = \"1m30s\"\n[runners.docker]\nmemory = \"1.5GiB\"\n\
-         service_cpus = \"0.5\"\npull_policy = \"never\"\nulimit.nofile = \"1:2\"\nallowed_images = [\"\"]\n"
+         service_cpus = \"0.5\"\npull_policy = \"never\"\nservices = [\"db:1\"]\nulimit.nofile = \"1:2\"\nallowed_images = [\"\"]\n"
     );
     let job = read(&text).unwrap().settings.runners.remove(0).job;
     assert_eq!(
@@ -196,7 +265,7 @@ fn docker_settings_and_hooks_are_converted() {
     let docker = job.docker.unwrap();
     assert_eq!((docker.resources.memory_bytes, docker.service_resources.nano_cpus), (Some(3 << 29), Some(500_000_000)));
     assert_eq!((docker.pull_policy, docker.ulimit["nofile"]), (vec![PullPolicy::Never], (1, 2)));
-    assert_eq!(docker.allowed_images, [""]);
+    assert_eq!((docker.allowed_images, docker.services[0].name.as_str()), (vec![String::new()], "db:1"));
 }
 
 #[test]
@@ -227,6 +296,15 @@ fn files_past_the_limits_are_refused() {
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_duration_is_the_sum_of_its_parts_and_no_text_makes_it_panic(
+        (hours, seconds) in (0..9000u64, 0..100_000u64),
+        odd in "[-+.0-9hmsnuµé ]{0,30}",
+    ) {
+        prop_assert_eq!(duration(&format!("{hours}h{seconds}s")), Some(Duration::from_secs(hours * 3600 + seconds)));
+        prop_assert!(duration(&odd).is_none() || odd.contains(|letter: char| letter.is_ascii_digit() || letter == '.'));
+    }
 
     #[test]
     fn odd_values_are_read_or_refused_with_their_line(

@@ -11,7 +11,7 @@ mod secret;
 mod ticket;
 mod variables;
 
-pub use flags::feature_flags;
+pub use flags::{feature_flags, is_heeded};
 pub use image_name::{ImageName, registry_scope};
 pub use log_style::{LogStyle, Tone};
 pub use outcome::{Failure, Outcome};

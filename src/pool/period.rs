@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, str::FromStr};
 
-use chrono::NaiveDateTime;
+use chrono::{NaiveDate, NaiveDateTime};
 use croner::Cron;
 
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub struct Period {
     text: String,
     /// `None` never matches.
     cron: Option<Cron>,
+    last_year: i32,
+    is_in_whole_hours: bool,
     surprises: Vec<String>,
 }
 
@@ -59,6 +61,15 @@ impl Period {
         &self.surprises
     }
 
+    /// Whether it begins and ends only on the hour, so that a timetable need not ask about each minute.
+    pub fn is_in_whole_hours(&self) -> bool {
+        self.is_in_whole_hours
+    }
+
+    pub fn last_year(&self) -> i32 {
+        self.last_year
+    }
+
     pub fn contains(&self, wall_clock: NaiveDateTime) -> bool {
         self.cron.as_ref().is_some_and(|cron| cron.is_time_matching(&wall_clock).unwrap_or(false))
     }
@@ -81,7 +92,7 @@ impl FromStr for Period {
                 lists[this] = "*".into();
             }
         }
-        let cron = if lists.iter().any(String::is_empty) {
+        let cron = if lists.iter().any(String::is_empty) || (lists[5] == "*" && no_month_has(&lists[3], &lists[4])) {
             surprises.push("it can never match".into());
             None
         } else {
@@ -90,8 +101,19 @@ impl FromStr for Period {
             }
             Some(lists.join(" ").parse::<Cron>().map_err(|error| PeriodError::Refused(error.to_string()))?)
         };
-        Ok(Self { text: text.into(), cron, surprises })
+        let last_year = lists[6].split(',').filter_map(|year| year.parse().ok()).max().unwrap_or(i32::MAX);
+        Ok(Self { text: text.into(), cron, last_year, is_in_whole_hours: lists[..2] == ["*", "*"], surprises })
     }
+}
+
+/// As with the 30th of February.
+fn no_month_has(days: &str, months: &str) -> bool {
+    const LEAP_YEAR: i32 = 2028;
+    let is_no_date = |day, month| match (digits(day), digits(month)) {
+        (Some(day), Some(month)) => NaiveDate::from_ymd_opt(LEAP_YEAR, month, day).is_none(),
+        _ => false,
+    };
+    days.split(',').all(|day| months.split(',').all(|month| is_no_date(day, month)))
 }
 
 fn seven_fields<'a>(text: &'a str, surprises: &mut Vec<String>) -> Result<Vec<&'a str>, PeriodError> {
@@ -194,7 +216,6 @@ fn digits(text: &str) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
-    use chrono::NaiveDate;
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
@@ -244,6 +265,8 @@ mod tests {
         assert_eq!(surprises("* * 9-17 * * mon-fri *"), "");
         assert!(surprises("* 9-17 * * mon-fri").contains("one second a minute"));
         assert!(surprises("* * * * * mon-sun *").contains("can never match"));
+        assert!(surprises("* * * 30,31 feb * *").contains("can never match"));
+        assert_eq!(surprises("* * * 29-31 feb * *") + &surprises("* * * 31 feb mon *"), "");
         assert!(surprises("* * 12,22-6 * * * *").contains("`22-6` runs backwards"));
     }
 
@@ -257,6 +280,13 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_text_makes_the_parser_panic(text in r"(\PC{0,6} ){0,9}") {
+            if let Err(error) = text.parse::<Period>() {
+                prop_assert!(!error.to_string().is_empty());
+            }
+        }
 
         #[test]
         fn croner_takes_whatever_the_translation_lets_through(

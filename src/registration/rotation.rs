@@ -105,18 +105,20 @@ impl Rotation {
             }
             problems.extend(self.known().unsaved.as_ref().map(|(problem, _)| problem.clone()));
 
-            let (is_allowed, due) = self.due();
-            tries.retain(|_, last: &mut Try| last.failure.is_none() || due.iter().any(|it| it.token == last.token));
-            let is_ready = |runner: &&Runner| {
-                is_rotated(runner, is_allowed) && tries.get(&runner.id).is_none_or(|last| last.next <= Instant::now())
-            };
-            if let Some(runner) = due.iter().find(is_ready) {
+            let due = self.due();
+            tries.retain(|_, last: &mut Try| {
+                last.failure.is_none() || due.iter().any(|(runner, _)| runner.token == last.token)
+            });
+            let is_ready = |runner: &Runner| tries.get(&runner.id).is_none_or(|last| last.next <= Instant::now());
+            if let Some((runner, _)) = due.iter().find(|(runner, is_allowed)| *is_allowed && is_ready(runner)) {
                 let outcome = self.rotate(runner).await;
                 let last = tries.remove(&runner.id);
                 tries.insert(runner.id.clone(), Try::after(runner, outcome, last));
                 continue;
             }
-            problems.extend(due.iter().filter_map(|runner| expiry_problem(runner, is_allowed, tries.get(&runner.id))));
+            for (runner, is_allowed) in &due {
+                problems.extend(expiry_problem(runner, *is_allowed, tries.get(&runner.id)));
+            }
             if problems != reported {
                 problems.iter().filter(|problem| !reported.contains(*problem)).for_each(|problem| warn!("{problem}"));
                 reported = problems.clone();
@@ -126,22 +128,21 @@ impl Rotation {
         }
     }
 
-    /// Whether rotation is on, and a runner for each token that is due; of sharers, one that forbids it.
-    fn due(&self) -> (bool, Vec<Runner>) {
+    /// A runner for each token that is due, and whether all that share the token allow its rotation.
+    fn due(&self) -> Vec<(Runner, bool)> {
         let known = self.known();
-        let Some(written) = &known.written else { return (false, Vec::new()) };
-        let mut due: Vec<Runner> = Vec::new();
+        let Some(written) = &known.written else { return Vec::new() };
+        let mut due = BTreeMap::new();
         for runner in &written.runners {
             let life = known.kept.life_of(&runner.token).unwrap_or(runner.token_life);
             if life.rotation_time().is_some_and(|time| time <= Utc::now()) {
-                let mut runner = runner.clone();
+                let mut sharers = written.runners.iter().filter(|other| other.token == runner.token);
+                let (mut runner, is_allowed) = (runner.clone(), sharers.all(|it| written.rotates_token_of(it)));
                 known.kept.apply_to(&mut runner);
-                due.push(runner);
+                due.entry(runner.token.expose().to_owned()).or_insert((runner, is_allowed));
             }
         }
-        due.sort_by_key(|runner| (runner.token.expose().to_owned(), is_rotated(runner, true)));
-        due.dedup_by(|one, other| one.token == other.token);
-        (written.rotate_tokens, due)
+        due.into_values().collect()
     }
 
     async fn rotate(&self, runner: &Runner) -> Result<(), String> {
@@ -234,12 +235,8 @@ impl Try {
     }
 }
 
-fn is_rotated(runner: &Runner, is_allowed: bool) -> bool {
-    is_allowed && runner.job.feature_flags.get("FF_DISABLE_AUTOMATIC_TOKEN_ROTATION") != Some(&true)
-}
-
 fn expiry_problem(runner: &Runner, is_allowed: bool, last: Option<&Try>) -> Option<String> {
-    let cause = match is_rotated(runner, is_allowed) {
+    let cause = match is_allowed {
         true => format!("rotating it failed: {}", last?.failure.as_ref()?),
         false => "rotation is turned off. Run `spotrunner reset-token`, and give every manager the new token".into(),
     };

@@ -4,6 +4,7 @@
 mod harness;
 
 mod admin;
+mod buckets;
 mod builders;
 mod capacity;
 mod check;
@@ -17,6 +18,8 @@ mod operation;
 mod permissions;
 mod pool;
 mod preemption;
+mod registration;
 mod restart;
+mod rotation;
 mod scene;
 mod soak;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 
 use super::{most_vms, pool};
-use crate::config::{Loaded, Runner};
+use crate::config::{Loaded, Runner, Settings};
 
 pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
     let mut lines = vec![
@@ -17,7 +17,7 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
     ];
     for runner in &settings.runners {
         lines.push(format!("\nRunner \"{}\" ({})", runner.name.replace(char::is_control, " "), runner.executor()));
-        let mut rows = runner_rows(runner);
+        let mut rows = runner_rows(runner, settings);
         rows.extend(runner.pool.iter().flat_map(|pool| pool::rows(pool, settings, at)));
         for (label, text) in rows {
             lines.push(format!("  {label:<10}{}", text.replace('\n', "\n            ")));
@@ -38,7 +38,7 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
     lines.join("\n")
 }
 
-fn runner_rows(runner: &Runner) -> Vec<(&'static str, String)> {
+fn runner_rows(runner: &Runner, settings: &Settings) -> Vec<(&'static str, String)> {
     let host = if runner.pool.is_some() { "one to a builder" } else { "on this machine" };
     let mut jobs = match &runner.job.docker {
         None => format!("in a shell, {host}"),
@@ -55,13 +55,26 @@ fn runner_rows(runner: &Runner) -> Vec<(&'static str, String)> {
             format!("{bucket}, {sharing}")
         }
     };
-    let mut rows = vec![("GitLab", runner.server.public_url()), ("Jobs", jobs), ("Cache", cache)];
+    let mut rows = vec![("GitLab", runner.server.public_url())];
+    rows.extend(token(runner, settings).map(|token| ("Token", token)));
+    rows.extend([("Jobs", jobs), ("Cache", cache)]);
     if runner.pool.is_some() {
         let fate = if runner.rerun { "runs again, twice at most" } else { "fails as runner_system_failure" };
         let wait = span(runner.max_wait);
         rows.push(("Failures", format!("a job that loses its VM in mid-script {fate}; it waits {wait} for a VM")));
     }
     rows
+}
+
+fn token(runner: &Runner, settings: &Settings) -> Option<String> {
+    let [expiry, rotation] = [runner.token_life.expires_at?, runner.token_life.rotation_time()?]
+        .map(|time| time.format("%Y-%m-%d %H:%M UTC"));
+    let has_own_caches = runner.bucket.as_ref().is_some_and(|bucket| !bucket.shared);
+    let cost = if has_own_caches { "\nits caches then start afresh, which Shared = true avoids" } else { "" };
+    Some(match settings.rotates_token_of(runner) {
+        true => format!("lasts until {expiry}, and is rotated from {rotation}{cost}"),
+        false => format!("lasts until {expiry}, and is not rotated"),
+    })
 }
 
 pub fn span(span: Duration) -> String {

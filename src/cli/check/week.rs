@@ -1,6 +1,6 @@
 //! A schedule laid out over one week, to the minute.
 
-use chrono::{DateTime, Datelike, Days, NaiveDate, TimeZone, Utc, Weekday};
+use chrono::{DateTime, Datelike, Days, NaiveDate, Utc, Weekday};
 use chrono_tz::Tz;
 
 use crate::pool::{Idle, Schedule};
@@ -39,14 +39,7 @@ pub fn lines(schedule: &Schedule, at: DateTime<Utc>, describe: fn(Idle) -> Strin
 }
 
 fn day(schedule: &Schedule, zone: Tz, date: NaiveDate) -> Day {
-    let in_force = |minute: u32| {
-        // The middle of the minute, so that a period of one second a minute is not shown as lasting.
-        let time = zone.from_local_datetime(&date.and_hms_opt(minute / 60, minute % 60, 30)?).earliest()?;
-        Some((minute, schedule.at(time.to_utc())))
-    };
-    let mut day: Day = (0..MINUTES_IN_A_DAY).filter_map(in_force).collect();
-    day.dedup_by_key(|(_, idle)| *idle);
-    day
+    schedule.day(zone, date).into_iter().map(|stretch| (stretch.minute_of_day, stretch.idle)).collect()
 }
 
 fn clock(minute: u32) -> String {

@@ -41,6 +41,10 @@ const KEYS: &str = "
     safe_directory_checkout switch
     clean_git_config switch
     shell text
+    proxy_exec switch
+    use_slot_cgroups switch
+    slot_cgroup_template text
+    step_runner_image text STEP_RUNNER_IMAGE
     feature_flags switches FEATURE_FLAGS
 
     [custom_build_dir] custom_build_dir- CUSTOM_BUILD_DIR_
@@ -68,6 +72,8 @@ const KEYS: &str = "
     Accelerate switch
     RoleARN text
     UploadRoleARN text
+    AssumeRoleMaxConcurrency integer
+    DisableAssumeRoleCredentialsCaching switch
 
     [cache.gcs] cache-gcs- CACHE_GCS_
     AccessID text
@@ -130,6 +136,7 @@ const KEYS: &str = "
     service_memory_swap text
     service_memory_reservation text
     service_cgroup_parent text
+    service_slot_cgroup_template text
     service_cpuset_cpus text
     service_cpus text
     service_cpu_shares integer
@@ -141,6 +148,7 @@ const KEYS: &str = "
     allowed_pull_policies list
     allowed_services list
     pull_policy list
+    isolation text
     shm_size integer
     tmpfs map
     services_tmpfs map

@@ -1,0 +1,38 @@
+//! The keys that the reader has asked each kind of table for.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+};
+
+#[derive(Default)]
+pub(super) struct Vocabulary {
+    /// By the table's path, such as `runners.docker`.
+    pub tables: RefCell<BTreeMap<String, BTreeSet<String>>>,
+    /// Most runners are asked the same, and sorting that again for each would double the time of a large file.
+    learnt: RefCell<BTreeMap<String, Vec<String>>>,
+}
+
+impl Vocabulary {
+    pub fn learn(&self, table: &str, keys: Vec<String>) {
+        if !keys.is_empty() && self.learnt.borrow().get(table) != Some(&keys) {
+            self.tables.borrow_mut().entry(table.into()).or_default().extend(keys.clone());
+            self.learnt.borrow_mut().insert(table.into(), keys);
+        }
+    }
+
+    /// Where a key that is unknown in `table` would be read, as the end of a warning. The nearest table wins.
+    pub fn home_of(&self, table: &str, key: &str) -> Option<String> {
+        let tables = self.tables.borrow();
+        let homes = tables.iter().filter(|(_, keys)| keys.iter().any(|known| known.eq_ignore_ascii_case(key)));
+        let shared = |home: &str| home.split('.').zip(table.split('.')).take_while(|(one, other)| one == other).count();
+        let home = homes.map(|(home, _)| home.as_str()).min_by_key(|home| (usize::MAX - shared(home), home.len()))?;
+        Some(match home {
+            "" => "; it belongs at the top of the file, before any table".into(),
+            _ if tables.contains_key(&format!("{home}.{key}")) => format!("; its heading begins with `{home}.`"),
+            "MachineOptions" => format!(r#"; write it in MachineOptions, as "{key}=…""#),
+            "runners" => "; it belongs directly under [[runners]], before that runner's other tables".into(),
+            _ => format!("; it belongs directly under [{home}]"),
+        })
+    }
+}

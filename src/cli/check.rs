@@ -9,13 +9,15 @@ use std::{io::Write, process::ExitCode};
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
 
-use super::ConfigPath;
+use super::{ConfigPath, StateDir};
 use crate::config::{self, ConfigError, Loaded, Runner, Settings};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     config: ConfigPath,
+    #[command(flatten)]
+    state: StateDir,
     /// The moment to describe, such as 2027-01-13T10:00:00+02:00 [default: now]
     #[arg(long, value_name = "RFC3339", value_parser = moment)]
     at: Option<DateTime<Utc>>,
@@ -26,7 +28,10 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> ExitCode {
     let at = arguments.at.unwrap_or_else(Utc::now);
-    let loaded = config::load(&arguments.config.path);
+    let loaded = match arguments.state.path() {
+        Ok(state_folder) => config::load_current(&arguments.config.path, &state_folder),
+        Err(_) => config::load(&arguments.config.path),
+    };
     let report = match &loaded {
         _ if arguments.json => format!("{:#}\n", as_json(&loaded, at)),
         Ok(loaded) => description::of(loaded, at),

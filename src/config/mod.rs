@@ -118,12 +118,27 @@ fn read_with<T>(
     let reading = Reading::new(&text, path, environment);
     let (document, syntax_errors) = DeTable::parse_recoverable(&text);
     for error in &syntax_errors {
-        let place = reading.place(error.span().map_or(0, |span| span.start), String::new());
-        place.error(format!("this is not valid TOML: {}", error.message()));
+        let offset = error.span().map_or(0, |span| span.start);
+        let cause = lookalike_near(&text, offset).unwrap_or(error.message());
+        reading.place(offset, String::new()).error(format!("this is not valid TOML: {cause}"));
     }
     reading.finish()?;
     let result = read(Table::root(&reading, document.get_ref()));
     Ok((result, reading.finish()))
+}
+
+/// Text from a web page or a word processor looks right, and the parser's message would not help to see why it is not.
+fn lookalike_near(text: &str, offset: usize) -> Option<&'static str> {
+    let (before, after) = text.split_at_checked(offset)?;
+    let on_line = |letter: &char| *letter != '\n';
+    let near = before.chars().rev().take_while(on_line).take(8).chain(after.chars().take_while(on_line).take(8));
+    near.into_iter().find_map(|letter| match letter {
+        '\u{a0}' | '\u{200b}' | '\u{202f}' | '\u{3000}' | '\u{feff}' => {
+            Some("the line has a no-break or invisible space; type it again with plain spaces")
+        }
+        '‘' | '’' | '“' | '”' | '„' => Some("the line has curly quotes; write straight ones"),
+        _ => None,
+    })
 }
 
 fn read_at_most(path: &Path, largest: u64) -> std::io::Result<Vec<u8>> {

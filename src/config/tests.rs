@@ -80,6 +80,11 @@ fn broken_syntax_is_located_without_being_quoted() {
     let error = read("[[runners]]\ntoken = glrt-hunter2\nurl = \"unclosed\n").unwrap_err().to_string();
     assert!(error.contains("config.toml:2:") && error.contains("config.toml:3:"), "{error}");
     assert!(!error.contains("hunter2"), "{error}");
+    for (text, cause) in
+        [("concurrent =\u{a0}1", "no-break"), ("\u{a0} a = 1", "no-break"), ("a = “b”", "curly quotes")]
+    {
+        assert!(read(text).unwrap_err().to_string().contains(cause), "{text}");
+    }
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn describe_commands(page: &mut Roff, parent: &Command) {
         for argument in command.get_arguments().filter(|it| !it.is_hide_set() && it.get_id() != "help") {
             let short = argument.get_short().map(|short| format!("-{short}, ")).unwrap_or_default();
             let mut meaning = argument.get_help().unwrap_or_default().to_string();
-            if argument.get_action().takes_values() {
+            if argument.get_action().takes_values() && !argument.is_hide_default_value_set() {
                 meaning.extend(argument.get_default_values().iter().map(|it| format!(" [default: {}]", it.display())));
             }
             meaning.extend(argument.get_env().map(|name| format!(" [env: {}]", name.display())));

@@ -19,12 +19,14 @@ const MINUTES_BETWEEN_SAVES: i64 = 10;
 
 pub struct Activity {
     pub samples: Arc<VecDeque<Sample>>,
+    /// How many looks the last sample is the mean of.
+    looks: f32,
     counted_until: Instant,
 }
 
 impl Default for Activity {
     fn default() -> Self {
-        Self { samples: Arc::default(), counted_until: Instant::now() }
+        Self { samples: Arc::default(), looks: 0.0, counted_until: Instant::now() }
     }
 }
 
@@ -48,35 +50,39 @@ impl Manager {
             let seconds = self.services.metrics.vm_seconds.with_label_values(&[pool, state.label()]);
             seconds.inc_by(elapsed * f64::from(*count));
         }
-        let total = |wanted| counts.iter().filter(|((_, state), _)| *state == wanted).map(|(_, count)| count).sum();
+        let total =
+            |wanted| counts.iter().filter(|((_, state), _)| *state == wanted).map(|(_, count)| *count as f32).sum();
         let sample = Sample {
             minute: self.services.now().timestamp() / 60,
             busy: total(BuilderState::Busy),
             idle: total(BuilderState::Idle),
             booting: total(BuilderState::Booting),
-            waiting: self.jobs.values().filter(|job| job.shown_state() == JobState::Waiting).count() as u32,
+            waiting: self.jobs.values().filter(|job| job.shown_state() == JobState::Waiting).count() as f32,
         };
-        let begins_a_minute = add(Arc::make_mut(&mut self.activity.samples), sample);
+        let begins_a_minute = self.activity.add(sample);
         if begins_a_minute && sample.minute % MINUTES_BETWEEN_SAVES == 0 {
             self.save_activity();
         }
     }
 }
 
-/// True if the sample is its minute's first.
-fn add(samples: &mut VecDeque<Sample>, sample: Sample) -> bool {
-    let load = |it: &Sample| (it.busy + it.waiting, it.busy + it.idle + it.booting, it.idle);
-    match samples.back_mut() {
-        Some(last) if last.minute == sample.minute => {
-            *last = std::cmp::max_by_key(*last, sample, load);
-            false
+impl Activity {
+    /// True if the look is its minute's first.
+    fn add(&mut self, look: Sample) -> bool {
+        let samples = Arc::make_mut(&mut self.samples);
+        if let Some(mean) = samples.back_mut().filter(|last| last.minute == look.minute) {
+            self.looks += 1.0;
+            let means = [&mut mean.busy, &mut mean.idle, &mut mean.booting, &mut mean.waiting];
+            for (mean, count) in means.into_iter().zip([look.busy, look.idle, look.booting, look.waiting]) {
+                *mean += (count - *mean) / self.looks;
+            }
+            return false;
         }
-        _ => {
-            // The upper bound matters when the clock has been set back.
-            samples.retain(|old| (sample.minute - MINUTES_KEPT + 1..sample.minute).contains(&old.minute));
-            samples.push_back(sample);
-            true
-        }
+        // The upper bound matters when the clock has been set back.
+        samples.retain(|old| (look.minute - MINUTES_KEPT + 1..look.minute).contains(&old.minute));
+        samples.push_back(look);
+        self.looks = 1.0;
+        true
     }
 }
 
@@ -85,13 +91,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_day_of_each_minutes_busiest_moment_is_kept_in_order() {
-        let mut samples = VecDeque::new();
-        for (minute, busy) in (0..2000).flat_map(|minute| [(minute, 1), (minute, 5), (minute, 2)]) {
-            add(&mut samples, Sample { minute, busy, ..Sample::default() });
+    fn a_day_of_each_minutes_mean_is_kept_in_order() {
+        let mut activity = Activity::default();
+        for (minute, busy) in (0..2000).flat_map(|minute| [(minute, 1.0), (minute, 5.0), (minute, 0.0)]) {
+            activity.add(Sample { minute, busy, ..Sample::default() });
         }
-        assert!(samples.iter().map(|sample| (sample.minute, sample.busy)).eq((560..2000).map(|minute| (minute, 5))));
-        add(&mut samples, Sample { minute: 1000, ..Sample::default() });
-        assert!(samples.iter().map(|sample| sample.minute).eq(560..=1000));
+        let means = activity.samples.iter().map(|sample| (sample.minute, sample.busy));
+        assert!(means.eq((560..2000).map(|minute| (minute, 2.0))));
+        activity.add(Sample { minute: 1000, ..Sample::default() });
+        assert!(activity.samples.iter().map(|sample| sample.minute).eq(560..=1000));
     }
 }

@@ -51,15 +51,15 @@ pub struct Configuration {
     pub warnings: Vec<String>,
 }
 
-/// The busiest moment of one minute, over all pools.
+/// One minute's means, over all pools.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     /// Since the Unix epoch.
     pub minute: i64,
-    pub busy: u32,
-    pub idle: u32,
-    pub booting: u32,
-    pub waiting: u32,
+    pub busy: f32,
+    pub idle: f32,
+    pub booting: f32,
+    pub waiting: f32,
 }
 
 impl Status {
@@ -78,7 +78,7 @@ impl Status {
     pub fn workload(&self) -> String {
         let (jobs, builders) = (self.jobs, self.builders);
         format!(
-            "jobs: {} running, {} waiting; builders: {} busy, {} idle, {} booting",
+            "Jobs: {} running, {} waiting. Builders: {} busy, {} idle, {} booting",
             jobs.running, jobs.waiting, builders.busy, builders.idle, builders.booting
         )
     }

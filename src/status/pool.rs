@@ -21,7 +21,7 @@ pub struct Pool {
     /// Stays stored, without effect, while the pool is drained.
     #[serde(rename = "override")]
     pub scale: Option<Override>,
-    /// The schedule's next change within a week, to the minute. An override hides it while it lasts.
+    /// The schedule's next change within a week, to the minute. An override or a drain outranks it.
     pub next_change: Option<ScheduledChange>,
     /// What keeps the pool from growing.
     pub held_back_by: Option<String>,

@@ -27,7 +27,7 @@ pub async fn status(client: &Client, answer: Value) -> anyhow::Result<()> {
         count => format!("; `spotrunner check` shows its warnings ({count})"),
     };
     say(format!("Config {}, loaded {} ago{warnings}", config.path, ago(config.loaded_at)))?;
-    say(format!("Now {}", status.workload()))?;
+    say(status.workload())?;
     if status.drain.state == DrainState::Serving {
         explain_intake(&all_pools(client).await?)?;
     }

@@ -18,7 +18,7 @@ pub async fn report(control: Arc<Control>) {
     let mut ready = Some(NotifyState::Ready);
     loop {
         if let Ok(picture) = control.picture().await {
-            let line = format!("{}; {}", picture.status.verdict(), picture.status.workload());
+            let line = format!("{}. {}", picture.status.verdict(), picture.status.workload());
             let states = [NotifyState::Status(&line), NotifyState::Watchdog].into_iter().chain(ready.take());
             notify(&states.collect::<Vec<_>>());
         }

@@ -17,6 +17,9 @@ use crate::{
     status::{Configuration, Event, EventFilter, Job, Status},
 };
 
+/// The largest that every reader of JSON holds exactly.
+const LARGEST_ID: u64 = (1 << 53) - 1;
+
 #[derive(Serialize, ToSchema)]
 struct Jobs {
     jobs: Vec<Job>,
@@ -65,8 +68,11 @@ async fn jobs(State(backend): Shared) -> Answer<Jobs> {
     get, path = "/events", tag = "manager", params(EventFilter),
     responses((status = OK, description = "The events", body = Events))
 )]
-async fn events(State(backend): Shared, Query(filter): Query<EventFilter>) -> Json<Events> {
-    Json(Events { events: backend.events.find(&filter) })
+async fn events(State(backend): Shared, Query(filter): Query<EventFilter>) -> Answer<Events> {
+    if filter.job.max(filter.after) > Some(LARGEST_ID) {
+        return Err(Fault::new(StatusCode::BAD_REQUEST, format!("`job` and `after` may be at most {LARGEST_ID}")));
+    }
+    Ok(Json(Events { events: backend.events.find(&filter) }))
 }
 
 /// Reads the config file again. Running jobs are untouched.

@@ -35,11 +35,11 @@ struct Named {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Scale {
-    #[schema(maximum = 10000)]
-    idle_count: u32,
+    #[schema(value_type = u32, maximum = 10000)]
+    idle_count: f64,
     /// Without it, the override lasts until it is cleared.
-    #[schema(minimum = 1, maximum = 31622400)]
-    expires_in_seconds: Option<u32>,
+    #[schema(value_type = Option<u32>, minimum = 1, maximum = 31622400)]
+    expires_in_seconds: Option<f64>,
 }
 
 pub fn routes() -> OpenApiRouter<Arc<Backend>> {
@@ -80,13 +80,12 @@ async fn scale(
     Path(Named { pool }): Path<Named>,
     body: Bytes,
 ) -> Answer<Pool> {
-    let Scale { idle_count, expires_in_seconds } = read_scale(&body)?;
-    let lasts = expires_in_seconds.map(|seconds| Duration::from_secs(seconds.into()));
+    let (idle_count, lasts) = read_scale(&body)?;
     apply(&backend, by, &pool, Change::Scale { pool: pool.clone(), idle_count, lasts }).await
 }
 
 /// Whatever the content type, since `curl -d` calls everything a form.
-fn read_scale(body: &[u8]) -> Result<Scale, Fault> {
+fn read_scale(body: &[u8]) -> Result<(u32, Option<Duration>), Fault> {
     let refuse = |status, cause: &dyn std::fmt::Display| {
         Fault::new(status, format!(r#"{cause}; send JSON such as {{"idle_count": 3, "expires_in_seconds": 7200}}"#))
     };
@@ -94,11 +93,15 @@ fn read_scale(body: &[u8]) -> Result<Scale, Fault> {
     let fields: serde_json::Map<_, _> =
         serde_json::from_slice(body).map_err(|error| refuse(StatusCode::BAD_REQUEST, &error))?;
     let scale: Scale = serde_path_to_error::deserialize(fields).map_err(|error| invalid(&error))?;
-    match scale.expires_in_seconds {
-        _ if scale.idle_count > MOST_IDLE => Err(invalid(&format!("idle_count may be at most {MOST_IDLE}"))),
-        None | Some(1..=LONGEST_OVERRIDE) => Ok(scale),
-        Some(_) => Err(invalid(&format!("expires_in_seconds runs from 1 to {LONGEST_OVERRIDE}, which is 366 days"))),
-    }
+    // To JSON Schema, 3.0 is an integer too.
+    let whole = |name: &str, number: f64, least: u32, most: u32| {
+        let fits = number.fract() == 0.0 && (f64::from(least)..=f64::from(most)).contains(&number);
+        fits.then_some(number as u32)
+            .ok_or_else(|| invalid(&format!("{name} must be a whole number from {least} to {most}")))
+    };
+    let seconds = scale.expires_in_seconds.map(|seconds| whole("expires_in_seconds", seconds, 1, LONGEST_OVERRIDE));
+    let lasts = seconds.transpose()?.map(|seconds| Duration::from_secs(seconds.into()));
+    Ok((whole("idle_count", scale.idle_count, 0, MOST_IDLE)?, lasts))
 }
 
 /// Clears the override.

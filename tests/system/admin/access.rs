@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::Write,
+    io::{Read, Write},
     net::TcpStream,
     os::unix::fs::PermissionsExt,
     sync::atomic::{AtomicBool, Ordering},
@@ -102,10 +102,12 @@ fn a_bad_request_is_told_its_cause_and_changes_nothing() {
         (scale, "", 400, "send JSON such as"),
         (scale, "[3]", 400, "send JSON such as"),
         (scale, "{}", 422, "missing field `idle_count`"),
-        (scale, r#"{"idle_count": -1}"#, 422, "idle_count: invalid value"),
-        (scale, r#"{"idle_count": 10001}"#, 422, "at most 10000"),
+        (scale, r#"{"idle_count": -1}"#, 422, "idle_count must be a whole number"),
+        (scale, r#"{"idle_count": 1.5}"#, 422, "idle_count must be a whole number"),
+        (scale, r#"{"idle_count": "2"}"#, 422, "idle_count: invalid type"),
+        (scale, r#"{"idle_count": 10001}"#, 422, "from 0 to 10000"),
         (scale, r#"{"idle_count": 1, "expires_in": 5}"#, 422, "expires_in_seconds"),
-        (scale, r#"{"idle_count": 1, "expires_in_seconds": 0}"#, 422, "runs from 1"),
+        (scale, r#"{"idle_count": 1, "expires_in_seconds": 0}"#, 422, "from 1 to"),
         (scale, &" ".repeat(20_000), 413, "at most 16384 bytes"),
         ("PUT /pools/local/scale", r#"{"idle_count": 1}"#, 409, "no builders to scale"),
         ("POST /pools/tset/drain", "", 404, "this manager has `local`, `test`"),
@@ -141,12 +143,15 @@ fn idle_connections_and_a_flood_shut_out_neither_jobs_nor_probes_nor_the_socket(
     let (is_over, was_refused) = (AtomicBool::new(false), AtomicBool::new(false));
     let flood = || {
         while !is_over.load(Ordering::Relaxed) {
-            let answer = exchange(&address, "GET /api/v1/status", &[], "");
-            was_refused.fetch_or(answer.status == 429 && answer.head.contains("retry-after"), Ordering::Relaxed);
+            let (mut stream, mut answers) = (TcpStream::connect(&address).unwrap(), String::new());
+            let requests = "GET /api/v1/status HTTP/1.1\r\n\r\n".repeat(200) + "GET /api/v1/status HTTP/1.0\r\n\r\n";
+            stream.write_all(requests.as_bytes()).and_then(|()| stream.read_to_string(&mut answers)).ok();
+            was_refused
+                .fetch_or(answers.contains("HTTP/1.1 429") && answers.contains("retry-after"), Ordering::Relaxed);
         }
     };
     thread::scope(|scope| {
-        (0..4).for_each(|_| _ = scope.spawn(flood));
+        scope.spawn(flood);
         let checks = std::panic::AssertUnwindSafe(|| {
             wait_until("the flood to be refused", || was_refused.load(Ordering::Relaxed));
             world.passes_a_job();

@@ -8,7 +8,10 @@ use super::{
     browser::{Browser, ENTER, TAB},
     exchange,
 };
-use crate::{harness::World, scene::assert_has};
+use crate::{
+    harness::{World, wait_until},
+    scene::assert_has,
+};
 
 const HOSTILE: &str = "<img src=x onerror=alert(1)><script>document.title='owned'</script>\"'&amp;";
 
@@ -31,8 +34,11 @@ fn the_page_is_live_keeps_names_as_text_and_works_by_keyboard_in_the_dark_and_on
     assert_has(&browser.shows("#pools", "step_script"), &[HOSTILE, &world.vm_of(id).name, "Next change"]);
     assert_eq!(browser.value("document.querySelectorAll('main img, main script').length"), 0);
     assert_has(&browser.shows("#schedule", "Europe/Helsinki"), &["2 at 10:00–16:00", "1 at 00:00–24:00"]);
-    browser.shows("#chart", "Busy builders (peak 1)");
-    assert_eq!(browser.value("document.querySelector('path.busy').getBoundingClientRect().height > 20"), true);
+    let height =
+        |layer| browser.value(&format!("document.querySelector('path.{layer}').getBoundingClientRect().height"));
+    wait_until("the chart to show the job", || {
+        height("busy") != 0 && height("idle").as_f64() > height("busy").as_f64()
+    });
 
     browser.press(&TAB.repeat(2));
     let link = api.get("/jobs")["jobs"][0]["url"].take();

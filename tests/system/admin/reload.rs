@@ -72,7 +72,7 @@ fn systemd_hears_of_the_start_the_load_and_the_stop() {
     let manager = world.spawn(world.command(Path::new(PROGRAM)).env("NOTIFY_SOCKET", world.path("notify")));
     assert_has(&hear("STATUS="), &["READY=1", "WATCHDOG=1"]);
     let id = world.begin(world.held_job("job"));
-    assert_has(&hear("jobs: 1 running"), &["STATUS=healthy", "WATCHDOG=1"]);
+    assert_has(&hear("Jobs: 1 running"), &["STATUS=healthy", "WATCHDOG=1"]);
     world.release("job");
     world.succeeded(id);
     manager.stop(Signal::SIGTERM);

@@ -6,8 +6,10 @@ mod check;
 mod demo;
 mod doctor;
 mod logging;
+mod machine;
 mod manual;
 mod migrate;
+mod online;
 mod run;
 mod runners;
 mod state_dir;
@@ -43,6 +45,9 @@ enum Command {
     Admin(admin::Command),
     /// Try the token, the Google project and the bucket, without taking a job
     Doctor(doctor::Arguments),
+    /// List, enter and delete builders, as with docker-machine
+    #[command(subcommand)]
+    Machine(machine::Command),
     /// Take over from gitlab-runner's service without harm to a job, or go back to it
     Migrate(migrate::Arguments),
     /// Add a runner to the config, and make it known to GitLab
@@ -94,6 +99,7 @@ pub fn main() -> ExitCode {
         Command::Man => manual::man(),
         Command::Check(arguments) => check::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Machine(command) => machine::run(command),
         Command::Migrate(arguments) => migrate::run(arguments),
         Command::Register(arguments) => runners::run(&log, register::run(arguments)),
         Command::Verify(arguments) => runners::run(&log, verify::run(arguments)),

@@ -2,6 +2,7 @@
 
 mod bucket;
 mod gce;
+pub mod inquiry;
 mod paced;
 pub mod permissions;
 mod series;
@@ -18,7 +19,7 @@ pub use gce::Gce;
 pub use paced::Paced;
 pub use series::{accepts_platform, architecture, includes_gpus};
 pub use shape::{Accelerator, Interface, Location, Selection, Shape, project_in, region_in, region_of};
-pub use signing::{CacheOwner, CacheSigner};
+pub use signing::{CacheOwner, CacheSigner, Probe};
 pub use survey::{Survey, Template};
 use uuid::Uuid;
 

@@ -1,8 +1,13 @@
 //! Every IAM permission that spotrunner's calls to Google need. `doctor` tries them, and roles are made from them.
 
+#[cfg(test)]
+mod role_tests;
+
+use std::net::IpAddr;
+
 use serde::Serialize;
 
-use super::{Bucket, Service, Shape, SigningKey};
+use super::{Bucket, Location, Service, Shape, SigningKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Permission {
@@ -33,6 +38,7 @@ pub enum Resource {
     Subnetwork,
     /// Public images are open to everyone.
     Image,
+    Template,
     BuildersAccount,
     /// Held by the account that signs cache URLs.
     Bucket,
@@ -44,6 +50,12 @@ pub enum When {
     Pool,
     ExternalAddress,
     ServiceAccount,
+    Template,
+    /// `google-region`, whose zones must be looked up.
+    Region,
+    Zones,
+    StaticAddress,
+    NamedAddress,
     NamedImage,
     ImageFamily,
     Bucket,
@@ -76,6 +88,11 @@ permissions! {
     Required "compute.subnetworks.use" on Subnetwork if Pool: "attaching a builder to the network";
     Required "compute.subnetworks.useExternalIp" on Subnetwork if ExternalAddress: "giving it an external address";
     Required "compute.images.useReadOnly" on Image if Pool: "booting from the image";
+    Required "compute.instanceTemplates.get" on Template if Template: "reading the instance template";
+    Required "compute.instanceTemplates.useReadOnly" on Template if Template: "making a builder from it";
+    Required "compute.regions.get" on Project if Region: "finding a region's zones";
+    Required "compute.addresses.get" on Project if NamedAddress: "looking up a reserved address";
+    Required "compute.addresses.use" on Project if StaticAddress: "giving a builder that address";
     Required "iam.serviceAccounts.actAs" on BuildersAccount if ServiceAccount: "running a builder as that account";
     Required "storage.objects.get" on Bucket if Bucket: "restoring a cache";
     Required "storage.objects.create" on Bucket if Bucket: "saving a cache";
@@ -87,7 +104,7 @@ permissions! {
     Optional "compute.images.getFromFamily" on Image if ImageFamily: "noticing a missing image before a job is taken";
     Optional "storage.objects.list" on Bucket if Bucket: "telling a missing cache from a refusal";
     Doctor "compute.projects.get" on Project if Pool: "reading global quota and the default service account";
-    Doctor "compute.regions.get" on Project if Pool: "reading a region's zones and quota";
+    Doctor "compute.regions.get" on Project if Zones: "reading a region's zones and quota";
     Doctor "compute.machineTypes.get" on Project if Pool: "reading a machine type";
     Doctor "cloudquotas.quotas.get" on Project if Pool: "reading the CPU quota of newer machine series";
     Doctor "orgpolicy.policy.get" on Project if Pool: "reading organisation policies";
@@ -97,12 +114,28 @@ permissions! {
     Doctor "compute.images.list" on Image if Pool: "seeing a grant on the image alone";
 }
 
+impl Shape {
+    pub fn has_regions(&self) -> bool {
+        self.selections.iter().any(|selection| matches!(selection.location, Location::Region { .. }))
+    }
+}
+
 /// Those that a runner with this pool and this cache needs.
 pub fn needed(shape: Option<&Shape>, bucket: Option<&Bucket>) -> Vec<Permission> {
+    let has_regions = shape.map(Shape::has_regions);
+    let address = shape.and_then(|shape| shape.static_address.as_ref());
+    // What a template holds is not known offline.
+    let is_open = shape.is_some_and(|shape| shape.template.is_some() && shape.image.is_empty());
     let applies = |permission: &&Permission| match permission.when {
         When::Pool => shape.is_some(),
+        When::ExternalAddress | When::ServiceAccount | When::NamedImage | When::ImageFamily if is_open => true,
         When::ExternalAddress => shape.is_some_and(|shape| shape.external_address),
         When::ServiceAccount => shape.is_some_and(|shape| shape.service_account.is_some()),
+        When::Template => shape.is_some_and(|shape| shape.template.is_some()),
+        When::Region => has_regions == Some(true),
+        When::Zones => has_regions == Some(false),
+        When::StaticAddress => address.is_some(),
+        When::NamedAddress => address.is_some_and(|address| address.parse::<IpAddr>().is_err()),
         When::NamedImage => shape.is_some_and(|shape| !shape.image.contains("/family/")),
         When::ImageFamily => shape.is_some_and(|shape| shape.image.contains("/family/")),
         When::Bucket => bucket.is_some(),

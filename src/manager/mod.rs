@@ -26,6 +26,7 @@ mod simulation;
 mod strays;
 mod surveying;
 mod timetable;
+mod trial;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -48,6 +49,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use tracing::info;
+pub use trial::{Trial, TrialNews};
 
 use crate::{
     config::Settings,

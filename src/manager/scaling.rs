@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use tracing::{info, warn};
 
 use super::{
-    Manager,
+    Manager, Services,
     event::{Offered, Wait},
     jobs::Stage,
     lanes::CHECKING_IMAGE,
@@ -104,30 +104,14 @@ impl Manager {
         why: Shortfall,
         names: &[String],
     ) {
-        let (now, mut random) = (self.services.now(), self.services.random());
         let record = BuilderRecord {
-            name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))),
-            pool: id.into(),
-            project: pool.shape.project.clone(),
-            placement,
-            request_id: uuid::Builder::from_random_bytes(random.u128(..).to_be_bytes()).into_uuid(),
-            created_at: now,
-            life,
-            agent_build: self.services.hosts.agent_build(),
             shape: self.lanes[id].shape.clone(),
             image: self.lanes[id].image().map(String::from),
             replaces: match why {
                 Shortfall::Replaces { builder, .. } => Some(names[builder].clone()),
                 _ => None,
             },
-            access: None,
-            idle_since: now,
-            uses: 0,
-            last_project: None,
-            tainted: false,
-            claim: None,
-            unfit: None,
-            loss: None,
+            ..self.services.new_builder(id, pool, placement, life)
         };
         // The intent is stored first, so that no crash leaves a VM that the next start does not know.
         if self.services.written(self.services.store.put(Table::Builders, &record.name, &record)).is_some() {
@@ -152,6 +136,33 @@ impl Manager {
             if let Stage::Waiting(request) = &self.jobs[key].stage {
                 request.explain(Wait::Builder(fault.map(Hold::to_string)));
             }
+        }
+    }
+}
+
+impl Services {
+    pub(super) fn new_builder(&self, id: &str, pool: &Pool, placement: Placement, life: Duration) -> BuilderRecord {
+        let (now, mut random) = (self.now(), self.random());
+        BuilderRecord {
+            name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))),
+            pool: id.into(),
+            project: pool.shape.project.clone(),
+            placement,
+            request_id: uuid::Builder::from_random_bytes(random.u128(..).to_be_bytes()).into_uuid(),
+            created_at: now,
+            life,
+            agent_build: self.hosts.agent_build(),
+            shape: None,
+            image: None,
+            replaces: None,
+            access: None,
+            idle_since: now,
+            uses: 0,
+            last_project: None,
+            tainted: false,
+            claim: None,
+            unfit: None,
+            loss: None,
         }
     }
 }

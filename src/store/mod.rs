@@ -3,6 +3,7 @@
 mod job_files;
 mod job_log;
 mod records;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ pub use job_log::JobLog;
 pub use records::*;
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Serialize, de::DeserializeOwned};
+pub use snapshot::builders_in;
 
 /// Raised only by a change that the previous release could not read. Additions leave it alone.
 const FORMAT: u32 = 1;

@@ -5,13 +5,12 @@ use std::{collections::BTreeSet, time::Duration};
 use serde_json::Value;
 use spotrunner::sandbox::compute::{Call, Fault, Power};
 
-use crate::harness::{PROGRAM, World, docker::output_of, wait_until};
+use crate::harness::{World, docker::output_of, wait_until};
 
 impl World {
     /// What `doctor --permissions` lists for the config, with any of these needs.
     pub fn listed_permissions(&self, needs: &[&str]) -> BTreeSet<String> {
-        let mut command = std::process::Command::new(PROGRAM);
-        command.env_clear().args(["doctor", "--permissions", "--json", "--config"]).arg(self.path("config.toml"));
+        let mut command = self.subcommand(&["doctor", "--permissions", "--json"]);
         let listed: Value = serde_json::from_str(&output_of(&mut command)).unwrap();
         let listed = listed["permissions"].as_array().unwrap().iter();
         let wanted = listed.filter(|permission| needs.iter().any(|need| permission["need"] == *need));
@@ -65,4 +64,35 @@ fn jobs_run_with_the_required_permissions_alone() {
     let _manager = world.restart();
     world.passes_a_job();
     world.has_vms(0);
+}
+
+#[test]
+fn a_template_a_region_and_a_reserved_address_each_need_their_own() {
+    let template = serde_json::json!({
+        "machineType": "n2-standard-2",
+        "disks": [{ "boot": true, "autoDelete": true, "initializeParams": { "sourceImage": "global/images/own" } }],
+        "networkInterfaces": [{ "network": "global/networks/default" }],
+    });
+    for (option, keys, own) in [
+        ("google-region=europe-north1", "", &["regions.get"][..]),
+        ("google-address=fixed", "", &["addresses.get", "addresses.use"]),
+        ("google-tags=ci", "instance_template = \"t\"", &["instanceTemplates.get", "instanceTemplates.useReadOnly"]),
+    ] {
+        let world = World::new();
+        world.google.compute.change(|conditions| {
+            conditions.templates.insert("t".into(), template.clone());
+            conditions.addresses.insert("fixed".into(), [127, 0, 0, 9].into());
+        });
+        let machine = format!("MachineDriver = \"google\"\nMachineOptions = [\"google-project=builds\", {option:?}]");
+        let runner = world.runner("docker+machine");
+        world.write_config(&format!("{runner}limit = 1\n[runners.machine]\n{machine}\n[runners.spotrunner]\n{keys}"));
+        let required = world.listed_permissions(&["required"]);
+        world.grant_only(&required);
+        let _manager = world.restart();
+        world.passes_a_job();
+        let demanded = world.google.account.rights.demanded();
+        for permission in own.iter().map(|name| format!("compute.{name}")) {
+            assert!(required.contains(&permission) && demanded.contains(&permission), "{permission}");
+        }
+    }
 }

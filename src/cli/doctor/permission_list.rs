@@ -3,9 +3,9 @@
 use std::{collections::BTreeSet, io::Write};
 
 use serde_json::json;
-use tabwriter::TabWriter;
 
 use crate::{
+    cli::table,
     cloud::permissions::{Permission, needed},
     config::Runner,
 };
@@ -15,16 +15,12 @@ pub fn print(runners: &[Runner], as_json: bool) -> std::io::Result<()> {
     if as_json {
         return writeln!(std::io::stdout(), "{:#}", json!({ "permissions": permissions }));
     }
-    let mut table = TabWriter::new(std::io::stdout());
-    writeln!(table, "PERMISSION\tNEED\tON\tFOR")?;
-    for permission in permissions {
-        let fields = json!(permission);
-        let row = ["name", "need", "on", "purpose"].map(|key| fields[key].as_str().unwrap_or_default());
-        writeln!(table, "{}", row.join("\t"))?;
-    }
-    table.flush()
+    let row = |permission| {
+        ["name", "need", "on", "purpose"].map(|key| json!(permission)[key].as_str().unwrap_or_default().into())
+    };
+    table::print(["PERMISSION", "NEED", "ON", "FOR"], permissions.into_iter().map(row))
 }
 
-pub fn of_runner(runner: &Runner) -> Vec<Permission> {
+fn of_runner(runner: &Runner) -> Vec<Permission> {
     needed(runner.pool.as_ref().map(|pool| &pool.shape), runner.bucket.as_ref())
 }

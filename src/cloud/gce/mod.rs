@@ -2,6 +2,7 @@
 
 mod errors;
 mod instance;
+mod legacy;
 mod lookup;
 
 use std::env;

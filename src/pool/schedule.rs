@@ -66,7 +66,9 @@ impl Schedule {
             // The middle of the minute, so that a period of one second a minute is not shown as lasting.
             Some(Stretch { from, minute_of_day, idle: self.at(from + chrono::TimeDelta::seconds(30)) })
         };
-        let mut day: Vec<_> = (0..24 * 60).filter_map(stretch).collect();
+        // Time zones differ by quarters of an hour.
+        let is_coarse = self.sections.iter().flat_map(|section| &section.periods).all(Period::is_in_whole_hours);
+        let mut day: Vec<_> = (0..24 * 60).step_by(if is_coarse { 15 } else { 1 }).filter_map(stretch).collect();
         day.dedup_by_key(|stretch| stretch.idle);
         day.shrink_to_fit();
         day

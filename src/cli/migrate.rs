@@ -11,19 +11,20 @@ mod record;
 mod unit;
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io,
+    os::unix::fs::PermissionsExt,
     path::Path,
-    process::{Command, ExitCode},
-    thread::sleep,
-    time::{Duration, Instant},
+    process::{Command, ExitCode, Stdio},
+    time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use clap::Args;
 use nix::unistd::geteuid;
 
 use self::unit::Unit;
+use crate::config::Replacement;
 
 /// As systemd/spotrunner.service has it.
 const STATE_FOLDER: &str = "/var/lib/spotrunner";
@@ -43,9 +44,9 @@ pub struct Arguments {
     /// Go ahead although the config has runners that spotrunner cannot run, which then stop
     #[arg(long, conflicts_with = "back")]
     drop_skipped_runners: bool,
-    /// Stop waiting for running jobs after this many minutes; they are left running
-    #[arg(long, value_name = "MINUTES", default_value_t = 24 * 60)]
-    timeout: u32,
+    /// Stop waiting for running jobs after this long; they are left running
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = super::admin::duration)]
+    timeout: Duration,
 }
 
 #[derive(Default)]
@@ -99,39 +100,19 @@ fn migrate(arguments: &Arguments) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// One of this program's admin commands, aimed at the service.
-fn admin_command(arguments: &[&str]) -> anyhow::Result<Command> {
+/// Runs one of this program's admin commands on the service. Its progress and errors are shown, and its result is not.
+fn admin_command(arguments: &[&str]) -> anyhow::Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.env_clear().args(arguments).args(["--state-dir", STATE_FOLDER]);
-    Ok(command)
-}
-
-fn wait_for_jobs(minutes: u32, mut have_ended: impl FnMut() -> anyhow::Result<bool>) -> anyhow::Result<()> {
-    // The extra moment lets a service without jobs end under `--timeout 0`.
-    let deadline = Instant::now() + Duration::from_mins(minutes.into()) + Duration::from_secs(2);
-    while !have_ended()? {
-        if Instant::now() > deadline {
-            bail!("jobs are still running after {minutes} minutes (see --timeout)");
-        }
-        sleep(Duration::from_millis(250));
-    }
+    command.env_clear().args(arguments).args(["--state-dir", STATE_FOLDER]).stdout(Stdio::null());
+    ensure!(command.status()?.success(), "`spotrunner {}` failed", arguments[0]);
     Ok(())
 }
 
-/// Replaces the file at once, so that an interruption leaves the old one or the new one.
 fn write(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
-    use std::{
-        io::Write,
-        os::unix::fs::{DirBuilderExt, PermissionsExt},
-    };
-    let folder = path.parent().unwrap_or(path);
     let write = || {
-        fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(text.as_bytes())?;
-        draft.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
-        draft.as_file().sync_all()?;
-        draft.persist(path).map(drop).map_err(io::Error::from)
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        Replacement::private(path)?.commit(text.as_bytes())?;
+        fs::set_permissions(path, Permissions::from_mode(mode))
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,8 +1,8 @@
 //! The steps from spotrunner back to gitlab-runner.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 
 use super::{
     Arguments, Plan, STATE_FOLDER, admin_command,
@@ -11,7 +11,6 @@ use super::{
     record::Record,
     remove,
     unit::{Unit, reload_units},
-    wait_for_jobs,
 };
 use crate::config::KeptTokens;
 
@@ -21,15 +20,15 @@ pub fn plan(arguments: &Arguments) -> anyhow::Result<Plan> {
         plan.result = "There is nothing to undo: no migration is in force on this machine.".into();
         return Ok(plan);
     };
-    let (ours, minutes) = (Unit::ours(), arguments.timeout);
+    let (ours, timeout) = (Unit::ours(), arguments.timeout);
 
     let unit = old.unit.clone();
     plan.step(format!("Drain {ours}: wait while its jobs finish and its builders are deleted"), move || {
-        drain(&unit, minutes)
+        drain(&unit, timeout)
     });
     plan.step(format!("Stop {ours}"), || Unit::ours().order("stop"));
     let unit = old.unit.clone();
-    plan.step(format!("Unmask {unit}"), move || unmask(&unit, minutes));
+    plan.step(format!("Unmask {unit}"), move || unmask(&unit, timeout));
     let unit = old.unit.clone();
     plan.step(format!("Write any token that spotrunner has rotated into {}", old.config.display()), move || {
         hand_over_tokens(&unit)
@@ -48,7 +47,7 @@ pub fn plan(arguments: &Arguments) -> anyhow::Result<Plan> {
     Ok(plan)
 }
 
-fn drain(old: &Unit, minutes: u32) -> anyhow::Result<()> {
+fn drain(old: &Unit, timeout: Duration) -> anyhow::Result<()> {
     let ours = Unit::ours();
     if ours.properties()?.main_process().is_none() {
         let has_taken_over = ours.boot_link().exists() && old.properties()?.main_process().is_none();
@@ -64,22 +63,14 @@ fn drain(old: &Unit, minutes: u32) -> anyhow::Result<()> {
         }
     }
     Record::change(|record| record.drained = true)?;
-    let mut child = admin_command(&["drain", "--wait"])?.spawn().context("cannot run `spotrunner drain`")?;
-    let waited = wait_for_jobs(minutes, || Ok(child.try_wait()?.is_some()));
-    if waited.is_err() {
-        child.kill()?;
-    }
-    let status = child.wait()?;
-    waited?;
-    ensure!(status.success(), "`spotrunner drain --wait` failed");
-    Ok(())
+    admin_command(&["drain", "--wait", "--timeout", &format!("{}ms", timeout.as_millis())])
 }
 
-fn unmask(unit: &Unit, minutes: u32) -> anyhow::Result<()> {
+fn unmask(unit: &Unit, timeout: Duration) -> anyhow::Result<()> {
     // After an interrupted migration it may still be finishing jobs, and will exit when they end.
     if Fence(unit).path().exists() {
         reload_units()?;
-        old_service::let_finish(unit, minutes)?;
+        old_service::let_finish(unit, timeout)?;
     }
     unit.unmask()?;
     reload_units()?;

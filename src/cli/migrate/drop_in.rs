@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use super::{old_service::OldService, unit::Unit};
@@ -109,7 +109,7 @@ impl Fence<'_> {
              # These often unregister the runner.\n\
              ExecStop=\n\
              ExecStopPost=\n",
-            Path::display(&Unit::ours().boot_link())
+            Unit::ours().boot_link().display()
         )
     }
 }

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     rc::Rc,
+    time::Duration,
 };
 
 use anyhow::{Context, ensure};
@@ -88,7 +89,7 @@ fn old_service(unit: &Unit) -> anyhow::Result<OldService> {
         );
     }
     if shown.is_loaded() {
-        old_service::check_that_it_takes_quit(unit, &shown)?;
+        old_service::check_that_it_is_plain(unit, &shown)?;
         return OldService::read(unit, &shown);
     }
     recorded.with_context(|| {
@@ -205,7 +206,7 @@ fn give_access(plan: &mut Plan, readable: &Rc<Readable>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn retire(plan: &mut Plan, unit: &Unit, minutes: u32) {
+fn retire(plan: &mut Plan, unit: &Unit, timeout: Duration) {
     let fence = Fence(unit).path();
     plan.step(format!("Keep {unit} from starting again, and have a boot start {} instead", Unit::ours()), move || {
         write(&fence, &Fence::text(), 0o644)?;
@@ -214,7 +215,7 @@ fn retire(plan: &mut Plan, unit: &Unit, minutes: u32) {
     });
     let (finishing, masked) = (unit.clone(), unit.clone());
     plan.step(format!("Send {unit} QUIT, and wait while its jobs finish; no new job starts meanwhile"), move || {
-        old_service::let_finish(&finishing, minutes)
+        old_service::let_finish(&finishing, timeout)
     });
     plan.step(format!("Mask {unit}"), move || masked.mask());
 }
@@ -227,12 +228,7 @@ fn start_ours(readable: Option<&Readable>) -> anyhow::Result<()> {
         .order("restart")
         .context("see `journalctl -u spotrunner`, or go back with `spotrunner migrate --back --apply`")?;
     if Record::read()?.drained {
-        let output = admin_command(&["resume"])?.output()?;
-        ensure!(
-            output.status.success(),
-            "`spotrunner resume` failed: {}",
-            String::from_utf8_lossy(&output.stderr).trim()
-        );
+        admin_command(&["resume"])?;
         Record::change(|record| record.drained = false)?;
     }
     Ok(())

@@ -3,7 +3,9 @@
 use std::{
     collections::BTreeMap,
     fs,
-    path::{Path, PathBuf},
+    path::PathBuf,
+    thread::sleep,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, ensure};
@@ -15,12 +17,10 @@ use nix::{
 use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    unit::{Properties, Unit},
-    wait_for_jobs,
-};
+use super::unit::{Properties, Unit};
 use crate::name_service::Account;
 
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const SHORT_FLAGS: [(&str, &str); 4] = [("c", "config"), ("d", "working-directory"), ("u", "user"), ("l", "log-level")];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -97,35 +97,37 @@ impl OldService {
     }
 }
 
-/// `QUIT` would kill a shell or a Docker client that stands in front of gitlab-runner, and the jobs with it.
-pub fn check_that_it_takes_quit(unit: &Unit, shown: &Properties) -> anyhow::Result<()> {
-    let Some(process) = shown.main_process() else { return Ok(()) };
-    let name = fs::read_to_string(format!("/proc/{process}/comm")).unwrap_or_default();
-    let configured =
-        Path::new(shown.command_line().split(' ').next().unwrap_or_default()).file_name().unwrap_or_default();
+/// `QUIT` would kill a wrapper that stands in front of gitlab-runner, and systemd would then kill the jobs.
+pub fn check_that_it_is_plain(unit: &Unit, shown: &Properties) -> anyhow::Result<()> {
     ensure!(
-        name.contains("gitlab")
-            || configured.to_string_lossy().contains("gitlab") && shown.command_line().contains(" run"),
-        "the main process of {unit} is `{}`, not gitlab-runner, and might not wait for jobs on QUIT. \
-         Let its jobs end, stop the service yourself, and run this again",
-        name.trim()
+        format!("{} ", shown.command_line()).split_once(" run ").is_some_and(|(program, _)| program.contains("gitlab")),
+        "the ExecStart of {unit} is not `gitlab-runner run ...`, so its config is unknown. \
+         Let its jobs end, disable it, and set spotrunner up as the manual's deployment page says"
+    );
+    let Some(process) = shown.main_process() else { return Ok(()) };
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let caught = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
+    ensure!(
+        caught.is_none_or(|signals| signals & 1 << (Signal::SIGQUIT as u32 - 1) != 0),
+        "the main process of {unit} does not catch QUIT, so it would not wait for its jobs. \
+         Let them end, stop the service yourself, and run this again"
     );
     Ok(())
 }
 
 /// Needs `Restart=no` in force. A second `QUIT`, after an interruption, changes nothing for gitlab-runner.
-pub fn let_finish(unit: &Unit, minutes: u32) -> anyhow::Result<()> {
-    let mut told = None;
-    wait_for_jobs(minutes, || {
-        let process = unit.properties()?.main_process();
-        if let Some(id) = process.filter(|_| process != told) {
-            match kill(Pid::from_raw(id), Signal::SIGQUIT) {
-                Ok(()) | Err(Errno::ESRCH) => told = process,
+pub fn let_finish(unit: &Unit, timeout: Duration) -> anyhow::Result<()> {
+    let (began, mut told) = (Instant::now(), None);
+    while let Some(process) = unit.properties()?.main_process() {
+        if told.replace(process) != Some(process) {
+            match kill(Pid::from_raw(process), Signal::SIGQUIT) {
+                Ok(()) | Err(Errno::ESRCH) => {}
                 Err(error) => return Err(error).with_context(|| format!("cannot signal {unit}")),
             }
         }
-        Ok(process.is_none())
-    })?;
+        ensure!(began.elapsed() < timeout, "{unit} is still finishing its jobs, and --timeout has passed");
+        sleep(POLL_INTERVAL);
+    }
     // It may have crashed earlier, and be waiting for its restart.
     if unit.properties()?.is_loaded() { unit.order("stop") } else { Ok(()) }
 }
@@ -186,6 +188,8 @@ fn flags(command_line: &str) -> BTreeMap<String, String> {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
 
     fn read(command_line: &str, more: &str) -> OldService {

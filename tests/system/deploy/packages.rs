@@ -50,7 +50,8 @@ pub fn pool(world: &World) -> String {
 /// Starts a job on a test host, and gives what lets it end.
 pub fn begin_on_builder(world: &World) -> (u64, impl FnOnce()) {
     let id = world.begin(Job::new(["echo started", "until [ -e /released ]; do sleep 0.2; done"]));
-    let release = "for container in $(docker ps --quiet); do docker exec $container touch /released || true; done";
+    // In the background, since a builder that is draining may be gone before this ends.
+    let release = "(docker ps --quiet | xargs -I ID docker exec ID touch /released) >/dev/null 2>&1 &";
     (id, move || drop(world.on_host(&world.vm_of(id), release)))
 }
 
@@ -120,7 +121,7 @@ fn the_packaged_programs_run_in_a_root_with_no_libraries() {
     write("etc/nsswitch.conf", "hosts: absent\n");
     write("etc/hosts", "127.0.0.1 gitlab.test\n");
     write("etc/gitlab-runner/config.toml", &world.runner("shell").replace("127.0.0.1", "gitlab.test"));
-    fs::create_dir(root.path().join("proc")).unwrap();
+    output_of(Command::new("sh").args(["-ec", "mkdir proc dev; cp -a /dev/null /dev/*random dev"]).current_dir(root.path()));
     let in_root = |arguments: &[&str]| {
         let mut command = Command::new("unshare");
         command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "--root"]).arg(root.path()).args(arguments);

@@ -3,21 +3,27 @@ locals {
 
   token_variables = { for name, _ in var.pools : name => "RUNNER_TOKEN_${upper(replace(name, "-", "_"))}" }
 
-  machine_options = {
+  # What an instance template decides by itself.
+  shape_options = {
     for name, pool in var.pools : name => concat(
       [
-        "google-project=${local.builder_project}",
         "google-network=${local.network}",
         "google-subnetwork=${local.subnetwork}",
-        var.external_addresses ? "google-use-internal-ip" : "google-use-internal-ip-only",
-        "google-tags=${local.builder_tag}",
         "google-service-account=${local.builder_account}",
         "google-machine-image=${pool.machine_image}",
         "google-disk-size=${pool.disk_size_gb}",
       ],
+      var.external_addresses ? [] : ["google-use-internal-ip-only"],
       pool.disk_type == null ? [] : ["google-disk-type=${pool.disk_type}"],
-      pool.spot ? ["google-preemptible"] : [],
       [for type in pool.machine_types : "google-machine-type=${type}"],
+    )
+  }
+
+  machine_options = {
+    for name, pool in var.pools : name => concat(
+      ["google-project=${local.builder_project}", "google-use-internal-ip", "google-tags=${local.builder_tag}"],
+      pool.instance_template == null ? local.shape_options[name] : [],
+      pool.spot ? ["google-preemptible"] : [],
       [for key, value in merge(local.labels, pool.labels, { role = "builder", pool = name }) : "google-label=${key}:${value}"],
       var.docker_hub_mirror == null ? [] : ["engine-registry-mirror=${var.docker_hub_mirror}"],
       pool.machine_options,

@@ -114,8 +114,6 @@ data "google_project" "managers" {
   count = local.makes_network ? 0 : 1
 
   project_id = var.project
-
-  depends_on = [google_project_service.managers]
 }
 
 # Google's own account makes the managers' VMs, and has no rights in a Shared VPC's host project.

@@ -94,6 +94,11 @@ resource "google_compute_instance_group_manager" "manager" {
     max_unavailable_fixed = 1
   }
 
+  # A move would lose the state disk, and a region's list of zones can change.
+  lifecycle {
+    ignore_changes = [zone]
+  }
+
   # Google checks the template's subnetwork when the group is made.
   depends_on = [google_compute_subnetwork_iam_member.instance_groups]
 }
@@ -103,7 +108,7 @@ resource "google_compute_per_instance_config" "manager" {
   for_each = local.managers
 
   project                    = var.project
-  zone                       = each.value
+  zone                       = google_compute_instance_group_manager.manager[each.key].zone
   instance_group_manager     = google_compute_instance_group_manager.manager[each.key].name
   name                       = each.key
   remove_instance_on_destroy = true

@@ -1,6 +1,10 @@
+locals {
+  manager_zones = { for name, group in google_compute_instance_group_manager.manager : name => group.zone }
+}
+
 output "managers" {
   description = "Each manager's name, with its zone."
-  value       = local.managers
+  value       = local.manager_zones
 }
 
 output "manager_account" {
@@ -11,6 +15,11 @@ output "manager_account" {
 output "builder_account" {
   description = "The builders' service account. Every job can use the roles that you give it."
   value       = local.builder_account
+}
+
+output "subnetwork" {
+  description = "The subnetwork of managers and builders."
+  value       = local.subnetwork
 }
 
 output "cache_bucket" {
@@ -28,7 +37,7 @@ output "prometheus" {
   value = yamlencode({
     scrape_configs = [{
       job_name = "spotrunner"
-      gce_sd_configs = [for zone in distinct(values(local.managers)) : {
+      gce_sd_configs = [for zone in distinct(values(local.manager_zones)) : {
         project = var.project
         zone    = zone
         filter  = "(labels.deployment = ${var.name}) (labels.role = manager)"

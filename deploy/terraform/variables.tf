@@ -70,16 +70,18 @@ variable "package" {
 variable "pools" {
   description = "One GitLab runner and its builders for each key. Counts hold for each manager. docs/deployment.md lists the attributes."
   type = map(object({
-    token_secret  = string
-    limit         = optional(number, 10)
-    machine_types = optional(list(string), ["n2-standard-2", "n2d-standard-2"])
-    spot          = optional(bool, true)
-    machine_image = optional(string, "cos-cloud/global/images/family/cos-stable")
-    disk_size_gb  = optional(number, 30)
-    disk_type     = optional(string)
-    idle_count    = optional(number, 0)
-    idle_time     = optional(number, 300)
-    max_builds    = optional(number, 0)
+    token_secret      = string
+    limit             = optional(number, 10)
+    machine_types     = optional(list(string), ["n2-standard-2", "n2d-standard-2"])
+    spot              = optional(bool, true)
+    machine_image     = optional(string, "cos-cloud/global/images/family/cos-stable")
+    disk_size_gb      = optional(number, 30)
+    disk_type         = optional(string)
+    instance_template = optional(string)
+    min_builders      = optional(number, 0)
+    idle_count        = optional(number, 0)
+    idle_time         = optional(number, 300)
+    max_builds        = optional(number, 0)
     periods = optional(list(object({
       periods    = list(string)
       timezone   = string
@@ -106,13 +108,13 @@ variable "pools" {
     error_message = "token_secret is the name of a Secret Manager secret, or projects/PROJECT/secrets/NAME. It is never the token itself."
   }
   validation {
-    condition     = alltrue([for pool in var.pools : pool.limit >= 1 && length(pool.machine_types) > 0])
-    error_message = "A pool needs a limit of 1 or more, and at least one of machine_types."
+    condition     = alltrue([for pool in var.pools : pool.limit >= max(1, pool.min_builders) && length(pool.machine_types) > 0])
+    error_message = "A pool needs a limit of 1 or more, no lower than its min_builders, and at least one of machine_types."
   }
   validation {
     condition = alltrue(flatten([
       for pool in var.pools : [
-        for count in concat([pool.limit, pool.disk_size_gb, pool.idle_count, pool.idle_time, pool.max_builds], pool.periods[*].idle_count, pool.periods[*].idle_time) :
+        for count in concat([pool.limit, pool.min_builders, pool.disk_size_gb, pool.idle_count, pool.idle_time, pool.max_builds], pool.periods[*].idle_count, pool.periods[*].idle_time) :
         count >= 0 && floor(count) == count
       ]
     ]))

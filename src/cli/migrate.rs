@@ -24,7 +24,7 @@ use clap::Args;
 use nix::unistd::geteuid;
 
 use self::unit::Unit;
-use crate::config::Replacement;
+use crate::config::{self, Replacement};
 
 /// As systemd/spotrunner.service has it.
 const STATE_FOLDER: &str = "/var/lib/spotrunner";
@@ -45,7 +45,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "back")]
     drop_skipped_runners: bool,
     /// Stop waiting for running jobs after this long; they are left running
-    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = super::admin::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = |text: &str| config::duration(text).ok_or("write a duration, such as 2h or 30m"))]
     timeout: Duration,
 }
 

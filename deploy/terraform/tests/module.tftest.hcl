@@ -140,18 +140,19 @@ run "external_addresses_replace_the_nat" {
     error_message = "The manager should go out by its own address."
   }
   assert {
-    condition     = contains(local.machine_options["default"], "google-use-internal-ip")
+    condition     = contains(local.machine_options["default"], "google-use-internal-ip") && !contains(local.machine_options["default"], "google-use-internal-ip-only")
     error_message = "Builders should have an external address, and be reached by the internal one."
   }
 }
 
-run "four_managers_and_two_pools" {
+run "four_managers_and_three_pools" {
   variables {
     managers    = 4
     http_ranges = ["10.0.0.0/8"]
     labels      = { team = "platform" }
     pools = {
       small = { token_secret = "small-token", limit = 3, spotrunner_toml = "rerun = \"always\"" }
+      fixed = { token_secret = "fixed-token", limit = 2, min_builders = 2, instance_template = "projects/managers/global/instanceTemplates/ssd" }
       large-on-demand = {
         token_secret    = "large-token"
         limit           = 2

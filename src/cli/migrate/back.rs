@@ -63,7 +63,7 @@ fn drain(old: &Unit, timeout: Duration) -> anyhow::Result<()> {
         }
     }
     Record::change(|record| record.drained = true)?;
-    admin_command(&["drain", "--wait", "--timeout", &format!("{}ms", timeout.as_millis())])
+    admin_command(&["drain", "--wait", "--timeout", &format!("{}s", timeout.as_secs().max(1))])
 }
 
 fn unmask(unit: &Unit, timeout: Duration) -> anyhow::Result<()> {

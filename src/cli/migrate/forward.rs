@@ -95,7 +95,7 @@ fn old_service(unit: &Unit) -> anyhow::Result<OldService> {
     recorded.with_context(|| {
         format!(
             "{unit} is missing or masked; name gitlab-runner's service with --service. \
-             Without one there is nothing to move: run `systemctl enable --now spotrunner`"
+             Without one there is nothing to move: let the group spotrunner read the config, and run `systemctl enable --now spotrunner`"
         )
     })
 }

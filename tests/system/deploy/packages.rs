@@ -121,7 +121,9 @@ fn the_packaged_programs_run_in_a_root_with_no_libraries() {
     write("etc/nsswitch.conf", "hosts: absent\n");
     write("etc/hosts", "127.0.0.1 gitlab.test\n");
     write("etc/gitlab-runner/config.toml", &world.runner("shell").replace("127.0.0.1", "gitlab.test"));
-    output_of(Command::new("sh").args(["-ec", "mkdir proc dev; cp -a /dev/null /dev/*random dev"]).current_dir(root.path()));
+    output_of(
+        Command::new("sh").args(["-ec", "mkdir proc dev; cp -a /dev/null /dev/*random dev"]).current_dir(root.path()),
+    );
     let in_root = |arguments: &[&str]| {
         let mut command = Command::new("unshare");
         command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "--root"]).arg(root.path()).args(arguments);

@@ -38,7 +38,7 @@ fn the_packaged_service_is_confined_reloads_and_is_restarted_when_it_hangs() {
         let process = machine.property("spotrunner", "MainPID");
         assert_eq!(machine.run(&format!("ps -o user:20= -p {process}")), "spotrunner");
         assert_has(&machine.run(&format!("cat /proc/{process}/status")), &["NoNewPrivs:\t1", "Seccomp:\t2"]);
-        machine.waits_for("systemctl show --property StatusText spotrunner | grep -q job");
+        machine.waits_for("systemctl show --property StatusText spotrunner | grep -q '0 running'");
 
         let second = "glrt-t1_secondRunnerOfTheTest";
         world.gitlab.add_runner(second);

@@ -59,7 +59,7 @@ fn the_module_passes_its_tests_and_what_it_renders_is_accepted_by_its_readers() 
     in_private_network(|world| {
         let states = test_module(&in_project("deploy/terraform"), &[]);
         let machine = Machine::boot(world);
-        for (run, managers) in [("minimal", 1), ("helsinki", 3), ("four_managers_and_two_pools", 4)] {
+        for (run, managers) in [("minimal", 1), ("helsinki", 3), ("four_managers_and_three_pools", 4)] {
             let configs = states[run]["outputs"]["config"]["value"].as_object().unwrap();
             let user_data = user_data(&states[run]);
             assert_eq!([configs.len(), user_data.len()], [managers; 2]);
@@ -67,7 +67,7 @@ fn the_module_passes_its_tests_and_what_it_renders_is_accepted_by_its_readers() 
                 fs::write(world.path("config.toml"), config.as_str().unwrap()).unwrap();
                 let mut check = Command::new(PROGRAM);
                 check.args(["check", "--json", "--config"]).arg(world.path("config.toml")).env_clear();
-                for pool in ["DEFAULT", "AUTOSCALE", "SMALL", "LARGE_ON_DEMAND"] {
+                for pool in ["DEFAULT", "AUTOSCALE", "SMALL", "FIXED", "LARGE_ON_DEMAND"] {
                     check.env(format!("RUNNER_TOKEN_{pool}"), format!("{TOKEN}{pool}"));
                 }
                 let report: Value = serde_json::from_str(&output_of(&mut check)).unwrap();

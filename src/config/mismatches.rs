@@ -67,9 +67,9 @@ fn maintenance(Pool { policy, .. }: &Pool, own: &Table<'_>) {
         let days = Maintenance::HORIZON.num_days();
         return place.warn(format!("none comes in the next {days} days, so only max_age replaces builders"));
     };
-    // The hours are rounded up, and the longer `max_age` has a longer lead.
     let needed = gap + policy.renewal_lead();
     if needed > TimeDelta::seconds(policy.max_age.as_secs() as i64) {
+        // Four hours cover the longest lead, and the part of an hour that is cut off.
         place.warn(format!(
             "they are up to {} h apart, and Compute Engine ends a VM at max_age, so some builders are replaced \
              outside them; write max_age = \"{}h\" or more",

@@ -16,6 +16,8 @@ mod mismatches;
 mod node;
 mod options;
 mod pool;
+#[cfg(test)]
+mod pool_tests;
 mod replacement;
 mod roster;
 mod runner;

@@ -165,6 +165,7 @@ impl Manager {
             name: runner.name.clone(),
             executor: runner.executor().into(),
             limit: runner.limit,
+            min_builders: runner.pool.as_ref().map_or(0, |pool| pool.policy.min_builders),
             drain: drain(drained_since, counts, lane.poller.hopeful()),
             builders,
             jobs,

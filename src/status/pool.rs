@@ -14,6 +14,8 @@ pub struct Pool {
     pub name: String,
     pub executor: String,
     pub limit: Option<u32>,
+    /// Builders that are kept, busy or idle, unless the pool is drained.
+    pub min_builders: u32,
     pub drain: Drain,
     pub builders: BuilderCounts,
     pub jobs: JobCounts,

@@ -30,7 +30,7 @@ fn logins(world: &World, vm: &Vm) -> usize {
 
 #[test]
 fn jobs_run_in_docker_on_an_image_with_noexec_folders_and_no_published_key() {
-    with_hosts(Image { noexec: true, published_key: "none", ..Image::PLAIN }, |world| {
+    with_hosts(Image::COS, |world| {
         let options = ["google-metadata=startup-script=touch /run/own-script-ran", "engine-label=made-by=test"];
         let manager = world.start_over_ssh(&options, &format!("{REUSED}\n{}", world.bucket("")));
         let first = Job::new(["test -e /.dockerenv", "cp README.md made", "echo kept >cached"]);

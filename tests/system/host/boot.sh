@@ -1,5 +1,5 @@
 #!/bin/sh
-# The first process of a test host. Makes its disk from this machine's, copy on write, and becomes systemd.
+# The first process of a test host. Makes its disk from $ROOT, copy on write, and becomes systemd.
 set -eu
 [ $$ = 1 ]
 scripts=$(dirname "$0")
@@ -18,12 +18,11 @@ mkdir "$DISK/memory"
 mount -t tmpfs tmpfs "$DISK/memory"
 cd "$DISK/memory"
 mkdir upper work root
-mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work overlay root
+mount -t overlay -o "lowerdir=$ROOT,upperdir=upper,workdir=work" overlay root
 cd root
 for folder in dev run home root tmp; do
-    mount -t tmpfs -o "mode=755,${SCRATCH_OPTIONS}" tmpfs $folder
+    mount -t tmpfs -o mode=755 tmpfs $folder
 done
-mount -o remount,exec run
 chmod 1777 tmp
 mkdir -p var/lib/docker var/lib/containerd dev/pts dev/shm run/test-host
 mount -t tmpfs -o "size=$DOCKER_DISK" tmpfs var/lib/docker

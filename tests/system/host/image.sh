@@ -1,5 +1,5 @@
 #!/bin/sh
-# Turns a test host's copy of this machine into a cloud image. Runs inside the host, before systemd.
+# Turns a test host's copy of its root into a cloud image. Runs inside the host, before systemd.
 set -eu
 [ "$PPID" = 1 ] && [ -d /run/test-host ] || exit 1
 
@@ -38,26 +38,65 @@ cat >/etc/systemd/system/docker.service.d/images.conf <<END
 ExecStartPost=/usr/bin/docker import /run/test-host/tools.tar $TOOLS_IMAGE
 END
 
+# As much of cloud-init as runs a script in user-data.
+printf '[Unit]\nRequires=cloud-final.service\nAfter=cloud-final.service\n' >/etc/systemd/system/cloud-init.target
+cat >/etc/systemd/system/cloud-final.service <<END
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=/bin/sh -c 'curl -sf -H "Metadata-Flavor: Google" http://$GCE_METADATA_HOST/computeMetadata/v1/instance/attributes/user-data | sh'
+END
+printf '#!/bin/sh\nsystemctl is-active cloud-final.service\n' >/usr/local/bin/cloud-init
+chmod +x /usr/local/bin/cloud-init
+
+if [ "$ADMITS" != 0.0.0.0/0 ]; then
+    iptables -A INPUT -p tcp --dport 22 ! -s "$ADMITS" -j DROP
+fi
+
+if [ "$LOCKED_DOWN" = true ]; then
+    rm -r /etc/apt
+    mkdir /var/lib/google
+    mount --make-rprivate /
+    mount --bind /etc /etc
+    mount --bind /var/lib/google /var/lib/google
+    mount --rbind /var /var
+    for folder in /home /tmp /var; do
+        mount -o remount,bind,noexec $folder
+    done
+    mount -o remount,bind,ro /
+    mount --make-rshared /
+fi
+
 if [ "$HAS_DOCKER" = false ]; then
-    # Docker's package is put together again from its files, and moved to an archive of its own.
-    mkdir -p /srv/archive /srv/docker.io/DEBIAN /srv/apparmor/DEBIAN
+    mkdir -p /srv/archive /srv/apparmor/DEBIAN
     cd /srv
-    dpkg-query --listfiles docker.io | grep -v '^/usr/share\|^/etc\|^/\.$\|^/lib$' | grep '^/' |
-        tar --create --no-recursion --files-from - 2>/dev/null | tar --extract --directory docker.io
-    dpkg-query --show --showformat 'Package: docker.io\nVersion: ${Version}\nArchitecture: ${Architecture}\n' docker.io >docker.io/DEBIAN/control
-    cp /var/lib/dpkg/info/docker.io.postinst docker.io/DEBIAN/postinst
     # Empty, since the real one would load its profiles into this machine's kernel.
     printf 'Package: apparmor\nVersion: 0\nArchitecture: all\n' >apparmor/DEBIAN/control
-    for package in docker.io apparmor; do
-        printf 'Maintainer: Test <test@example.com>\nDescription: %s\n' $package >>$package/DEBIAN/control
-        dpkg-deb -Znone --build $package archive/$package.deb >/dev/null
-        cat $package/DEBIAN/control
-        printf 'Filename: ./%s.deb\nSize: %s\n' $package "$(stat -c %s archive/$package.deb)"
-        printf 'SHA256: %s\n\n' "$(sha256sum <archive/$package.deb | cut -c -64)"
-        rm -r $package
-    done >archive/Packages
+    if [ "$ROOT" = / ]; then
+        # Docker's package is put together again from its files, and moved to the archive.
+        mkdir -p docker.io/DEBIAN
+        dpkg-query --listfiles docker.io | grep -v '^/usr/share\|^/etc\|^/\.$\|^/lib$' | grep '^/' |
+            tar --create --no-recursion --files-from - 2>/dev/null | tar --extract --directory docker.io
+        dpkg-query --show --showformat 'Package: docker.io\nVersion: ${Version}\nArchitecture: ${Architecture}\n' docker.io >docker.io/DEBIAN/control
+        cp /var/lib/dpkg/info/docker.io.postinst docker.io/DEBIAN/postinst
+        dpkg --remove --force-depends --no-triggers docker.io >/dev/null 2>&1
+    fi
+    for control in */DEBIAN/control; do
+        package=${control%%/*}
+        printf 'Maintainer: Test <test@example.com>\nDescription: %s\n' "$package" >>"$control"
+        dpkg-deb -Znone --build "$package" "archive/$package.deb" >/dev/null
+        rm -r "$package"
+    done
+    cd archive
+    for file in *.deb; do
+        # apt would read an escape in the file's name as one.
+        plain=$(echo "$file" | tr -d %)
+        [ "$plain" = "$file" ] || ln -s "$file" "$plain"
+        dpkg-deb --field "$file"
+        printf 'Filename: ./%s\nSize: %s\n' "$plain" "$(stat -c %s "$file")"
+        printf 'SHA256: %s\n\n' "$(sha256sum <"$file" | cut -c -64)"
+    done >Packages
     echo 'deb [trusted=yes] file:/srv/archive ./' >/etc/apt/sources.list
-    dpkg --remove --force-depends --no-triggers docker.io >/dev/null 2>&1
 
     # As at a first boot, something holds apt's lock: here, until apt has failed once.
     printf '#!/bin/sh\n/usr/bin/apt-get "$@" || { touch /run/apt-failed; exit 100; }\n' >/usr/local/bin/apt-get

@@ -21,6 +21,7 @@ use spotrunner::sandbox::compute::{Guest, Machines, Vm};
 use crate::harness::{
     Manager, PROGRAM, World,
     docker::{self, output_of},
+    wait_for,
 };
 
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
@@ -29,15 +30,29 @@ const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 #[derive(Clone, Copy)]
 pub struct Image {
     pub has_docker: bool,
-    /// `/home` and `/tmp`, as on Container-Optimized OS.
-    pub noexec: bool,
+    /// What its disk is a copy of.
+    pub root: &'static str,
+    /// A read-only root, and noexec on `/home`, `/tmp` and `/var`, as on Container-Optimized OS.
+    pub locked_down: bool,
+    /// The addresses that may connect to port 22.
+    pub admits: &'static str,
     /// Which host key the guest environment publishes: `own`, `none` or `another`.
     pub published_key: &'static str,
     pub docker_disk: &'static str,
 }
 
 impl Image {
-    pub const PLAIN: Self = Self { has_docker: true, noexec: false, published_key: "own", docker_disk: "2g" };
+    pub const PLAIN: Self = Self {
+        has_docker: true,
+        root: "/",
+        locked_down: false,
+        admits: "0.0.0.0/0",
+        published_key: "own",
+        docker_disk: "2g",
+    };
+    pub const COS: Self = Self { locked_down: true, published_key: "none", ..Self::PLAIN };
+    /// Made by `debian.sh`.
+    pub const DEBIAN: Self = Self { has_docker: false, root: "/var/cache/spotrunner-test/builder", ..Self::PLAIN };
 }
 
 struct Hosts {
@@ -100,7 +115,9 @@ impl Machines for Hosts {
             ("GCE_METADATA_HOST", &guest.metadata_host.to_string()),
             ("TOOLS_IMAGE", docker::TOOLS),
             ("HAS_DOCKER", &image.has_docker.to_string()),
-            ("SCRATCH_OPTIONS", if image.noexec { "noexec" } else { "exec" }),
+            ("ROOT", image.root),
+            ("LOCKED_DOWN", &image.locked_down.to_string()),
+            ("ADMITS", image.admits),
             ("PUBLISHED_KEY", image.published_key),
             ("DOCKER_DISK", image.docker_disk),
         ]);
@@ -138,6 +155,13 @@ impl World {
 
     pub fn restart_over_ssh(&self) -> Manager {
         self.spawn(&mut self.command(Path::new(PROGRAM)))
+    }
+
+    /// Waits until the agent runs on the VM with this number, counted from 0.
+    #[track_caller]
+    pub fn agent_starts_on(&self, number: usize) -> Vm {
+        let vm = || self.google.compute.all_vms_ever().into_iter().nth(number);
+        wait_for("the agent to start", || vm().filter(|vm| vm.console.contains("agent started")))
     }
 
     /// Runs a script as root inside a test host.

@@ -205,7 +205,7 @@ fn username(options: &Options<'_>) -> String {
     if name.as_deref() == Some("root") {
         options
             .place
-            .warn(format!("Google's images refuse google-username=root, so {DEFAULT_USERNAME} logs in instead"));
+            .warn(format!("Google's images refuse google-username=root, so the user `{DEFAULT_USERNAME}` is used"));
     }
     name.filter(|name| name != "root").unwrap_or(DEFAULT_USERNAME.into())
 }

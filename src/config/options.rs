@@ -143,6 +143,7 @@ impl<'a> Options<'a> {
             report(&option.place, "is not supported; spotrunner only uses VMs that it made");
         }
         let asked = self.asked.take();
+        self.place.reading.vocabulary.learn("MachineOptions", asked.clone());
         for option in self.given.iter().filter(|option| !asked.contains(&option.name)) {
             let hint = suggestion(&option.name, asked.iter().map(String::as_str));
             match FAMILIES.iter().find(|(beginning, _)| option.name.starts_with(beginning)) {

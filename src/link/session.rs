@@ -7,7 +7,7 @@ use russh::{
     client::{self, Handle, Msg},
     keys::{PrivateKey, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate},
 };
-use tokio::{net::TcpStream, sync::Semaphore, time::timeout};
+use tokio::{io, net::TcpStream, sync::Semaphore, time::timeout};
 
 use super::{LinkError, Stream, printable};
 use crate::store::{Access, Jump};
@@ -17,6 +17,7 @@ pub const PORT: u16 = 22;
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 const JUMP_TIMEOUT: Duration = Duration::from_secs(10);
 const PASSAGE_TIMEOUT: Duration = Duration::from_secs(5);
+const PASSAGE_BUFFER: usize = 128 * 1024;
 /// OpenSSH begins to drop connections when ten have yet to log in.
 const JUMP_LOGINS_AT_ONCE: usize = 8;
 
@@ -29,8 +30,6 @@ pub struct Dialer {
 
 pub struct PinnedHost {
     keys: Vec<PublicKey>,
-    /// Carries this session. Each has its own, so that a stalled builder holds up no other.
-    _jump: Option<Session>,
 }
 
 /// The library accepts whatever channel a server opens, which would let a builder claim memory without bound.
@@ -70,19 +69,19 @@ impl Dialer {
 
     /// The caller sets the deadline.
     pub async fn log_in(&self, access: &Access) -> Result<Session, LinkError> {
-        let (stream, jump) = match &access.jump {
-            None => (connect(&access.address, PORT).await?, None),
-            Some(jump) => self.pass(jump, &access.address).await.map(|(stream, session)| (stream, Some(session)))?,
+        let stream = match &access.jump {
+            None => connect(&access.address, PORT).await?,
+            Some(jump) => self.pass(jump, &access.address).await?,
         };
-        self.authenticate(stream, &access.username, &access.host_keys, jump).await
+        self.authenticate(stream, &access.username, &access.host_keys).await
     }
 
-    /// A stream to port 22 of `address`, and the session that must outlive it.
-    pub async fn pass(&self, jump: &Jump, address: &str) -> Result<(Box<dyn Stream>, Session), LinkError> {
+    /// A stream to port 22 of `address`. Each has a session of its own, so that a stalled builder holds up no other.
+    pub async fn pass(&self, jump: &Jump, address: &str) -> Result<Box<dyn Stream>, LinkError> {
         let session = self.log_in_to(jump).await?;
         let passage = session.channel_open_direct_tcpip(address, PORT.into(), "127.0.0.1", 0);
         let cause = match timeout(PASSAGE_TIMEOUT, passage).await {
-            Ok(Ok(channel)) => return Ok((Box::new(channel.into_stream()), session)),
+            Ok(Ok(channel)) => return Ok(buffered(channel, session)),
             Ok(Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited))) => {
                 "forbids forwarding to it; allow that in its sshd_config and authorized_keys"
             }
@@ -97,7 +96,7 @@ impl Dialer {
         let login = async {
             let _turn = self.jump_logins.acquire().await;
             let stream = connect(&jump.host, jump.port).await?;
-            self.authenticate(stream, &jump.username, std::slice::from_ref(&jump.host_key), None).await
+            self.authenticate(stream, &jump.username, std::slice::from_ref(&jump.host_key)).await
         };
         let cause = match timeout(JUMP_TIMEOUT, login).await {
             Ok(Ok(session)) => return Ok(session),
@@ -122,7 +121,6 @@ impl Dialer {
         stream: Box<dyn Stream>,
         username: &str,
         host_keys: &[String],
-        jump: Option<Session>,
     ) -> Result<Session, LinkError> {
         let keys: Vec<_> = host_keys.iter().filter_map(|text| PublicKey::from_openssh(text).ok()).collect();
         let is_pinned = |algorithm: &&_| keys.iter().any(|key| key.algorithm() == **algorithm);
@@ -138,13 +136,29 @@ impl Dialer {
             keepalive_interval: Some(KEEPALIVE_INTERVAL),
             ..Default::default()
         };
-        let mut session = client::connect_stream(Arc::new(config), stream, PinnedHost { keys, _jump: jump }).await?;
+        let mut session = client::connect_stream(Arc::new(config), stream, PinnedHost { keys }).await?;
         let key = PrivateKeyWithHashAlg::new(self.identity.clone(), None);
         match session.authenticate_publickey(username, key).await?.success() {
             true => Ok(session),
             false => Err(LinkError::LoginRefused),
         }
     }
+}
+
+/// A session does not read while it waits to write. Without this buffer, its unread input would stop the outer
+/// session, and with it the window updates that the write is waiting for.
+fn buffered(channel: Channel<Msg>, session: Session) -> Box<dyn Stream> {
+    let (near, far) = io::duplex(PASSAGE_BUFFER);
+    tokio::spawn(async move {
+        let ((mut inward, mut to_builder), (mut outward, mut to_manager)) =
+            (io::split(channel.into_stream()), io::split(far));
+        tokio::select! {
+            _ = io::copy(&mut inward, &mut to_manager) => {}
+            _ = io::copy(&mut outward, &mut to_builder) => {}
+        }
+        drop(session);
+    });
+    Box::new(near)
 }
 
 async fn connect(host: &str, port: u16) -> Result<Box<dyn Stream>, LinkError> {

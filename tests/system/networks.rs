@@ -19,19 +19,19 @@ use crate::{
     scene::{assert_has, machine},
 };
 
-const JUMP_ADDRESS: &str = "10.77.0.200";
-const BEHIND_JUMP_HOST: Image = Image { admits: JUMP_ADDRESS, ..Image::PLAIN };
-const SHARED_VPC: [&str; 4] = [
+pub const JUMP_ADDRESS: &str = "10.77.0.200";
+pub const BEHIND_JUMP_HOST: Image = Image { admits: JUMP_ADDRESS, ..Image::PLAIN };
+pub const SHARED_VPC: [&str; 4] = [
     "google-network=projects/host/global/networks/shared",
     "google-subnetwork=builders",
     "google-use-internal-ip-only",
     "google-tags=ci",
 ];
 
-struct JumpHost(Child);
+pub struct JumpHost(Child);
 
 impl JumpHost {
-    fn start(world: &World) -> Self {
+    pub fn start(world: &World) -> Self {
         for key in ["jump_key", "other_key"] {
             docker::output_of(
                 Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(world.path(key)),
@@ -75,7 +75,8 @@ fn builders_on_a_shared_vpc_are_reached_through_a_jump_host_whose_key_is_pinned(
         let refusal = manager.logs("refuses the manager's key");
         assert!(world.google.compute.all_vms_ever().is_empty());
         let line = refusal.split_once("authorized_keys there: ").unwrap().1.split('"').next().unwrap();
-        fs::write(world.path("authorized_keys"), line).unwrap();
+        fs::write(world.path("authorized_keys"), format!(r#"restrict,port-forwarding,permitopen="*:22" {line}"#))
+            .unwrap();
         world.prints(id, "started");
         let vm = world.vm_of(id);
         let interface = &vm.body["networkInterfaces"][0];

@@ -84,7 +84,7 @@ impl Keeper {
 
     async fn serve(&mut self, link: Option<Arc<dyn Link>>, runner: Option<Arc<Runner>>) -> Loss {
         if let (Some(link), Some(access)) = (link, &self.record.access) {
-            return self.watch(&*link, access.instance_id, None).await;
+            return self.watch(&*link, access, None).await;
         }
         let pool = runner.as_ref().and_then(|runner| runner.pool.as_ref());
         let (Some(runner), Some(pool)) = (&runner, pool.filter(|pool| pool.shape.project == self.record.project))
@@ -99,9 +99,8 @@ impl Keeper {
         };
         match booted.await {
             Ok((access, link, connection)) => {
-                let instance_id = access.instance_id;
-                self.tell(BuilderNews::Ready(access, link.clone())).await;
-                self.watch(&*link, instance_id, Some(connection)).await
+                self.tell(BuilderNews::Ready(access.clone(), link.clone())).await;
+                self.watch(&*link, &access, Some(connection)).await
             }
             Err(loss) => loss,
         }

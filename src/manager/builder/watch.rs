@@ -9,7 +9,7 @@ use super::{BuilderNews, Keeper, going_down};
 use crate::{
     link::{Connection, Link, LinkError, printable},
     protocol::{Frame, FromAgent, ToAgent},
-    store::{Loss, LossKind},
+    store::{Access, Loss, LossKind},
 };
 
 /// How long a VM that the cloud calls running may stay silent.
@@ -22,12 +22,12 @@ const MOST_HANG_UPS: u32 = 40;
 const BRIEF: Duration = Duration::from_secs(5);
 
 impl Keeper {
-    pub(super) async fn watch(&self, link: &dyn Link, instance_id: u64, mut connection: Option<Connection>) -> Loss {
+    pub(super) async fn watch(&self, link: &dyn Link, access: &Access, mut connection: Option<Connection>) -> Loss {
         let (mut is_releasing, mut hang_ups) = (false, 0);
         loop {
             let mut current = match connection.take() {
                 Some(connection) => connection,
-                None => match self.reconnect(link, instance_id).await {
+                None => match self.reconnect(link, access).await {
                     Ok(connection) => connection,
                     Err(loss) => return loss,
                 },
@@ -87,7 +87,7 @@ impl Keeper {
     }
 
     /// Asks the VM and the cloud side by side, since a preempted VM's packets just vanish.
-    async fn reconnect(&self, link: &dyn Link, instance_id: u64) -> Result<Connection, Loss> {
+    async fn reconnect(&self, link: &dyn Link, access: &Access) -> Result<Connection, Loss> {
         let dial = async {
             let (mut backoff, mut agentless, mut failures) = (self.services.backoff(500, 10), 0, 0);
             loop {
@@ -114,21 +114,25 @@ impl Keeper {
                 }
                 Err(error) => error,
             },
-            loss = self.await_verdict(instance_id) => return Err(loss),
+            loss = self.await_verdict(access) => return Err(loss),
         };
         // Another VM may have its address by now.
-        let verdict = self.verdict(instance_id).await.ok().flatten();
+        let verdict = self.verdict(access.instance_id).await.ok().flatten();
         Err(verdict.unwrap_or_else(|| self.loss(LossKind::Broken, format!("was dropped: {error}"))))
     }
 
-    async fn await_verdict(&self, instance_id: u64) -> Loss {
+    async fn await_verdict(&self, access: &Access) -> Loss {
         // Most reconnections are done before this, and then cost no call.
         sleep(Duration::from_millis(750)).await;
         let mut backoff = self.services.backoff(2000, 15);
         let mut since = Instant::now();
         loop {
-            match self.verdict(instance_id).await {
+            match self.verdict(access.instance_id).await {
                 Ok(Some(loss)) => return loss,
+                // Behind a jump host that is down, a healthy VM is silent too.
+                Ok(None) if self.services.hosts.check_way(access.jump.as_ref(), None).await.is_err() => {
+                    since = Instant::now()
+                }
                 Ok(None) if since.elapsed() > PATIENCE => self.tell(BuilderNews::Unresponsive).await,
                 Ok(None) => {}
                 // With the cloud out of reach too, the silence says nothing about the VM.

@@ -300,6 +300,7 @@ fn unregister_deletes_a_registered_runner_and_only_the_manager_of_a_created_one(
     assert_has(&world.refuses("unregister", &["--all-runners"]), &["forbidden", "verify --delete"]);
     assert_eq!((world.gitlab.tokens(), world.gitlab.runner(TOKEN).managers.len()), (vec![TOKEN.into()], 0));
     assert_eq!(world.runners().iter().map(|runner| &runner["name"]).collect::<Vec<_>>(), ["gone"]);
+    assert_has(&world.does("verify", &["--delete"]), &["drain and stop it"]);
 }
 
 #[test]

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     briefing,
-    config::{Document, EXECUTORS, Entry, KeptTokens, LogFormat},
+    config::{self, Document, EXECUTORS, Entry, KeptTokens, LogFormat},
     gitlab::Manager,
     protocol::JobSettings,
     registration::{random_system_id, save_system_id, system_id},
@@ -94,6 +94,9 @@ impl Roster {
             document.remove(&found.map(|(index, _)| index).collect::<Vec<_>>())
         })?;
         info!("Updated {}", self.config.display());
+        if config::load(&self.config).is_err() {
+            warn!("A running spotrunner keeps its old runners, since the file cannot be run now; drain and stop it");
+        }
         let stays = |runner: &Entry| self.runners.iter().any(|it| it.token == runner.token && !gone.contains(it));
         let unused: Vec<_> = gone.iter().filter(|it| self.kept.life_of(&it.token).is_some() && !stays(it)).collect();
         if !unused.is_empty() {

@@ -24,8 +24,10 @@ pub(super) async fn request(State(shared): State<Arc<Shared>>, Json(body): Json<
         runner.meet(&body);
         runner.requests += 1;
         runner.last_request = body.clone();
-        // gitlab-runner has sent one since 15.7.
-        let is_old = body["info"]["version"].as_str().is_some_and(|version| version.starts_with("14."));
+        // gitlab-runner has sent one since 15.7. Distributions build older ones without a version.
+        let is_old = body["info"]["version"]
+            .as_str()
+            .is_some_and(|version| version.starts_with("14.") || version == "development version");
         if !is_old
             && !body["system_id"]
                 .as_str()

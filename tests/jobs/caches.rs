@@ -162,3 +162,16 @@ fn a_key_is_data_and_a_restore_can_be_tried_again() {
         .says(&["Failed to extract"])
         .shows(&["kept"]);
 }
+
+#[test]
+fn a_large_cache_is_restored_from_parts() {
+    let runner = with_bucket(false, "Shared = true");
+    let make = ["mkdir out; head -c 30000000 /dev/urandom >out/file; md5sum out/file >out/sum"];
+    runner
+        .passes(job(&make, json!([{"key": "large", "paths": ["out"]}])).variable("CACHE_COMPRESSION_LEVEL", "fastest"));
+    let storage = &runner.google.storage;
+    storage.put(&format!("{OBJECTS}/copy"), storage.objects()[&format!("{OBJECTS}/large")].clone());
+    let check = job(&["md5sum -c out/sum"], json!([{"key": "copy", "paths": ["out"], "policy": "pull"}]));
+    runner.passes(check).shows(&["out/file: OK"]);
+    assert_eq!(storage.answers().iter().filter(|answer| answer.contains("206")).count(), 2, "{:?}", storage.answers());
+}

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Console, Place, Selection,
     archive::{self, Format, Level},
+    download,
     shell_expansion::expand_from_environment,
     transfer::{self, RETRY_PAUSE},
 };
@@ -103,7 +104,9 @@ impl GitLab {
         let advice = match response.status() {
             StatusCode::OK => {
                 let file = NamedTempFile::new_in(&place.temp)?;
-                transfer::receive(response, file.as_file()).await?;
+                // GitLab itself would count and audit each part as a download.
+                let url = response.url().clone();
+                download::receive(response, redirected.then_some(|| client.get(url.clone())), file.as_file()).await?;
                 return Ok(file);
             }
             _ if redirected => {

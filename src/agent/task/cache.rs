@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, bail};
 use reqwest::{
     Client, RequestBuilder, Response, StatusCode,
-    header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG, HeaderName, LAST_MODIFIED},
+    header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG, LAST_MODIFIED},
 };
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -19,8 +19,9 @@ use tempfile::NamedTempFile;
 use super::{
     Console, Place, Selection,
     archive::{self, Format, Level},
+    download,
     selection::Files,
-    transfer::{self, RETRY_PAUSE},
+    transfer::{self, RETRY_PAUSE, header},
 };
 use crate::{
     agent::{fault::explain, log::Voice},
@@ -173,23 +174,23 @@ fn settle(partial: NamedTempFile, archive: &Path) -> anyhow::Result<File> {
     Ok(partial.persist(archive)?)
 }
 
-fn header(response: &Response, name: HeaderName) -> Option<String> {
-    Some(response.headers().get(name)?.to_str().ok()?.to_owned())
-}
-
 fn last_modified(response: &Response) -> Option<SystemTime> {
     httpdate::parse_http_date(&header(response, LAST_MODIFIED)?).ok()
 }
 
+fn request_timeout() -> Duration {
+    let minutes = env::var("CACHE_REQUEST_TIMEOUT").ok().and_then(|it| it.parse::<u32>().ok()).filter(|it| *it > 0);
+    Duration::from_secs(60) * minutes.unwrap_or(10)
+}
+
 impl Bucket {
+    fn client(&mut self) -> anyhow::Result<&Client> {
+        let client = self.client.take().map_or_else(|| transfer::client(&TlsPem::default()), Ok)?;
+        Ok(self.client.insert(client))
+    }
+
     async fn send(&mut self, request: impl FnOnce(&Client) -> RequestBuilder) -> anyhow::Result<Option<Response>> {
-        let client = match &self.client {
-            Some(client) => client,
-            None => self.client.insert(transfer::client(&TlsPem::default())?),
-        };
-        let minutes = env::var("CACHE_REQUEST_TIMEOUT").ok().and_then(|it| it.parse::<u32>().ok()).filter(|it| *it > 0);
-        let deadline = Duration::from_secs(60) * minutes.unwrap_or(10);
-        let response = transfer::send(request(client).timeout(deadline)).await?;
+        let response = transfer::send(request(self.client()?).timeout(request_timeout())).await?;
         match response.status() {
             status if status.is_success() => Ok(Some(response)),
             StatusCode::NOT_FOUND => Ok(None),
@@ -225,7 +226,9 @@ impl Bucket {
             return Ok(Some(object));
         }
         let partial = partial_beside(&object.file)?;
-        transfer::receive(response, partial.as_file()).await?;
+        let (client, url) = (self.client()?, response.url().clone());
+        let again = || client.get(url.clone()).timeout(request_timeout());
+        download::receive(response, Some(again), partial.as_file()).await?;
         self.used.bytes_downloaded += partial.as_file().metadata()?.len();
         settle(partial, &object.file)?.set_modified(time.unwrap_or(SystemTime::UNIX_EPOCH))?;
         fs::write(tag_file(&object.file), tag.unwrap_or_default())?;

@@ -4,6 +4,7 @@
 mod archive;
 mod artifacts;
 mod cache;
+mod download;
 mod ports;
 pub mod relay;
 mod selection;

@@ -1,21 +1,20 @@
 //! Moves whole files over HTTP. No error holds a URL, since a signed one is a secret.
 
-use std::{fs::File, io::Write, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
-use anyhow::Context;
 use futures::StreamExt;
-use reqwest::{Body, Client, RequestBuilder, Response, redirect::Policy};
+use reqwest::{Body, Client, RequestBuilder, Response, header::HeaderName, redirect::Policy};
 use tokio_util::io::ReaderStream;
 
 use crate::protocol::TlsPem;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
-const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Follows no redirect by itself, which would hand the job's token to another host.
 pub fn client(tls: &TlsPem) -> anyhow::Result<Client> {
-    let builder = tls.http_client()?.redirect(Policy::none()).connect_timeout(CONNECT_DEADLINE);
+    // HTTP/2 would put the parts of a download on one connection.
+    let builder = tls.http_client()?.http1_only().redirect(Policy::none()).connect_timeout(CONNECT_DEADLINE);
     Ok(builder.user_agent(concat!("spotrunner/", env!("CARGO_PKG_VERSION"))).build()?)
 }
 
@@ -35,12 +34,8 @@ pub async fn body_of(path: &Path, on_end: impl Send + Sync + 'static) -> anyhow:
     Ok((Body::wrap_stream(chunks), length))
 }
 
-pub async fn receive(mut response: Response, mut file: &File) -> anyhow::Result<()> {
-    loop {
-        let chunk = tokio::time::timeout(LONGEST_SILENCE, response.chunk()).await.context("the download stalled")?;
-        let Some(chunk) = chunk.map_err(reqwest::Error::without_url)? else { return Ok(()) };
-        file.write_all(&chunk)?;
-    }
+pub fn header(response: &Response, name: HeaderName) -> Option<String> {
+    Some(response.headers().get(name)?.to_str().ok()?.to_owned())
 }
 
 /// The status, and the start of what the server said about it.

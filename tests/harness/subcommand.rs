@@ -15,7 +15,7 @@ pub struct Ran {
 
 impl World {
     /// It finds the config and the state folder through its environment.
-    pub fn subcommand(&self, arguments: &[&str]) -> Command {
+    pub fn spotrunner(&self, arguments: &[&str]) -> Command {
         let (manager, mut command) = (self.command(Path::new(PROGRAM)), Command::new(PROGRAM));
         command.env_clear().envs(manager.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command.args(arguments).env("CONFIG_FILE", self.path("config.toml")).stdin(Stdio::null());

@@ -16,7 +16,7 @@ use crate::{
 impl World {
     #[track_caller]
     fn machine(&self, arguments: &[&str]) -> Ran {
-        self.complete(self.subcommand(&["machine"]).args(arguments))
+        self.complete(self.spotrunner(&["machine"]).args(arguments))
     }
 
     #[track_caller]
@@ -119,7 +119,7 @@ fn ls_has_docker_machines_columns_filters_and_templates() {
         &["Error: Required 'compute.instances.get'"],
     );
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut unanswered = world.subcommand(&["machine", "ls", "-t", "1", "-f", "{{.State}}"]);
+    let mut unanswered = world.spotrunner(&["machine", "ls", "-t", "1", "-f", "{{.State}}"]);
     unanswered.env("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", format!("http://{}/", silent.local_addr().unwrap()));
     assert_eq!(world.complete(&mut unanswered).stdout, "Timeout\nTimeout\n");
     // Names alone need neither the config nor the cloud.
@@ -162,7 +162,7 @@ fn rm_works_on_a_stopped_managers_store_and_the_next_start_carries_on() {
     world.google.compute.fail(Call::Delete, Fault::Unavailable, 1);
     fs::write(world.path("answer"), "Y\r\n").unwrap();
     let answered =
-        world.subcommand(&["machine", "rm", &idle.name]).stdin(fs::File::open(world.path("answer")).unwrap()).output();
+        world.spotrunner(&["machine", "rm", &idle.name]).stdin(fs::File::open(world.path("answer")).unwrap()).output();
     assert!(answered.unwrap().status.success() && !world.has_vm(&idle.name));
     assert_eq!(world.machine_prints(&["ls", "-q"]), format!("{}\n", busy.name));
 
@@ -245,7 +245,7 @@ fn ssh_runs_a_command_on_the_pinned_host_and_on_no_other() {
 
         manager.stop(Signal::SIGTERM);
         world.google.compute.fail(Call::Get, Fault::Unavailable, 1);
-        let mut piped = world.subcommand(&["machine", "ssh", &vm.name, "-T", "cat"]);
+        let mut piped = world.spotrunner(&["machine", "ssh", &vm.name, "-T", "cat"]);
         let piped = piped.stdin(fs::File::open(world.path("config.toml")).unwrap()).output().unwrap();
         assert_eq!(piped.stdout, fs::read(world.path("config.toml")).unwrap());
 

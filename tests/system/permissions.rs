@@ -10,7 +10,7 @@ use crate::harness::{World, docker::output_of, wait_until};
 impl World {
     /// What `doctor --permissions` lists for the config, with any of these needs.
     pub fn listed_permissions(&self, needs: &[&str]) -> BTreeSet<String> {
-        let mut command = self.subcommand(&["doctor", "--permissions", "--json"]);
+        let mut command = self.spotrunner(&["doctor", "--permissions", "--json"]);
         let listed: Value = serde_json::from_str(&output_of(&mut command)).unwrap();
         let listed = listed["permissions"].as_array().unwrap().iter();
         let wanted = listed.filter(|permission| needs.iter().any(|need| permission["need"] == *need));

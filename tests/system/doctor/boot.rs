@@ -16,7 +16,7 @@ const STEPS: [&str; 6] = ["create", "port", "agent", "prepare", "job", "delete"]
 
 impl World {
     fn rehearsed_boot(&self) -> Command {
-        let mut doctor = self.subcommand(&["doctor", "--boot", "--rehearse"]);
+        let mut doctor = self.spotrunner(&["doctor", "--boot", "--rehearse"]);
         doctor.arg(self.path("vms")).env("TMPDIR", self.path("work"));
         doctor
     }
@@ -34,14 +34,14 @@ fn a_real_builder_runs_git_in_the_helper_image_and_a_failing_one_shows_its_conso
         let job = world.enqueue(Job::new(["true"]));
         let strict = "allowed_images = [\"ours/*\"]\n[[runners.docker.services]]\nname = \"registry.invalid/database\"";
         world.write_config(&world.pool(&[], &(docker::table_without_loading() + strict)));
-        let diagnosis = Diagnosis::of(world, &mut world.subcommand(&["doctor", "--boot"]));
+        let diagnosis = Diagnosis::of(world, &mut world.spotrunner(&["doctor", "--boot"]));
         diagnosis.exits(0).has("ok", "job", &["git version", docker::TOOLS]).has("ok", "gitlab", &[]);
         let timed = diagnosis.checks.iter().filter(|check| check["seconds"].is_f64());
         assert_eq!(timed.map(|check| check["check"].as_str().unwrap()).collect::<Vec<_>>(), STEPS);
 
         let docker = "[runners.docker]\nhelper_image = \"registry.invalid/helper:1\"\npull_policy = \"never\"";
         world.write_config(&world.pool(&[], docker));
-        let ran = world.complete(&mut world.subcommand(&["doctor", "--boot", "--json"]));
+        let ran = world.complete(&mut world.spotrunner(&["doctor", "--boot", "--json"]));
         Diagnosis::read(ran.code, &ran.stdout).exits(1).has("failed", "boot", &["pulling the helper image"]).has(
             "ok",
             "delete",

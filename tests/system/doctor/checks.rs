@@ -27,7 +27,7 @@ impl World {
 
     /// With the credentials of the manager's VM.
     fn diagnose_keyless(&self) -> Diagnosis {
-        Diagnosis::of(self, self.subcommand(&["doctor"]).env_remove("GOOGLE_APPLICATION_CREDENTIALS"))
+        Diagnosis::of(self, self.spotrunner(&["doctor"]).env_remove("GOOGLE_APPLICATION_CREDENTIALS"))
     }
 }
 
@@ -37,7 +37,7 @@ fn a_sound_project_passes_with_the_listed_permissions_and_is_left_as_it_was() {
     let job = world.enqueue(Job::new(["true"]));
     world.write_config(&world.pool(&[], &world.bucket("")));
     world.grant_only(&world.listed_permissions(&["required", "optional", "doctor"]));
-    let ran = world.complete(&mut world.subcommand(&["doctor"]));
+    let ran = world.complete(&mut world.spotrunner(&["doctor"]));
     assert_eq!((ran.code, ran.stderr.as_str()), (0, ""), "{}", ran.stdout);
     let checks = [
         "credentials",
@@ -172,7 +172,7 @@ fn what_cannot_be_checked_does_not_pass() {
 fn with_another_compute_engine_google_itself_is_not_asked() {
     let world = healthy();
     world.write_config(&world.pool(&[], ""));
-    let mut doctor = world.subcommand(&["doctor"]);
+    let mut doctor = world.spotrunner(&["doctor"]);
     // Should a call leave all the same, it ends at this test's own server.
     doctor.env("HTTPS_PROXY", world.google.storage.url());
     let variable = "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER";
@@ -284,7 +284,7 @@ fn every_runner_is_checked_and_one_without_a_pool_needs_no_google() {
     world.write_config(&runners.concat());
     world.google.storage.fail(StatusCode::SERVICE_UNAVAILABLE, 2);
     let diagnosis =
-        Diagnosis::of(&world, world.subcommand(&["doctor"]).env("GOOGLE_APPLICATION_CREDENTIALS", "/missing"));
+        Diagnosis::of(&world, world.spotrunner(&["doctor"]).env("GOOGLE_APPLICATION_CREDENTIALS", "/missing"));
     diagnosis.exits(1).has("ok", "token", &[]).has("failed", "token", &["rejects it"]).has(
         "unchecked",
         "cache",
@@ -296,11 +296,11 @@ fn every_runner_is_checked_and_one_without_a_pool_needs_no_google() {
             && !json!(diagnosis.checks).to_string().contains("LongAgo")
     );
 
-    let refused = world.complete(&mut world.subcommand(&["doctor", "--boot"]));
+    let refused = world.complete(&mut world.spotrunner(&["doctor", "--boot"]));
     assert!(refused.code == 1 && refused.stderr.contains("needs a docker+machine runner"), "{}", refused.stderr);
     world.write_config(&(world.runner_as("small", TOKEN, "docker+machine") + &machine(&[], "")));
     assert_has(
-        &world.complete(&mut world.subcommand(&["doctor", "--boot", "large"])).stderr,
+        &world.complete(&mut world.spotrunner(&["doctor", "--boot", "large"])).stderr,
         &["no pool \"large\"", "has small"],
     );
 }

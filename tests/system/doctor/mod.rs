@@ -38,7 +38,7 @@ impl World {
     #[track_caller]
     fn diagnose(&self, config: &str) -> Diagnosis {
         self.write_config(config);
-        Diagnosis::of(self, &mut self.subcommand(&["doctor"]))
+        Diagnosis::of(self, &mut self.spotrunner(&["doctor"]))
     }
 }
 

@@ -10,9 +10,9 @@ use std::{
 
 use chrono::Utc;
 use tokio::{
-    sync::mpsc,
+    sync::{Semaphore, mpsc},
     task::spawn_blocking,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tracing::{info, warn};
 
@@ -24,6 +24,7 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_secs(2);
+const PATIENCE_AT_EXIT: Duration = Duration::from_secs(10);
 const SAVE_PAUSE: Duration = Duration::from_secs(60);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(600);
 /// However wrong a clock is, a token is not renewed over and over.
@@ -44,6 +45,8 @@ pub struct Rotation {
     config: PathBuf,
     state_folder: PathBuf,
     known: Arc<Mutex<Known>>,
+    /// Its one permit is held from the call to GitLab until the new token is stored.
+    turn: Arc<Semaphore>,
 }
 
 #[derive(Default)]
@@ -67,7 +70,12 @@ struct Try {
 
 impl Rotation {
     pub fn new(config: &Path, state_folder: &Path) -> Self {
-        Self { config: config.into(), state_folder: state_folder.into(), known: Arc::default() }
+        Self {
+            config: config.into(),
+            state_folder: state_folder.into(),
+            known: Arc::default(),
+            turn: Arc::new(Semaphore::new(1)),
+        }
     }
 
     /// For every newly loaded config: puts the tokens in force in it, and looks after them from now on.
@@ -128,6 +136,18 @@ impl Rotation {
         }
     }
 
+    /// Before the process ends: lets a rotation that is under way store its token, and begins no other.
+    pub async fn finish(&self) {
+        if self.turn.available_permits() == 0 {
+            info!("Waiting for GitLab to send the new token");
+        }
+        let last_turn = timeout(PATIENCE_AT_EXIT, self.turn.acquire()).await;
+        self.turn.close();
+        if last_turn.is_err() || !self.known().unstored.is_empty() {
+            warn!("A new runner token may be lost. If GitLab rejects the old one, run `spotrunner reset-token --pat`");
+        }
+    }
+
     /// A runner for each token that is due, and whether all that share the token allow its rotation.
     fn due(&self) -> Vec<(Runner, bool)> {
         let known = self.known();
@@ -146,6 +166,7 @@ impl Rotation {
     }
 
     async fn rotate(&self, runner: &Runner) -> Result<(), String> {
+        let _turn = self.turn.acquire().await.map_err(|_| "the manager is stopping")?;
         // The old token dies with the call, so the place for the new one is tried first.
         let rehearsal = |this: &Self| KeptTokens::change(&this.state_folder, |_| ());
         self.off_thread(rehearsal).await.map_err(|error| format!("{error:#}"))?;
@@ -156,10 +177,10 @@ impl Rotation {
                 .into(),
             error => error.to_string(),
         })?;
-        let life = life_of(&grant);
-        let mut known = self.known();
-        known.unstored.push((runner.token.clone(), grant.token, life));
-        known.unsaved = None;
+        self.known().unstored.push((runner.token.clone(), grant.token.clone(), life_of(&grant)));
+        self.known().unsaved = None;
+        // A failure is met again, and reported, in the next round.
+        let _ = self.off_thread(Self::synchronise).await;
         info!(runner = runner.short_token, pool = runner.id, "Resetting runner authentication token... succeeded");
         Ok(())
     }

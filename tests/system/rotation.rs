@@ -108,6 +108,20 @@ fn a_token_from_a_variable_stays_out_of_the_file_and_reset_token_reaches_the_man
 }
 
 #[test]
+fn a_stop_waits_for_the_token_that_is_on_its_way() {
+    let world = World::new();
+    world.gitlab.fail(Endpoint::Runners, Fault::HoldAnswer, 1);
+    let mut manager = world.start(&world.ageing(1, ""));
+    world.new_token();
+    manager.signal(Signal::SIGTERM);
+    manager.logs("Waiting for GitLab to send the new token");
+    world.gitlab.heal();
+    assert!(manager.exit().success());
+    let _manager = world.restart();
+    world.passes_a_job();
+}
+
+#[test]
 fn with_rotation_off_the_expiry_is_only_reported() {
     for (top, runner) in [
         ("[spotrunner]\nrotate_tokens = false", ""),

@@ -151,6 +151,7 @@ async fn serve(
     tokio::spawn(signals.obey(reloader.clone()));
     tokio::spawn(reloader.clone().watch());
     tokio::spawn(rotation::follow(reloader.clone()));
+    let rotation = reloader.rotation.clone();
     tokio::spawn(systemd::report(reloader.control.clone()));
 
     let (version, runners) = (env!("CARGO_PKG_VERSION"), loaded.settings.runners.len());
@@ -169,7 +170,9 @@ async fn serve(
         health,
         disk_is_failing: Default::default(),
     };
-    manager::run(services, loaded.settings, commands).await.with_context(in_folder)
+    let result = manager::run(services, loaded.settings, commands).await;
+    rotation.finish().await;
+    result.with_context(in_folder)
 }
 
 /// Opens the admin socket, and the port if there is one.

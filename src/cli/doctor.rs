@@ -81,6 +81,12 @@ async fn examine(arguments: Arguments, state: PathBuf, loaded: &Loaded, report: 
         _ => Finding::warning("config", format!("`spotrunner check` has more to say about {}", path.display())),
     };
     report.add(MANAGER, config);
+    // A runner whose bucket is described wrongly has none, and would otherwise pass without a word on it.
+    for warning in loaded.warnings.iter().map(ToString::to_string) {
+        if warning.to_lowercase().contains(" runners.cache.type: ") {
+            report.add(MANAGER, Finding::failed("cache", warning).fix("Correct [runners.cache], or remove it"));
+        }
+    }
 
     let has_pool = settings.runners.iter().any(|runner| runner.pool.is_some());
     let workshop = has_pool.then(|| Workshop::new(&state, arguments.rehearse)).transpose().unwrap_or_else(|error| {

@@ -108,10 +108,11 @@ permissions! {
     Doctor "compute.machineTypes.get" on Project if Pool: "reading a machine type";
     Doctor "cloudquotas.quotas.get" on Project if Pool: "reading the CPU quota of newer machine series";
     Doctor "orgpolicy.policy.get" on Project if Pool: "reading organisation policies";
-    Doctor "compute.networks.get" on Subnetwork if Pool: "finding the network's subnetwork";
+    Doctor "compute.networks.get" on Project if Pool: "finding the subnetwork, in the network's project";
     Doctor "compute.subnetworks.get" on Subnetwork if Pool: "reading the subnetwork";
-    Doctor "compute.subnetworks.list" on Subnetwork if Pool: "seeing a grant on the subnetwork alone";
-    Doctor "compute.images.list" on Image if Pool: "seeing a grant on the image alone";
+    Doctor "compute.subnetworks.list" on Project if Pool: "seeing a subnetwork's own grants, in its project";
+    Doctor "compute.images.list" on Project if Pool: "seeing an image's own grants, in its project";
+    Doctor "compute.instanceTemplates.list" on Project if Template: "seeing a template's own grants, in its project";
 }
 
 impl Shape {

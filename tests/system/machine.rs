@@ -1,6 +1,6 @@
 //! `spotrunner machine`, with the manager running and stopped.
 
-use std::{fs, time::Duration};
+use std::{fs, process::Command, time::Duration};
 
 use chrono::TimeDelta;
 use nix::sys::signal::Signal;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use spotrunner::sandbox::compute::{Call, Fault, Vm};
 
 use crate::{
-    harness::{Manager, Ran, World, wait_until},
+    harness::{Manager, Ran, World, docker::output_of, wait_until},
     host::{Image, with_hosts},
     scene::{ZONE, assert_has},
 };
@@ -154,6 +154,8 @@ fn rm_works_on_a_stopped_managers_store_and_the_next_start_carries_on() {
     let world = World::new();
     let (manager, job, busy, idle) = world.busy_and_idle();
     manager.stop(Signal::SIGTERM);
+    // As under systemd, the folder belongs to another user than the one who runs the commands.
+    output_of(Command::new("chown").args(["-R", "nobody"]).arg(world.path("state")));
     world.machine_refuses(&["rm", "-y", &busy.name], "running a job");
 
     world.google.compute.fail(Call::Delete, Fault::MissingPermission, 1);
@@ -168,6 +170,7 @@ fn rm_works_on_a_stopped_managers_store_and_the_next_start_carries_on() {
 
     world.machine_prints(&["rm", "--force", &busy.name]);
     assert_eq!((world.google.compute.vms().len(), world.machine_prints(&["ls", "-q"]).as_str()), (0, ""));
+    assert_eq!(output_of(Command::new("find").arg(world.path("state")).args(["!", "-user", "nobody"])), "");
     let _manager = world.restart();
     assert_eq!(world.finished(job).failure_reason.as_deref(), Some("runner_system_failure"));
     assert_eq!(world.starts_of(job), 1);
@@ -234,9 +237,13 @@ fn docker_machines_leftovers_are_found_by_name_and_deleted_only_when_asked() {
 #[test]
 fn ssh_runs_a_command_on_the_pinned_host_and_on_no_other() {
     with_hosts(Image::PLAIN, |world| {
-        let manager = world.start_over_ssh(&[], "IdleCount = 1\nIdleTime = 600");
-        has_booted(&manager, 1);
+        let gate = "[runners.spotrunner]\nready_command = \"test -e /tmp/open\"";
+        let manager = world.start_over_ssh(&[], &format!("IdleCount = 1\nIdleTime = 600\n{gate}"));
         let vm = world.has_vms(1).remove(0);
+        // A builder that is stuck in its boot can be entered too.
+        wait_until("its agent", || world.google.compute.vms()[0].guest_attributes.contains_key("spotrunner/agent"));
+        world.machine_prints(&["ssh", &vm.name, "touch /tmp/open"]);
+        has_booted(&manager, 1);
         let ran = world.machine(&["ssh", &vm.name, "hostname", "-s", ";", "echo $USER >&2;", "exit 7"]);
         assert_eq!(
             (ran.code, ran.stdout.trim(), ran.stderr.as_str()),

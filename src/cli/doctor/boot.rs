@@ -1,6 +1,6 @@
 //! `--boot`: makes one builder, tries it, and deletes it whatever happens.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{io::Write, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use tokio::time::{Instant, timeout};
@@ -56,7 +56,7 @@ impl Boot<'_> {
         let walk = AssertUnwindSafe(timeout(LIFE, steps.walk(&mut trial, placement, has_more))).catch_unwind();
         let cut_short = tokio::select! {
             biased;
-            () = self.interruptions.next() => Some(Finding::unchecked("boot", "interrupted")),
+            () = self.interruptions.first() => Some(Finding::unchecked("boot", "interrupted")),
             walked = walk => match walked {
                 Ok(Ok(())) => None,
                 Ok(Err(_)) => Some(Finding::failed("boot", format!("not done in {} minutes", LIFE.as_secs() / 60))),
@@ -64,12 +64,8 @@ impl Boot<'_> {
             },
         };
         let reached = steps.reached;
-        if let Some(finding) = cut_short {
-            (self.tell)(finding);
-            eprintln!("Deleting {}. Interrupt again to leave that to Compute Engine", trial.name);
-        }
-        let deletion = self.delete(&mut trial, placement).await;
-        match deletion {
+        cut_short.into_iter().for_each(&mut self.tell);
+        match self.delete(&mut trial, placement).await {
             Ok(_) if reached == Reached::SoldOut => {}
             Ok(finding) => (self.tell)(finding),
             Err(finding) => {
@@ -82,10 +78,16 @@ impl Boot<'_> {
 
     async fn delete(&mut self, trial: &mut Trial, placement: &Placement) -> Result<Finding, Finding> {
         let (began, name) = (Instant::now(), trial.name.clone());
+        let abandoned = async {
+            self.interruptions.first().await;
+            // The terminal may be gone.
+            let _ = writeln!(std::io::stderr(), "Deleting {name}. Press Ctrl-C to leave that to Compute Engine");
+            self.interruptions.insistence().await;
+        };
         let is_gone = tokio::select! {
             biased;
             ended = timeout(DELETE_TIMEOUT, trial.end()) => ended == Ok(true),
-            () = self.interruptions.next() => false,
+            () = abandoned => false,
         };
         if is_gone {
             return Ok(Finding::ok("delete", format!("nothing is left of {name}")).took(began.elapsed()));

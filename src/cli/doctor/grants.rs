@@ -7,6 +7,7 @@ use super::{
     google::Google,
     pool::Surveyed,
     report::{Finding, Status},
+    subnet::Subnet,
 };
 use crate::cloud::{
     inquiry::{Api, Refusal},
@@ -22,10 +23,8 @@ struct Target {
     /// As in "on the subnetwork ci".
     description: String,
     project: String,
-    /// Its own path, where it can have grants that its project has not.
-    path: Option<(Api, String)>,
-    /// Whether such grants are usual, so that their absence from the project says nothing.
-    has_own_grants: bool,
+    /// Its own path, if it can have grants that its project has not. An error says why that is not known.
+    path: Option<Result<(Api, String), Refusal>>,
     /// The command that grants a role on it, and how that names it.
     granting: (&'static str, Vec<String>),
     role: &'static str,
@@ -38,28 +37,29 @@ impl Target {
             description: format!("the project {project}"),
             project: project.into(),
             path: None,
-            has_own_grants: false,
             granting: ("projects add-iam-policy-binding", vec![project.into()]),
             role,
         }
     }
 
+    /// For a resource of this project whose name could not be learnt.
+    fn within(self, resource: &str, why: Refusal) -> Self {
+        Self { description: format!("the {resource} in {}", self.project), path: Some(Err(why)), ..self }
+    }
+
     async fn lacking(&self, google: &Google, names: &[&str]) -> Result<Vec<String>, Refusal> {
         let own_refusal = match &self.path {
-            Some((api, path)) => match google.inquiry.lacking(*api, path, names).await {
+            Some(Ok((api, path))) => match google.inquiry.lacking(*api, path, names).await {
                 Ok(lacking) => return Ok(lacking),
                 Err(refusal) => Some(refusal),
             },
+            Some(Err(refusal)) => Some(refusal.clone()),
             None => None,
         };
-        match (
-            google.inquiry.lacking(Api::ResourceManager, &format!("projects/{}", self.project), names).await,
-            own_refusal,
-        ) {
-            (Ok(lacking), _) if lacking.is_empty() => Ok(lacking),
-            (_, Some(refusal)) if self.has_own_grants => Err(refusal),
-            (on_project, _) => on_project,
-        }
+        let on_project =
+            google.inquiry.lacking(Api::ResourceManager, &format!("projects/{}", self.project), names).await;
+        // What the project lacks may yet be granted on the resource.
+        own_refusal.filter(|_| !on_project.as_ref().is_ok_and(Vec::is_empty)).map_or(on_project, Err)
     }
 
     async fn check(&self, google: &Google, all: &[Permission]) -> Option<Finding> {
@@ -103,49 +103,52 @@ impl Surveyed<'_> {
         let project = &self.shape.project;
         let (subnets, image, account) =
             tokio::join!(self.subnet_targets(google), self.image_target(google), self.account_target(google));
-        let template_project = self.shape.template.as_deref().and_then(project_in).unwrap_or(project);
-        let mut targets = vec![
-            Target::project(Resource::Project, project, "compute.instanceAdmin.v1"),
-            Target::project(Resource::Template, template_project, "compute.instanceAdmin.v1"),
-        ];
-        targets.extend(subnets.into_iter().chain(image).chain(account));
+        let mut targets = vec![Target::project(Resource::Project, project, "compute.instanceAdmin.v1")];
+        targets.extend(subnets.into_iter().chain(self.template_target()).chain(image).chain(account));
         let permissions = needed(Some(&self.shape), None);
         join_all(targets.iter().map(|target| target.check(google, &permissions))).await.into_iter().flatten().collect()
     }
 
     async fn subnet_targets(&self, google: &Google) -> Vec<Target> {
         const ROLE: &str = "compute.networkUser";
-        let subnets = self.subnets(google).await.into_iter();
-        let targets = subnets.map(|found| match found {
+        let target = |found: Result<Subnet, Finding>| match found {
             Ok(subnet) => Target {
                 description: format!("the subnetwork {} in {}", subnet.name, subnet.region),
-                path: Some((Api::Compute, subnet.path())),
-                has_own_grants: subnet.project != self.shape.project,
+                path: Some(Ok((Api::Compute, subnet.path()))),
                 granting: ("compute networks subnets add-iam-policy-binding", subnet.arguments()),
                 ..Target::project(Resource::Subnetwork, &subnet.project, ROLE)
             },
-            Err(_) => Target::project(
-                Resource::Subnetwork,
-                project_in(&self.shape.network).unwrap_or(&self.shape.project),
-                ROLE,
-            ),
-        });
-        targets.collect()
+            Err(_) => {
+                let project = project_in(&self.shape.network).unwrap_or(&self.shape.project);
+                Target::project(Resource::Subnetwork, project, ROLE)
+                    .within("subnetwork", Refusal::Denied(Api::Compute, "it is not known which that is".into()))
+            }
+        };
+        self.subnets(google).await.into_iter().map(target).collect()
+    }
+
+    fn template_target(&self) -> Option<Target> {
+        let path = self.shape.template.as_ref()?;
+        Some(Target {
+            description: format!("the template {path}"),
+            // A regional one has no grants of its own.
+            path: path.contains("/global/").then(|| Ok((Api::Compute, path.clone()))),
+            ..Target::project(Resource::Template, project_in(path)?, "compute.instanceAdmin.v1")
+        })
     }
 
     async fn image_target(&self, google: &Google) -> Option<Target> {
-        let (project, image) = (self.image_project(), self.image(google).await?);
+        let project = self.image_project();
         let on_project = Target::project(Resource::Image, project, "compute.imageUser");
-        let name = match &image {
+        let name = match self.image(google).await? {
+            Ok(image) => image["name"].as_str()?.to_owned(),
             Err(Refusal::NotFound(_)) => return None,
-            Ok(image) => image["name"].as_str(),
-            Err(_) => self.shape.image.rsplit_once("/images/").map(|(_, name)| name).filter(|name| !name.contains('/')),
+            Err(refusal) if self.shape.image.contains("/family/") => return Some(on_project.within("image", refusal)),
+            Err(_) => self.shape.image.rsplit('/').next()?.into(),
         };
-        let Some(name) = name else { return Some(on_project) };
         Some(Target {
             description: format!("the image {name}"),
-            path: Some((Api::Compute, format!("projects/{project}/global/images/{name}"))),
-            has_own_grants: project != self.shape.project,
+            path: Some(Ok((Api::Compute, format!("projects/{project}/global/images/{name}")))),
             ..on_project
         })
     }
@@ -154,18 +157,16 @@ impl Surveyed<'_> {
         let project = &self.shape.project;
         let on_project = Target::project(Resource::BuildersAccount, project, "iam.serviceAccountUser");
         let email = match self.shape.service_account.as_deref()? {
-            "default" => {
-                let found = google.inquiry.get(Api::Compute, &format!("projects/{project}")).await.unwrap_or_default();
-                let Some(email) = found["defaultServiceAccount"].as_str() else { return Some(on_project) };
-                email.to_owned()
-            }
+            "default" => match google.inquiry.get(Api::Compute, &format!("projects/{project}")).await {
+                Ok(found) => found["defaultServiceAccount"].as_str().unwrap_or("default").to_owned(),
+                Err(refusal) => return Some(on_project.within("default service account", refusal)),
+            },
             email => email.into(),
         };
         let segment = utf8_percent_encode(&email, NOT_IN_A_SEGMENT);
         Some(Target {
             description: format!("the service account {email}"),
-            path: Some((Api::Iam, format!("projects/-/serviceAccounts/{segment}"))),
-            has_own_grants: true,
+            path: Some(Ok((Api::Iam, format!("projects/-/serviceAccounts/{segment}")))),
             granting: ("iam service-accounts add-iam-policy-binding", vec![email.clone()]),
             ..on_project
         })

@@ -1,4 +1,4 @@
-//! What a project offers, which only `doctor` reads: machine types, networks and subnetworks.
+//! What a project offers, which only `doctor` reads: machine types, networks, subnetworks and a few odd images.
 //! Whatever is not in `Conditions::unknown` exists.
 
 use axum::{
@@ -27,6 +27,12 @@ pub(super) fn answer(shared: &Shared, method: &str, path: &[&str], body: &[u8]) 
             "ipCidrRange": if *name == "small" { "10.0.0.0/29" } else { "10.0.0.0/20" },
             "privateIpGoogleAccess": *name != "default",
         }),
+        ("GET", [_, _, "global", "images", name @ ("deprecated" | "obsolete")]) => {
+            json!({ "name": name, "deprecated": { "state": name.to_uppercase() } })
+        }
+        ("GET", [_, _, "global", "images", "large-arm"]) => {
+            json!({ "name": "large-arm", "architecture": "ARM64", "diskSizeGb": "50" })
+        }
         ("POST", [.., "testIamPermissions"]) => Value::Null,
         _ => return None,
     };

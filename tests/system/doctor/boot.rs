@@ -127,6 +127,22 @@ fn an_interruption_deletes_the_vm_even_while_it_is_being_made() {
 }
 
 #[test]
+fn a_first_interruption_does_not_cut_the_deletion_short() {
+    let world = healthy();
+    let compute = &world.google.compute;
+    world.write_config(&world.pool(&[], ""));
+    compute.fail(Call::Delete, Fault::Unavailable, usize::MAX);
+    let mut doctor = world.spawn(&mut world.rehearsed_boot());
+    wait_until("a delete call", || compute.calls(Call::Delete) > 0);
+    doctor.signal(Signal::SIGINT);
+    doctor.logs("Press Ctrl-C");
+    doctor.signal(Signal::SIGHUP);
+    compute.heal();
+    assert!(doctor.exit().success());
+    world.has_no_leftovers();
+}
+
+#[test]
 fn a_second_interruption_gives_up_and_says_how_to_delete_the_vm() {
     let world = healthy();
     let compute = &world.google.compute;

@@ -133,7 +133,11 @@ fn a_grant_on_the_resource_alone_counts_and_is_never_called_missing_when_it_cann
     let fixes = ["add-iam-policy-binding host ", "gcloud services enable iam.googleapis.com --project=1234"];
     world.diagnose(&config).exits(3).has("unchecked", "permissions", &fixes);
 
-    world.google.account.rights.change(|terms| terms.on_resource_alone.clear());
+    world.google.account.rights.change(|terms| terms.revoked.push("compute.projects.get".into()));
+    let in_own_project = world.diagnose(&world.pool(&[], ""));
+    in_own_project.exits(3).has("unchecked", "permissions", &["subnetwork default", "default service account"]);
+
+    world.set_terms(|terms| terms.disabled_apis = vec!["iam".into()]);
     world.diagnose(&config).exits(0);
 }
 
@@ -246,6 +250,34 @@ fn each_wrong_name_is_reported_with_a_way_to_find_the_right_one() {
     );
     let crowded = world.diagnose(&world.pool(&["google-subnetwork=small"], "IdleCount = 1"));
     crowded.has("failed", "subnet", &["4 addresses for up to 5 VMs", "expand-ip-range small", "--prefix-length=28"]);
+}
+
+#[test]
+fn an_image_must_be_current_and_fit_the_machine_and_the_disk() {
+    let world = healthy();
+    let with = |image: &str, machine_type: &str| {
+        let options = [
+            format!("google-machine-image=builds/global/images/{image}"),
+            format!("google-machine-type={machine_type}"),
+        ];
+        world.diagnose(&world.pool(&[&options[0], &options[1]], ""))
+    };
+    with("deprecated", "e2-small").exits(0).has("warning", "image", &["is deprecated"]);
+    with("obsolete", "e2-small").exits(1).has("failed", "image", &["is obsolete", "cos-stable"]);
+    with("large-arm", "e2-small").has("failed", "image", &["another processor than e2-small"]);
+    with("large-arm", "t2a-standard-2").has("failed", "image", &["takes 50 GB", "google-disk-size"]);
+}
+
+#[test]
+fn a_cache_that_the_config_describes_wrongly_fails() {
+    let world = healthy();
+    for cache in ["type = \"azure\"", "Type = \"gcs\"\ngcs.BucketName = \"gs://caches\""] {
+        world.diagnose(&format!("{}[runners.cache]\n{cache}", world.runner("shell"))).exits(1).has(
+            "failed",
+            "cache",
+            &[],
+        );
+    }
 }
 
 #[test]

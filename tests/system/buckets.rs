@@ -10,7 +10,7 @@ use crate::{
 };
 
 const MINIO: &str = "/var/cache/spotrunner-test/minio-server/bin/minio";
-const SECRET_KEY: &str = "the/secret+key";
+pub const SECRET_KEY: &str = "the/secret+key";
 /// Has much of what a signature can trip over.
 const KEY: &str = "a  b+c=d&é";
 
@@ -35,7 +35,7 @@ impl World {
     }
 
     /// Gives its address too. It has the bucket `caches`, in a region that is not the default one.
-    fn minio(&self) -> (Manager, String) {
+    pub fn minio(&self) -> (Manager, String) {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let mut command = Command::new(MINIO);
         command
@@ -53,7 +53,7 @@ impl World {
 }
 
 /// The answer's head, by a signer that is not ours.
-fn ask(address: &str, arguments: &[&str], object: &str) -> String {
+pub fn ask(address: &str, arguments: &[&str], object: &str) -> String {
     let mut curl = Command::new("curl");
     curl.args(["-si", "--noproxy", "*", "--max-time", "20", "--aws-sigv4", "aws:amz:eu-north-1:s3", "--user"]);
     curl.arg(format!("runner:{SECRET_KEY}")).args(arguments).arg(format!("http://{address}/caches{object}"));

@@ -9,6 +9,7 @@ use super::{Diagnosis, healthy};
 use crate::{
     harness::{Job, Status, World, docker, wait_until},
     host::{Image, with_hosts},
+    networks::{BEHIND_JUMP_HOST, JUMP_ADDRESS, JumpHost, SHARED_VPC},
     scene::assert_has,
 };
 
@@ -157,4 +158,29 @@ fn a_second_interruption_gives_up_and_says_how_to_delete_the_vm() {
     let delete =
         format!("gcloud compute instances delete {} --project=builds --zone=europe-north1-a\n", compute.vms()[0].name);
     assert_has(&doctor.log(), &["may still exist", &delete]);
+}
+
+#[test]
+fn doctor_and_machine_ssh_pass_through_the_jump_host_with_the_managers_key() {
+    with_hosts(BEHIND_JUMP_HOST, |world| {
+        let _jump_host = JumpHost::start(world);
+        world.set_quotas(&[]);
+        let key = fs::read_to_string(world.path("jump_key.pub")).unwrap();
+        let jump = format!("[runners.spotrunner]\njump_host = \"root@{JUMP_ADDRESS}:2222\"\njump_host_key = {key:?}");
+        let keys = format!("IdleCount = 1\nIdleTime = 600\n{jump}");
+        world.diagnose(&world.pool(&SHARED_VPC, &keys)).exits(3).has("unchecked", "jump host", &["first start"]);
+
+        let manager = world.start_over_ssh(&SHARED_VPC, &keys);
+        manager.logs("refuses the manager's key");
+        let boot = || Diagnosis::of(world, &mut world.subcommand(&["doctor", "--boot"]));
+        boot().exits(1).has("failed", "jump host", &["authorized_keys"]).has("unchecked", "boot", &[]);
+        let public_key = docker::output_of(Command::new("ssh-keygen").arg("-yf").arg(world.path("state/ssh_key")));
+        fs::write(world.path("authorized_keys"), public_key).unwrap();
+        boot().exits(0).has("ok", "jump host", &[]).has("ok", "job", &[]);
+
+        manager.logs("Machine created");
+        let name = world.has_vms(1).remove(0).name;
+        let ran = world.complete(&mut world.subcommand(&["machine", "ssh", &name, "echo $SSH_CLIENT"]));
+        assert!(ran.code == 0 && ran.stdout.starts_with(JUMP_ADDRESS), "{}{}", ran.stdout, ran.stderr);
+    });
 }

@@ -9,6 +9,7 @@ use spotrunner::sandbox::{
 
 use super::{Diagnosis, healthy};
 use crate::{
+    buckets::{SECRET_KEY, ask},
     harness::{Job, Status, TOKEN, World},
     scene::{assert_has, machine},
 };
@@ -348,4 +349,20 @@ fn the_configs_text_stays_one_word_in_a_command() {
         "permissions",
         &["add-iam-policy-binding '$(id);/?@builds.iam.gserviceaccount.com' --member"],
     );
+}
+
+#[test]
+fn a_real_s3_server_gets_a_round_trip() {
+    let world = World::new();
+    let (_minio, address) = world.minio();
+    let with = |bucket: &str, secret: &str| {
+        let place = format!("ServerAddress = {address:?}\nBucketName = {bucket:?}\nBucketLocation = \"eu-north-1\"");
+        let access = format!("Insecure = true\nAccessKey = \"runner\"\nSecretKey = {secret:?}");
+        let runner = world.runner("shell");
+        world.diagnose(&format!("{runner}[runners.cache]\nType = \"s3\"\n[runners.cache.s3]\n{place}\n{access}"))
+    };
+    with("caches", SECRET_KEY).exits(0).has("ok", "cache", &["wrote, read and deleted", "s3://caches"]);
+    assert_has(&ask(&address, &[], "?list-type=2"), &["<KeyCount>0</KeyCount>"]);
+    with("caches", "mistyped").exits(1).has("failed", "cache", &["SignatureDoesNotMatch", "key is still valid"]);
+    with("missing", SECRET_KEY).exits(1).has("failed", "cache", &["NoSuchBucket", "BucketName"]);
 }

@@ -23,6 +23,7 @@ pub enum Command {
     Ip {
         #[command(flatten)]
         source: Source,
+        /// Builders, or VMs that docker-machine left behind
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
@@ -30,6 +31,7 @@ pub enum Command {
     Status {
         #[command(flatten)]
         source: Source,
+        /// A builder, or a VM that docker-machine left behind
         name: String,
     },
     /// Print what is known of a machine, as JSON

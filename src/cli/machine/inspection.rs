@@ -16,6 +16,7 @@ pub struct Arguments {
     /// A Go template, such as '{{.Driver.IPAddress}}'
     #[arg(short, long, value_name = "TEMPLATE")]
     format: Option<String>,
+    /// A builder, or a VM that docker-machine left behind
     name: String,
 }
 

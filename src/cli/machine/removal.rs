@@ -33,6 +33,7 @@ pub struct Arguments {
     /// Do not ask, delete a builder even in mid-job, and exit with 0 whatever happens
     #[arg(short, long)]
     force: bool,
+    /// Builders, or VMs that docker-machine left behind
     #[arg(required = true, value_name = "NAME")]
     names: Vec<String>,
 }

@@ -172,7 +172,7 @@ fn doctor_and_machine_ssh_pass_through_the_jump_host_with_the_managers_key() {
 
         let manager = world.start_over_ssh(&SHARED_VPC, &keys);
         manager.logs("refuses the manager's key");
-        let boot = || Diagnosis::of(world, &mut world.subcommand(&["doctor", "--boot"]));
+        let boot = || Diagnosis::of(world, &mut world.spotrunner(&["doctor", "--boot"]));
         boot().exits(1).has("failed", "jump host", &["authorized_keys"]).has("unchecked", "boot", &[]);
         let public_key = docker::output_of(Command::new("ssh-keygen").arg("-yf").arg(world.path("state/ssh_key")));
         fs::write(world.path("authorized_keys"), public_key).unwrap();
@@ -180,7 +180,7 @@ fn doctor_and_machine_ssh_pass_through_the_jump_host_with_the_managers_key() {
 
         manager.logs("Machine created");
         let name = world.has_vms(1).remove(0).name;
-        let ran = world.complete(&mut world.subcommand(&["machine", "ssh", &name, "echo $SSH_CLIENT"]));
+        let ran = world.complete(&mut world.spotrunner(&["machine", "ssh", &name, "echo $SSH_CLIENT"]));
         assert!(ran.code == 0 && ran.stdout.starts_with(JUMP_ADDRESS), "{}{}", ran.stdout, ran.stderr);
     });
 }

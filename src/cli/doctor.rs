@@ -83,7 +83,7 @@ async fn examine(arguments: Arguments, state: PathBuf, loaded: &Loaded, report: 
     report.add(MANAGER, config);
     // A runner whose bucket is described wrongly has none, and would otherwise pass without a word on it.
     for warning in loaded.warnings.iter().map(ToString::to_string) {
-        if warning.to_lowercase().contains(" runners.cache.type: ") {
+        if warning.contains(", so caches stay on the machine") {
             report.add(MANAGER, Finding::failed("cache", warning).fix("Correct [runners.cache], or remove it"));
         }
     }

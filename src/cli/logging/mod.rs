@@ -1,5 +1,8 @@
 //! Writes `tracing` events to stderr in gitlab-runner's three formats, and keeps the latest for the admin API.
 
+mod event;
+mod flags;
+
 use std::{
     collections::BTreeMap,
     fmt::{self, Write as _},
@@ -7,9 +10,8 @@ use std::{
     sync::{Arc, OnceLock, RwLock},
 };
 
-use anyhow::anyhow;
 use chrono::{SecondsFormat, Utc};
-use clap::{Args, ValueEnum, builder::FalseyValueParser};
+pub use flags::{LogChoice, LogFlags};
 use prometheus::IntCounterVec;
 use serde_json::Value;
 use tracing::{
@@ -29,44 +31,6 @@ use crate::{
     config::LogFormat,
     status::{self, EventLevel, EventLog},
 };
-
-const LONGEST_EVENT_TEXT: usize = 2000;
-
-/// Kept as text, since a job's own `LOG_LEVEL` must not stop `spotrunner agent`.
-#[derive(Args)]
-pub struct LogFlags {
-    /// Log at the debug level
-    #[arg(long, env = "RUNNER_DEBUG", value_parser = FalseyValueParser::new())]
-    debug: bool,
-    /// Stands in for the config's log_level: debug, info, warn or error
-    #[arg(short, long, env = "LOG_LEVEL", value_name = "LEVEL")]
-    log_level: Option<String>,
-    /// Stands in for the config's log_format: runner, text or json
-    #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT")]
-    log_format: Option<String>,
-}
-
-#[derive(Clone, Copy)]
-pub struct LogChoice {
-    pub level: Option<Level>,
-    pub format: Option<LogFormat>,
-}
-
-impl LogFlags {
-    pub fn choice(&self) -> anyhow::Result<LogChoice> {
-        let given = |text: &Option<String>| text.as_deref().filter(|text| !text.is_empty()).map(str::to_lowercase);
-        let level = given(&self.log_level).map(|name| match name.as_str() {
-            "warning" => Ok(Level::WARN),
-            "fatal" | "panic" => Ok(Level::ERROR),
-            name => name.parse().map_err(|_| anyhow!("--log-level or LOG_LEVEL must be debug, info, warn or error")),
-        });
-        let format = given(&self.log_format).map(|name| {
-            LogFormat::from_str(&name, false)
-                .map_err(|_| anyhow!("--log-format or LOG_FORMAT must be runner, text or json"))
-        });
-        Ok(LogChoice { level: self.debug.then_some(Level::DEBUG).or(level.transpose()?), format: format.transpose()? })
-    }
-}
 
 /// A handle through which a reload changes the level and format.
 #[derive(Clone)]
@@ -97,7 +61,7 @@ impl Logging {
         let _ = self.errors.set(errors);
     }
 
-    fn remember(&self, level: Level, Fields(fields): &Fields) {
+    fn remember(&self, level: Level, fields: &Fields) {
         let level = match level {
             Level::ERROR => EventLevel::Error,
             Level::WARN => EventLevel::Warning,
@@ -106,22 +70,7 @@ impl Logging {
         if let Some(errors) = self.errors.get().filter(|_| level != EventLevel::Info) {
             errors.with_label_values(&[status::word(level)]).inc();
         }
-        let text = |value: &Value| {
-            value.as_str().map_or_else(|| value.to_string(), |text| text.chars().take(LONGEST_EVENT_TEXT).collect())
-        };
-        let mut details: BTreeMap<String, _> =
-            fields.iter().map(|(key, value)| (key.to_string(), text(value))).collect();
-        self.events.record(status::Event {
-            id: 0,
-            at: Utc::now(),
-            level,
-            message: details.remove("message").unwrap_or_default(),
-            reason: ["reason", "cause", "error"].iter().find_map(|key| details.remove(*key)),
-            pool: details.remove("pool"),
-            builder: details.remove("builder"),
-            job: details.remove("job").and_then(|id| id.parse().ok()),
-            details,
-        });
+        self.events.record(event::event(level, fields));
     }
 
     pub fn set(&self, level: Level, format: LogFormat) {

@@ -85,7 +85,9 @@ impl OurService<'_> {
     }
 }
 
+/// systemd and a shell read it alike.
 pub fn environment_text(variables: &BTreeMap<String, String>) -> String {
+    let escaped = |value: &str| escaped(value).replace('$', r"\$").replace('`', r"\`");
     variables.iter().map(|(name, value)| format!("{name}=\"{}\"\n", escaped(value))).collect()
 }
 

@@ -73,8 +73,13 @@ pub fn plan(arguments: &Arguments) -> anyhow::Result<Plan> {
     if let Some(readable) = &readable {
         give_access(&mut plan, readable)?;
     }
-    retire(&mut plan, &old.unit, arguments.timeout);
-    plan.step(format!("Start {}", Unit::ours()), move || start_ours(readable.as_deref()));
+    let is_retired = old.unit.properties()?.is_masked() && Unit::ours().boot_link().exists();
+    if !is_retired {
+        retire(&mut plan, &old.unit, arguments.timeout);
+    }
+    plan.step(format!("{} {}", if is_retired { "Restart" } else { "Start" }, Unit::ours()), move || {
+        start_ours(readable.as_deref())
+    });
     add_notes(&mut plan, &old, &loaded);
     plan.result =
         "spotrunner has taken over. `spotrunner status` shows it, and `spotrunner migrate --back` the way back.".into();
@@ -174,15 +179,17 @@ fn set_up_ours(plan: &mut Plan, service: &OurService<'_>, environment: &BTreeMap
         let names = Vec::from_iter(environment.keys().cloned()).join(", ");
         lines.push(format!("with {names}, from {ENVIRONMENT_FILE} (root's alone)"));
     }
-    lines.extend(
-        old.environment_files.iter().map(|path| format!("with the variables in {}", path.trim_start_matches('-'))),
-    );
+    let files = old.environment_files.iter().map(|path| path.trim_start_matches('-'));
+    lines.extend(files.filter(|path| Path::new(path).exists()).map(|path| format!("with the variables in {path}")));
     lines.extend(service.mounts.iter().map(|path| format!("with {} mounted read-only", path.display())));
 
     let (text, environment) = (service.text(), environment_text(environment));
     plan.step(lines.join("\n"), move || {
+        // Once the old service is held back, the file is its operator's to edit.
+        if !Fence(&old.unit).path().exists() || !Path::new(ENVIRONMENT_FILE).exists() {
+            write(Path::new(ENVIRONMENT_FILE), &environment, 0o600)?;
+        }
         Record::change(|record| record.old = Some(old))?;
-        write(Path::new(ENVIRONMENT_FILE), &environment, 0o600)?;
         write(&OurService::path(), &text, 0o644)?;
         reload_units()?;
         let shown = Unit::ours().properties()?;

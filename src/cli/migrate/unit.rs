@@ -105,6 +105,10 @@ impl Properties {
         self.get("LoadState") == Some("loaded")
     }
 
+    pub fn is_masked(&self) -> bool {
+        self.get("LoadState") == Some("masked")
+    }
+
     pub fn main_process(&self) -> Option<i32> {
         self.get("MainPID")?.parse().ok().filter(|id| *id > 0)
     }

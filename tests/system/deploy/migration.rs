@@ -165,6 +165,7 @@ fn a_pool_moves_over_and_back_in_mid_job_despite_interruptions() {
 
         let process = machine.property("spotrunner", "MainPID");
         assert_has(&machine.run(&format!("cat /proc/{process}/environ")), &["\0ODD=\"a\" $b\\ 5%\nc\0"]);
+        assert_eq!(machine.run(". /etc/spotrunner/environment; printf %s \"$ODD\""), "\"a\" $b\\ 5%\nc");
         let as_the_service =
             format!("nsenter --target {process} --mount setpriv --reuid spotrunner --regid spotrunner --clear-groups");
         machine.run(&format!("{as_the_service} cat /root/.docker/config.json"));
@@ -237,7 +238,8 @@ fn slow_the_way_back_hands_over_a_rotated_token_and_survives_an_upgrade_of_the_o
         machine.run("systemctl daemon-reload; systemctl start gitlab-runner");
         assert_eq!(machine.states(), ["inactive", "active"]);
         machine.refuses("systemctl restart spotrunner");
-        machine.run("spotrunner migrate --apply; spotrunner status");
+        machine.run("echo EDITED=1 >>/etc/spotrunner/environment; spotrunner migrate --apply; spotrunner status");
+        machine.run("grep -q EDITED /etc/spotrunner/environment");
 
         // A service that cannot start does not bar the way back.
         machine.run("chmod 700 /etc/gitlab-runner; systemctl stop spotrunner");
@@ -261,6 +263,32 @@ fn slow_a_half_done_move_is_undone_without_harm_to_the_job() {
         assert_eq!(machine.states(), ["active", "inactive"]);
         assert_eq!(machine.run(SNAPSHOT), before);
         assert_eq!(machine.property("gitlab-runner", "Restart"), "always");
+    });
+}
+
+#[test]
+#[ignore = "slow: boots a machine"]
+fn slow_a_config_in_a_home_folder_an_own_user_and_a_low_port_are_carried_over() {
+    in_private_network(|world| {
+        let machine = Machine::with_old_runner(world, &pool(world));
+        machine.start_old_and_install_ours();
+        for (old_user, folder, user) in
+            [("root", "/root/ci 100%", "spotrunner"), ("gitlab-runner", "/home/gitlab-runner", "gitlab-runner")]
+        {
+            machine
+                .run(&format!("install -d -m 700 '{folder}'; cp {CONFIG} '{folder}'; chown -R {old_user} '{folder}'"));
+            let command = format!("/usr/bin/gitlab-runner run --config '{folder}/config.toml' --listen-address :80")
+                .replace('%', "%%");
+            machine.write(OLD_DROP_IN, &format!("[Service]\nUser={old_user}\nExecStart=\nExecStart={command}"));
+            machine.run("systemctl daemon-reload; spotrunner migrate --apply; curl --fail http://127.0.0.1:80/healthz");
+            assert_eq!(machine.property("spotrunner", "User"), user);
+
+            let token = format!("glrt-t1_addedLaterFor{}", user.len());
+            world.gitlab.add_runner(&token);
+            machine.run(&format!("sed -i s/{TOKEN}/{token}/ '{folder}/config.toml'"));
+            wait_until("the replaced config to be read", || world.gitlab.runner(&token).requests > 0);
+            machine.run("spotrunner migrate --back --apply");
+        }
     });
 }
 

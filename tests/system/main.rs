@@ -22,6 +22,7 @@ mod nodes;
 mod operation;
 mod permissions;
 mod pool;
+mod pool_examples;
 mod preemption;
 mod registration;
 mod restart;

@@ -62,6 +62,16 @@ impl Rehearsal {
                  {MOST_IDLE} idle builders a pool and {MOST_POOLS} pools."
             ));
         }
+        if pools.iter().any(|(_, pool)| {
+            pool.shape.template.is_some()
+                || pool.jump.is_some()
+                || pool.setup.waits() > 0
+                || !pool.setup.sysctls.is_empty()
+        }) {
+            notes.push(
+                "Its builders are processes here, so no template, jump host, sysctl or readiness gate is used.".into(),
+            );
+        }
         notes.push(String::new());
         let runners = pools.into_iter().take(MOST_POOLS).map(|(runner, pool)| runner_table(runner, pool)).collect();
         Ok(Self { concurrent: settings.concurrent.min(MOST_CONCURRENT), runners, settles_at: None, notes })

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     link::{Hosts, Link, LinkError, Stream},
-    store::Access,
+    store::{Access, Jump},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -162,6 +162,14 @@ impl Hosts for Reach {
 
     fn agent_build(&self) -> String {
         self.world.lock().agent_build.to_string()
+    }
+
+    async fn check_way(&self, jump: Option<&Jump>, _: Option<&str>) -> Result<(), String> {
+        if jump.is_some() && self.world.lock().is(Spell::BuildersCutOff) {
+            sleep(Duration::from_secs(10)).await;
+            return Err("the jump host does not answer".into());
+        }
+        Ok(())
     }
 
     async fn knock(&self, name: &str, _: &Access) -> Result<(), LinkError> {

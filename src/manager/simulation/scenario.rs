@@ -18,6 +18,7 @@ use crate::{
 pub const MANAGER_ID: &str = "ours";
 /// Jobs and faults begin within this time.
 pub const ACTION: Duration = Duration::from_secs(150);
+const JUMP_HOST: &str = r#", jump_host = "ci@jump.test", jump_host_key = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcH""#;
 const ZONES: [&str; 2] = ["europe-north1-a", "europe-north1-b"];
 
 #[derive(Clone, Debug)]
@@ -29,6 +30,7 @@ pub struct Setup {
     pub long_polling: bool,
     pub idle_count: u32,
     pub min_builders: u32,
+    pub has_jump_host: bool,
     /// Raised for each change of the shape, and of the image behind the family.
     pub shape: u32,
     pub image: u32,
@@ -46,6 +48,7 @@ impl Setup {
             concurrent: random.u32(1..6),
             limit,
             min_builders: random.u32(..6).saturating_sub(2).min(if limit == 0 { 3 } else { limit }),
+            has_jump_host: random.u32(..4) == 0,
             shape: 0,
             image: 0,
             max_builds: random.u32(..3),
@@ -80,6 +83,7 @@ impl Setup {
             ..
         } = self;
         let ([first, second], requests) = (ZONES, self.request_concurrency);
+        let jump = if self.has_jump_host { JUMP_HOST } else { "" };
         let text = format!(
             r#"
             concurrent = {concurrent}
@@ -93,7 +97,7 @@ impl Setup {
             output_limit = 8
             feature_flags = {{ FF_TIMESTAMPS = false }}
             docker = {{ image = "alpine", privileged = true }}
-            spotrunner = {{ on_demand_limit = {on_demand_limit}, min_builders = {min_builders} }}
+            spotrunner = {{ on_demand_limit = {on_demand_limit}, min_builders = {min_builders}{jump} }}
             [runners.machine]
             MachineDriver = "google"
             MachineName = "ci-%s"
@@ -257,8 +261,8 @@ fn cast_spell(state: &mut State) {
         let end = state.spells.entry(*spell).or_insert_with(Instant::now);
         *end = (Instant::now() + span).max(*end);
     }
-    // With the cloud in reach, a lone silent builder cannot be told from a hung one.
-    if spells == [BuildersCutOff] {
+    // With the cloud in reach, a lone silent builder cannot be told from a hung one, unless its jump host is silent too.
+    if spells == [BuildersCutOff] && !state.setup.has_jump_host {
         for host in state.hosts.values_mut().filter(|host| !host.is_local) {
             (host.was_cut_off, host.cut_off_with) = (true, host.run.as_ref().map(|run| run.id.job));
         }

@@ -163,7 +163,7 @@ fn flexible_selections_are_tried_in_order_over_the_zones_of_their_regions() {
 fn a_reserved_address_and_the_vms_own_name_go_to_one_builder_at_a_time() {
     let world = World::new();
     let compute = &world.google.compute;
-    compute.change(|conditions| drop(conditions.addresses.insert("egress".into(), [127, 0, 0, 9].into())));
+    compute.change(|conditions| conditions.addresses = [("egress".into(), [127, 0, 0, 9].into())].into());
     let options = ["google-address=egress", "google-machine-type=c4-standard-2", "google-disk-type=pd-standard"];
     let keys = r#"IdleTime = 600
         MachineOptionsWithName = ["google-label=vm:%s", "google-metadata=motd=100%% %s"]"#;

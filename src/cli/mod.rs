@@ -10,6 +10,8 @@ mod machine;
 mod manual;
 mod migrate;
 mod online;
+#[cfg(test)]
+mod reference;
 mod run;
 mod runners;
 mod state_dir;

@@ -46,6 +46,8 @@ pub use runner::EXECUTORS;
 pub use settings::*;
 pub use table::duration;
 use toml::de::DeTable;
+#[cfg(test)]
+pub use vocabulary::vocabulary;
 
 use self::{findings::Reading, table::Table};
 

@@ -43,7 +43,7 @@ impl<'a> Table<'a> {
         let mut values = self.spellings(key).into_iter();
         let first = values.next()?;
         let repeats =
-            values.filter(|other| !(other.value.is_table() && first.value.is_table()) && !is_empty(other.value));
+            values.filter(|other| !(is_empty(other.value) || (other.value.is_table() && first.value.is_table())));
         repeats.for_each(|other| other.place.error(format!("this repeats {}; keep one of them", first.place.key)));
         Some(first)
     }

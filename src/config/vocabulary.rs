@@ -36,3 +36,23 @@ impl Vocabulary {
         })
     }
 }
+
+/// Each table's path with each of its keys, as they are asked of runners of every kind. Tables count by their keys.
+#[cfg(test)]
+pub fn vocabulary() -> BTreeSet<(String, String)> {
+    let runner = |executor: &str, cache: &str| {
+        format!(
+            "[[runners]]\ntoken = 't'\nexecutor = '{executor}'\ncache.Type = '{cache}'\ndocker.services = [{{}}]\n\
+             machine = {{ MachineDriver = 'google', autoscaling = [{{}}] }}\n"
+        )
+    };
+    let text = runner("docker+machine", "gcs") + &runner("docker", "s3") + &runner("shell", "");
+    let read = |file: super::Table<'_>| {
+        let reading = file.place.reading;
+        super::global::read(file);
+        reading.vocabulary.tables.take()
+    };
+    let (tables, _) = super::read_with(&text, "config.toml".as_ref(), &|_| None, read).unwrap();
+    let keys = tables.iter().flat_map(|(table, keys)| keys.iter().map(move |key| (table.clone(), key.clone())));
+    keys.filter(|(table, key)| !tables.contains_key(format!("{table}.{key}").trim_start_matches('.'))).collect()
+}

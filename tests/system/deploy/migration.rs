@@ -1,6 +1,6 @@
 //! `spotrunner migrate`, under a real systemd.
 
-use std::{env, os::unix::process::CommandExt, process::Child};
+use std::{env, os::unix::process::CommandExt, process::Child, time::Duration};
 
 use nix::{
     sys::signal::{Signal, killpg},
@@ -272,6 +272,8 @@ fn slow_a_config_in_a_home_folder_an_own_user_and_a_low_port_are_carried_over() 
     in_private_network(|world| {
         let machine = Machine::with_old_runner(world, &pool(world));
         machine.start_old_and_install_ours();
+        // A new token is used only once the held request has been answered.
+        world.gitlab.configure(|options| options.long_poll = Duration::ZERO);
         for (old_user, folder, user) in
             [("root", "/root/ci 100%", "spotrunner"), ("gitlab-runner", "/home/gitlab-runner", "gitlab-runner")]
         {

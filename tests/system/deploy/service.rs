@@ -1,6 +1,6 @@
 //! systemd/spotrunner.service and its drop-ins, under a real systemd.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use super::{
     machine::{CONFIG, Machine, held_job, in_private_network},
@@ -31,6 +31,8 @@ fn the_packaged_service_is_confined_reloads_and_is_restarted_when_it_hangs() {
         let security = machine.run("systemd-analyze security spotrunner.service | tail -n 1");
         assert!(security.split(' ').find_map(|word| word.parse::<f32>().ok()).unwrap() <= 2.0, "{security}");
 
+        // A new token is used only once the held request has been answered.
+        world.gitlab.configure(|options| options.long_poll = Duration::ZERO);
         machine.write(CONFIG, &pool(world));
         machine.write(&format!("{DROP_INS}/impatient.conf"), "[Service]\nWatchdogSec=8\nRestartSec=0\n");
         // With Type=notify the first command returns only once the second can work.

@@ -86,7 +86,8 @@ fn a_real_scrape_has_gitlab_runners_series_and_all_that_the_dashboard_and_alerts
     let first = world.succeeded(world.enqueue(cached(Job::new(["mkdir out; seq 9999 >out/file"])))).id;
     manager.has_builders("idle", 1);
     world.google.compute.preempt(&world.vm_of(first).name, Duration::ZERO);
-    world.has_vms(0);
+    // Until the manager has heard, it would give the next job to the VM that is gone.
+    prometheus.finds("gitlab_runner_autoscaling_actions_total{action='removed'} == 1");
     world.run(Job::new(["false"]));
     let held = world.begin(cached(world.held_job("job")).with(queue));
     let running = prometheus.finds(r#"gitlab_runner_jobs{state="running", stage="step_script"} == 1"#)["metric"].take();
@@ -111,7 +112,6 @@ fn a_real_scrape_has_gitlab_runners_series_and_all_that_the_dashboard_and_alerts
         "gitlab_runner_version_info{name='spotrunner'} == 1",
         "gitlab_runner_configuration_loaded_total == 1",
         "gitlab_runner_autoscaling_actions_total{action='used'} == 3",
-        "gitlab_runner_autoscaling_actions_total{action='removed'} == 1",
         "gitlab_runner_autoscaling_machine_creation_duration_seconds_count >= 2",
         "process_resident_memory_bytes > 1e6",
         "spotrunner_builder_faults_total{cause='preempted'} == 1",

@@ -11,6 +11,9 @@ mod http;
 mod job;
 mod link;
 mod manager;
+#[cfg(feature = "sandbox")]
+#[doc(hidden)]
+pub mod measured;
 mod metrics;
 mod name_service;
 mod pool;

@@ -18,7 +18,8 @@ use super::{
     resources, rules,
 };
 
-/// Far below Google's 500, so that every caller meets paging.
+const FULL_PAGE_SIZE: usize = 500;
+/// Far below Google's, so that every caller meets paging.
 const PAGE_SIZE: usize = 3;
 const ATTRIBUTE_QUERIES_A_MINUTE: usize = 10;
 
@@ -90,7 +91,8 @@ pub(super) fn list(project: &Project, request: &Request<'_>) -> Result<Value, Fa
     let mut matching =
         project.existing().filter(|vm| vm.index >= first && vm.project == request.project && has_labels(vm));
     let mut zones = BTreeMap::<_, Vec<_>>::new();
-    for vm in matching.by_ref().take(PAGE_SIZE) {
+    let page_size = if project.conditions.full_pages { FULL_PAGE_SIZE } else { PAGE_SIZE };
+    for vm in matching.by_ref().take(page_size) {
         zones.entry(format!("zones/{}", vm.zone)).or_default().push(vm.resource());
     }
     let mut page = json!({ "items": { "zones/empty-zone1-a": { "warning": { "code": "NO_RESULTS_ON_PAGE" } } } });

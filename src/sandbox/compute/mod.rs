@@ -58,6 +58,8 @@ pub struct Conditions {
     pub addresses: BTreeMap<String, IpAddr>,
     /// What `regions.get` reports as `quotas`.
     pub quotas: Vec<Value>,
+    /// A page of the list holds as many VMs as Google's does, instead of a few.
+    pub full_pages: bool,
 }
 
 struct Shared {

@@ -225,7 +225,12 @@ impl GitLab {
     /// # Panics
     /// If `enqueue` never gave this id.
     pub fn job(&self, id: u64) -> Record {
-        self.shared.ledger().job(id).expect("the job was enqueued").clone()
+        self.with_job(id, |job| job.clone())
+    }
+
+    /// Reads or changes the record in place, which spares the copy of a long log. Panics like [`Self::job`].
+    pub fn with_job<T>(&self, id: u64, work: impl FnOnce(&mut Record) -> T) -> T {
+        work(self.shared.ledger().job(id).expect("the job was enqueued"))
     }
 
     pub fn jobs(&self) -> Vec<Record> {

@@ -24,6 +24,10 @@ pub struct Record {
     pub runner: Option<String>,
     pub queued_at: Instant,
     pub taken_at: Option<Instant>,
+    /// When the runner's final state was accepted.
+    pub finished_at: Option<Instant>,
+    /// Asked of the runner in place of the server's usual interval, as while someone has the job's page open.
+    pub trace_interval_seconds: Option<u32>,
     /// Whether the runner has made any call about it since.
     pub heard_from: bool,
     pub final_states_received: u32,
@@ -63,6 +67,8 @@ impl Record {
             runner: None,
             queued_at: Instant::now(),
             taken_at: None,
+            finished_at: None,
+            trace_interval_seconds: None,
             heard_from: false,
             final_states_received: 0,
         }

@@ -1,6 +1,6 @@
 //! `PUT jobs/:id` and `PATCH jobs/:id/trace`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     Json,
@@ -33,6 +33,7 @@ pub(super) async fn state(State(shared): State<Arc<Shared>>, Path(id): Path<u64>
         return (StatusCode::ACCEPTED, [("job-status", job.status.name()), (INTERVAL, "1".into())]).into_response();
     }
     job.status = if job.status == Status::Canceling { Status::Canceled } else { reported };
+    job.finished_at = Some(Instant::now());
     job.exit_code = body["exit_code"].as_i64();
     if reported == Status::Failed {
         job.failure_reason = Some(body["failure_reason"].as_str().unwrap_or("unknown_failure").into());
@@ -55,11 +56,12 @@ pub(super) async fn trace(
     chunk: Bytes,
 ) -> Response {
     let mut ledger = shared.ledger();
-    let interval = ledger.options.trace_interval_seconds.to_string();
+    let interval = ledger.options.trace_interval_seconds;
     let job = match live_job(&mut ledger, id, header(&headers, "job-token")) {
         Ok(job) => job,
         Err(refusal) => return *refusal,
     };
+    let interval = job.trace_interval_seconds.unwrap_or(interval).to_string();
     let range = header(&headers, "content-range");
     let first = range.split_once('-').and_then(|(first, last)| {
         let (first, last): (usize, usize) = (first.parse().ok()?, last.parse().ok()?);

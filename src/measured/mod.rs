@@ -1,0 +1,3 @@
+//! The private parts that `benches/` measures or has to speak to.
+
+pub mod protocol;

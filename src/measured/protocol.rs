@@ -1,0 +1,8 @@
+//! What a stand-in for the agent needs.
+
+pub use crate::{
+    job::Outcome,
+    protocol::{
+        Frame, FromAgent, Grant, HEARTBEAT, JobStage, LARGEST_LOG_FRAME, Progress, RunId, ToAgent, VERSION, Wire,
+    },
+};

@@ -2,9 +2,11 @@
 
 mod admin;
 mod check;
+mod cost;
 #[cfg(feature = "sandbox")]
 mod demo;
 mod doctor;
+mod history;
 mod logging;
 mod machine;
 mod manual;
@@ -45,6 +47,10 @@ enum Command {
     Check(check::Arguments),
     #[command(flatten)]
     Admin(admin::Command),
+    /// Show VM-hours and money by day, project and pool
+    Cost(cost::Arguments),
+    /// Export the jobs or builders of the past, as CSV or JSON
+    History(history::Arguments),
     /// Try the token, the Google project and the bucket, without taking a job
     Doctor(doctor::Arguments),
     /// List, enter and delete builders, as with docker-machine
@@ -97,6 +103,8 @@ pub fn main() -> ExitCode {
     match command {
         Command::Run(arguments) => run::run(arguments, &log),
         Command::Admin(command) => admin::run(command),
+        Command::Cost(arguments) => admin::conclude(cost::run(arguments)),
+        Command::History(arguments) => admin::conclude(history::run(arguments)),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man(),
         Command::Check(arguments) => check::run(arguments),

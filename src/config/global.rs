@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use tracing::Level;
 
-use super::{LogFormat, Settings, runner, shape::is_label_value, table::Table};
+use super::{LogFormat, Settings, accounting, runner, shape::is_label_value, table::Table};
 
 const LEVELS: [(&str, Level); 8] = [
     ("trace", Level::TRACE),
@@ -49,6 +49,7 @@ pub(super) fn read(file: Table<'_>) -> Settings {
         file.place.expect_file(&system_id, "Until it can, GitLab may take this manager for a new one");
     }
     let own = file.table("spotrunner");
+    let runners = runners(&file);
     Settings {
         concurrent,
         check_interval: seconds("check_interval", 3),
@@ -64,7 +65,8 @@ pub(super) fn read(file: Table<'_>) -> Settings {
             own.at("admin_token_file").expect_file(path, "/api/v1 stays closed on the port until it can")
         }),
         rotate_tokens: own.switch("rotate_tokens").unwrap_or(true),
-        runners: runners(&file),
+        accounting: accounting::read(&own, &runners),
+        runners,
         skipped: file.place.reading.skipped.take(),
         files: Vec::from_iter(file.place.reading.files.take()),
     }

@@ -2,6 +2,7 @@
 //!
 //! Reading never stops at a mistake: each is noted, a harmless value stands in, and all are reported together.
 
+mod accounting;
 mod cache;
 mod credentials;
 mod docker;

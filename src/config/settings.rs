@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use super::{Pool, TokenLife};
-use crate::{cloud::Bucket, gitlab::Server, job::Secret, protocol::JobSettings};
+use crate::{cloud::Bucket, gitlab::Server, job::Secret, protocol::JobSettings, store::Accounting};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -22,6 +22,7 @@ pub struct Settings {
     pub admin_token_file: Option<PathBuf>,
     /// `[spotrunner] rotate_tokens`.
     pub rotate_tokens: bool,
+    pub accounting: Accounting,
     /// Never empty.
     pub runners: Vec<Runner>,
     /// The names of the runners that have a token, and that spotrunner cannot serve.

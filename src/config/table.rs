@@ -125,13 +125,7 @@ impl<'a> Table<'a> {
     }
 
     pub fn number(&self, key: &str) -> Option<f64> {
-        let value = self.get(key)?;
-        let number = match value.value {
-            DeValue::Float(float) => float.as_str().parse().ok(),
-            DeValue::Integer(_) => Some(value.integer()? as f64),
-            _ => None,
-        };
-        value.expect(number.filter(|number| number.is_finite() && *number >= 0.0), "a number of 0 or more, such as 1.5")
+        self.get(key)?.number()
     }
 
     /// A Go duration, or a number of nanoseconds. Zero means "not set".
@@ -281,6 +275,15 @@ impl<'a> Value<'a> {
 
     pub fn switch(&self) -> Option<bool> {
         self.expect(self.value.as_bool(), "true or false, without quotes")
+    }
+
+    pub fn number(&self) -> Option<f64> {
+        let number = match self.value {
+            DeValue::Float(float) => float.as_str().parse().ok(),
+            DeValue::Integer(_) => Some(self.integer()? as f64),
+            _ => None,
+        };
+        self.expect(number.filter(|number| number.is_finite() && *number >= 0.0), "a number of 0 or more, such as 1.5")
     }
 
     pub fn texts(&self) -> Vec<String> {

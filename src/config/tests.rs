@@ -327,3 +327,30 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn history_and_prices_have_defaults_and_their_mistakes_are_named() {
+    let accounting = |own: &str, more: &str| {
+        read(&format!("[spotrunner]\n{own}\n{}", pool_file(&[], more))).map(|loaded| loaded.settings.accounting)
+    };
+    let usual = accounting("", "").unwrap();
+    assert_eq!((usual.days, usual.zone.name(), usual.prices.is_empty()), (90, "UTC", true));
+    let schedule = "[[runners.machine.autoscaling]]\nPeriods = ['* * 9 * * * *']\nTimezone = 'Europe/Oslo'";
+    assert_eq!(accounting("", schedule).unwrap().zone.name(), "Europe/Oslo");
+    let set = accounting("time_zone = 'Local'\nhistory_days = 7\nprices.Spot.N2-standard-4 = 0.05", schedule).unwrap();
+    let prices = [true, false].map(|spot| set.prices.hourly("n2-standard-4", spot));
+    assert_eq!((set.days, set.zone.name(), prices), (7, "Asia/Tokyo", [Some(0.05), None]));
+    for (own, fix) in [
+        ("history_days = 0", "from 1 to 3650"),
+        ("history_rows = -1", "from 1 to"),
+        ("time_zone = 'Europe/Olso'", "Europe/Oslo"),
+        ("prices.spot.a = '0,05'", "such as 1.5"),
+        ("prices.spot.a = -1", "0 or more"),
+        ("prices.spot.a = 1e300", "one VM for one hour"),
+        ("prices.spot = 0.05", "one table"),
+        ("prices.spot = { a = 1, A = 2 }", "has a price already"),
+    ] {
+        let error = accounting(own, "").unwrap_err().to_string();
+        assert!(error.contains(fix), "{own}: {error}");
+    }
+}

@@ -4,6 +4,7 @@ mod access;
 mod api;
 mod connections;
 mod fault;
+mod ledger;
 mod page;
 mod probes;
 pub mod socket;
@@ -13,6 +14,7 @@ use std::{io, net, os::unix::net::UnixListener, sync::Arc, thread};
 
 use async_trait::async_trait;
 use axum::{Router, extract::DefaultBodyLimit, middleware};
+pub use ledger::Ledger;
 pub use token::AdminToken;
 
 use crate::{
@@ -29,6 +31,7 @@ pub struct Backend {
     pub health: Arc<Health>,
     pub metrics: Metrics,
     pub events: EventLog,
+    pub ledger: Ledger,
     pub token: Arc<AdminToken>,
     pub config_file: Arc<dyn ConfigFile>,
 }

@@ -37,7 +37,7 @@ impl Manager {
     }
 
     pub(super) fn save_activity(&self) {
-        self.services.written(self.services.store.put(Table::Facts, KEY, &*self.activity.samples));
+        self.services.written(self.services.store.put_periodic_fact(KEY, &*self.activity.samples, self.services.now()));
     }
 
     pub(super) fn sample_activity(&mut self) {

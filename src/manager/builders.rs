@@ -84,6 +84,9 @@ impl Builder {
     }
 
     fn release(&mut self) {
+        if self.fate.loss().is_none() {
+            self.record.notes.finished = self.record.claim;
+        }
         if !std::mem::replace(&mut self.is_releasing, true) {
             self.fate.ask_release();
         }
@@ -156,6 +159,7 @@ impl Manager {
                 self.teach(&record.pool, |supply| supply.granted(&record.placement, record.created_at, count));
             }
             BuilderNews::Passed(phase, took) => {
+                builder.record.notes.boot_phases.insert(phase.into(), took);
                 self.services
                     .metrics
                     .boot_phase
@@ -199,7 +203,7 @@ impl Manager {
             BuilderNews::Gone => {
                 self.services.count_action(&builder.record, Action::Removed);
                 // A record that stays behind costs the next start one more delete call.
-                self.services.written(self.services.store.remove(Table::Builders, name));
+                self.services.written(self.services.store.remove_builder(&builder.record, now));
                 self.builders.remove(name);
             }
         }
@@ -207,7 +211,7 @@ impl Manager {
 
     pub(super) fn save_builders(&mut self) {
         for builder in self.builders.values_mut().filter(|builder| builder.is_dirty) {
-            let saved = self.services.store.put(Table::Builders, &builder.record.name, &builder.record);
+            let saved = self.services.store.put_builder(&builder.record, self.services.now());
             builder.is_dirty = self.services.written(saved).is_none();
         }
     }

@@ -108,7 +108,7 @@ async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: J
             runner = runner.short_token,
             "GitLab sent a job without a readable id and token, so it cannot even be failed"
         );
-        services.written(services.store.remove_job(key));
+        services.written(services.store.remove_job(key, None));
         return Polled::Nothing { last_update: None, long_polling: false };
     };
     stock.jobs_total.with_label_values(&labels).inc();

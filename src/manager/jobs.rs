@@ -81,7 +81,7 @@ impl Manager {
                 }
                 None => {
                     error!("A job was cut off while it was being stored. GitLab will fail it for lack of updates");
-                    self.services.store.remove_job(key)?;
+                    self.services.store.remove_job(key, None)?;
                 }
             }
         }

@@ -70,6 +70,7 @@ impl Manager {
         for runner in std::mem::take(&mut settings.runners) {
             self.configure_lane(Arc::new(runner));
         }
+        self.services.written(self.services.store.keep_history(&settings.accounting, self.services.now()));
         self.settings = settings;
         // The next job finds out whether the new settings have mended it.
         self.services.health.problems.clear_all(ProblemKind::Cache);

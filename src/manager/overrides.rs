@@ -155,7 +155,7 @@ impl Manager {
         let loss =
             Loss { kind: LossKind::Retired, cause: "was deleted by an operator".into(), at: self.services.now() };
         let record = BuilderRecord { loss: Some(loss.clone()), ..builder.record.clone() };
-        self.services.written(self.services.store.put(Table::Builders, name, &record)).ok_or(Refusal::Unstored)?;
+        self.services.written(self.services.store.put_builder(&record, loss.at)).ok_or(Refusal::Unstored)?;
         info!(builder = name, pool = record.pool, by, reason = "an operator asked for it", "Removing machine");
         self.builder_news(name, BuilderNews::Lost(loss));
         Ok(())

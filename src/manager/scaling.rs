@@ -14,7 +14,7 @@ use super::{
 use crate::{
     config::Pool,
     pool::{self, Hold, Mode, Placement, Policy, Shortfall, Situation, State, Step},
-    store::{BuilderRecord, Claim, JobKey, LossKind, Table},
+    store::{BuilderRecord, Claim, JobEntry, JobKey, LossKind},
 };
 
 impl Manager {
@@ -78,14 +78,15 @@ impl Manager {
     fn assign(&mut self, key: JobKey, name: &str, pool: &Pool) {
         let (Some(job), Some(builder)) = (self.jobs.get_mut(&key), self.builders.get_mut(name)) else { return };
         let Stage::Waiting(request) = &job.stage else { return };
-        let record = BuilderRecord {
+        let mut record = BuilderRecord {
             claim: Some(Claim { job: key, attempt: request.attempt }),
             uses: builder.record.uses + 1,
             last_project: Some(job.needs.project),
             tainted: builder.record.tainted || (pool.policy.privileged && !job.needs.protected),
             ..builder.record.clone()
         };
-        if self.services.written(self.services.store.put(Table::Builders, name, &record)).is_none() {
+        record.notes.project = Some(JobEntry::project_of(&job.taken.ticket));
+        if self.services.written(self.services.store.put_builder(&record, self.services.now())).is_none() {
             return;
         }
         (builder.record, builder.is_dirty) = (record, false);
@@ -114,7 +115,7 @@ impl Manager {
             ..self.services.new_builder(id, pool, placement, life)
         };
         // The intent is stored first, so that no crash leaves a VM that the next start does not know.
-        if self.services.written(self.services.store.put(Table::Builders, &record.name, &record)).is_some() {
+        if self.services.written(self.services.store.put_builder(&record, self.services.now())).is_some() {
             info!(builder = record.name, pool = id, placement = %record.placement, replaces = record.replaces, reason = %why, "Creating machine");
             self.keep(record, false);
         }
@@ -163,6 +164,7 @@ impl Services {
             claim: None,
             unfit: None,
             loss: None,
+            notes: Default::default(),
         }
     }
 }

@@ -3,18 +3,24 @@
 //! Doc comments here become the OpenAPI document's descriptions. No field may hold a secret.
 
 mod builder;
+mod cost;
 mod event;
 mod job;
 mod manager;
 mod pool;
+mod prices;
 mod problem;
+mod tally;
 
 pub use builder::{Builder, BuilderState};
+pub use cost::{Cost, CostFilter, Split, Unpriced, Usage};
 pub use event::{Event, EventFilter, EventLevel, EventLog};
 pub use job::{Job, JobState};
 pub use manager::{Configuration, Drain, DrainState, Sample, Status};
 pub use pool::{BuilderCounts, JobCounts, Override, Pool, ScheduledChange, Source, Target};
+pub use prices::Prices;
 pub use problem::{Problem, ProblemKind, Problems};
+pub use tally::{Spent, Tally, first_projects};
 
 /// The word that the JSON has for an enum's value.
 pub fn word(value: impl serde::Serialize) -> String {

@@ -7,6 +7,7 @@ use std::{
     path::PathBuf,
 };
 
+use chrono::{DateTime, Utc};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{JobKey, JobLog, Receipt, Store, StoreError, Table};
@@ -51,12 +52,13 @@ impl Store {
         }
         let keys: std::collections::BTreeSet<JobKey> = names.iter().filter_map(|name| name.parse().ok()).collect();
         let (whole, remains): (Vec<_>, _) = keys.into_iter().partition(|key| self.job_path(*key, PAYLOAD).exists());
-        remains.into_iter().try_for_each(|key| self.remove_job(key))?;
+        remains.into_iter().try_for_each(|key| self.remove_job(key, None))?;
         Ok(whole)
     }
 
     /// The payload goes first: without its record it would look like a job that has not started.
-    pub fn remove_job(&self, key: JobKey) -> Result<(), StoreError> {
+    /// `now` is given for a job that has just been seen through.
+    pub fn remove_job(&self, key: JobKey, now: Option<DateTime<Utc>>) -> Result<(), StoreError> {
         for kind in [PAYLOAD, LOG] {
             self.fuse.check()?;
             match fs::remove_file(self.job_path(key, kind)) {
@@ -65,7 +67,7 @@ impl Store {
             }
         }
         File::open(self.folder.join(FOLDER))?.sync_all()?;
-        self.remove(Table::Jobs, &key.to_string())
+        self.remove_job_record(key, now)
     }
 
     fn job_path(&self, key: JobKey, kind: &str) -> PathBuf {

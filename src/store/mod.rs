@@ -1,5 +1,6 @@
-//! The state folder: a SQLite database of JSON records, and each job's payload and log.
+//! The state folder: a SQLite database of JSON records and their history, and each job's payload and log.
 
+mod history;
 mod job_files;
 mod job_log;
 mod records;
@@ -15,6 +16,8 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
+use history::Chronicle;
+pub use history::{Accounting, BuilderEntry, History, JobEntry};
 pub use job_log::JobLog;
 pub use records::*;
 use rusqlite::{Connection, OptionalExtension};
@@ -40,6 +43,8 @@ pub enum StoreError {
     TooNew(u32),
     #[error("{0} MB are free, and {reserve} MB are kept for running jobs. Free some space", reserve = RESERVE_BYTES >> 20)]
     NearlyFull(u64),
+    #[error("no manager has used it. Give the manager's own --state-dir")]
+    Absent,
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
@@ -79,6 +84,8 @@ impl Fuse {
 pub struct Store {
     folder: PathBuf,
     database: Mutex<Connection>,
+    /// Locked after `database`.
+    chronicle: Mutex<Chronicle>,
     fuse: Fuse,
     _lock: File,
 }
@@ -102,7 +109,8 @@ impl Store {
         if format < FORMAT {
             database.pragma_update(None, "user_version", FORMAT)?;
         }
-        Ok(Self { folder: folder.canonicalize()?, database: Mutex::new(database), fuse, _lock: lock })
+        let chronicle = Mutex::new(Chronicle::open(&database));
+        Ok(Self { folder: folder.canonicalize()?, database: Mutex::new(database), chronicle, fuse, _lock: lock })
     }
 
     pub fn folder(&self) -> &Path {
@@ -112,28 +120,15 @@ impl Store {
     /// Durable when it returns.
     pub fn put(&self, table: Table, key: &str, record: &impl Serialize) -> Result<(), StoreError> {
         self.fuse.check()?;
-        let statement = format!("INSERT OR REPLACE INTO {} (key, record) VALUES (?, ?)", table.name());
-        self.database().prepare_cached(&statement)?.execute((key, serde_json::to_string(record)?))?;
-        Ok(())
-    }
-
-    pub fn remove(&self, table: Table, key: &str) -> Result<(), StoreError> {
-        self.fuse.check()?;
-        self.database().prepare_cached(&format!("DELETE FROM {} WHERE key = ?", table.name()))?.execute([key])?;
-        Ok(())
+        put(&self.database(), table.name(), key, record)
     }
 
     pub fn get<T: DeserializeOwned>(&self, table: Table, key: &str) -> Result<Option<T>, StoreError> {
-        let statement = format!("SELECT record FROM {} WHERE key = ?", table.name());
-        let text: Option<String> =
-            self.database().prepare_cached(&statement)?.query_one([key], |row| row.get(0)).optional()?;
-        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+        get(&self.database(), table.name(), key)
     }
 
     pub fn keys(&self, table: Table) -> Result<Vec<String>, StoreError> {
-        let database = self.database();
-        let mut statement = database.prepare(&format!("SELECT key FROM {} ORDER BY key", table.name()))?;
-        Ok(statement.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+        keys(&self.database(), table.name())
     }
 
     /// Whether there is space to take on another job.
@@ -148,4 +143,26 @@ impl Store {
     fn database(&self) -> MutexGuard<'_, Connection> {
         self.database.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
+}
+
+fn put(database: &Connection, table: &str, key: &str, record: &impl Serialize) -> Result<(), StoreError> {
+    let statement = format!("INSERT OR REPLACE INTO {table} (key, record) VALUES (?, ?)");
+    database.prepare_cached(&statement)?.execute((key, serde_json::to_string(record)?))?;
+    Ok(())
+}
+
+fn remove(database: &Connection, table: &str, key: &str) -> Result<(), StoreError> {
+    database.prepare_cached(&format!("DELETE FROM {table} WHERE key = ?"))?.execute([key])?;
+    Ok(())
+}
+
+fn get<T: DeserializeOwned>(database: &Connection, table: &str, key: &str) -> Result<Option<T>, StoreError> {
+    let statement = format!("SELECT record FROM {table} WHERE key = ?");
+    let text: Option<String> = database.prepare_cached(&statement)?.query_one([key], |row| row.get(0)).optional()?;
+    Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+}
+
+fn keys(database: &Connection, table: &str) -> Result<Vec<String>, StoreError> {
+    let mut statement = database.prepare(&format!("SELECT key FROM {table} ORDER BY key"))?;
+    Ok(statement.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
 }

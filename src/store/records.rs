@@ -1,12 +1,13 @@
 //! The stored form of builders and jobs. A new field needs a default, so that both the previous
 //! release and the next can read what this one writes.
 
-use std::{fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::JobEntry;
 use crate::{
     job::{LogStyle, Outcome},
     pool::Placement,
@@ -46,6 +47,19 @@ pub struct BuilderRecord {
     pub unfit: Option<String>,
     /// Set once it is to be deleted.
     pub loss: Option<Loss>,
+    #[serde(default)]
+    pub notes: BuilderNotes,
+}
+
+/// What only the history needs. None is worth a write of its own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BuilderNotes {
+    pub boot_phases: BTreeMap<String, Duration>,
+    /// That of its latest job.
+    pub project: Option<String>,
+    /// The latest attempt that ended before the builder did.
+    pub finished: Option<Claim>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,6 +152,8 @@ pub struct JobRecord {
     pub uploads_granted: bool,
     pub cursor: Cursor,
     pub outcome: Option<Outcome>,
+    /// Goes to the history when the record is removed.
+    pub entry: Option<JobEntry>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,11 +4,11 @@ use super::*;
 use crate::job::{Failure, Outcome};
 
 /// Records exactly as format 1 first wrote them. Every later release must read them.
-const FIRST_BUILDER: &str = r#"{"name":"ci-1-0a","pool":"ci","project":"p","placement":{"zone":"z-a","machine_type":"n2-standard-2","spot":true},
+pub(super) const FIRST_BUILDER: &str = r#"{"name":"ci-1-0a","pool":"ci","project":"p","placement":{"zone":"z-a","machine_type":"n2-standard-2","spot":true},
     "request_id":"6f1f7c0e-8f0b-4a57-9a51-3f6f0f1f2a3b","created_at":"2027-01-11T12:00:00Z","life":{"secs":86400,"nanos":0},"agent_build":"b",
     "access":{"instance_id":7,"address":"10.0.0.2","username":"u","host_keys":["k"]},"idle_since":"2027-01-11T12:01:00Z","uses":3,
     "last_project":9,"tainted":true,"claim":{"job":5,"attempt":1},"unfit":null,"loss":{"kind":"preempted","cause":"c","at":"2027-01-11T12:02:00Z"}}"#;
-const FIRST_JOB: &str = r#"{"style":{"timestamps":true,"debug_trace":false},"attempt":1,"reruns":1,"host":{"vm":{"name":"n","zone":"z"}},
+pub(super) const FIRST_JOB: &str = r#"{"style":{"timestamps":true,"debug_trace":false},"attempt":1,"reruns":1,"host":{"vm":{"name":"n","zone":"z"}},
     "script_granted":true,"uploads_granted":false,"cursor":{"log_offset":10,"note":"x\n"},"outcome":{"failed":{"reason":"script","exit_code":3}}}"#;
 
 fn receipt() -> Receipt<()> {
@@ -80,6 +80,6 @@ fn a_payload_is_private_and_goes_with_its_job() {
     assert_eq!((log.len(), log.checksum(), log.is_mid_line()), (4, crc32fast::hash(b"line"), true));
     let files = || fs::read_dir(folder.path().join("jobs")).unwrap().map(|entry| entry.unwrap().metadata().unwrap());
     assert_eq!(files().map(|file| file.permissions().mode() & 0o777).collect::<Vec<_>>(), [0o600; 2]);
-    store.remove_job(1).unwrap();
+    store.remove_job(1, None).unwrap();
     assert_eq!((files().count(), store.keys(Table::Jobs).unwrap().len()), (0, 0));
 }

@@ -14,6 +14,7 @@ mod deploy;
 mod doctor;
 mod fleet;
 mod gitlab;
+mod history;
 mod host;
 mod hostile;
 mod machine;

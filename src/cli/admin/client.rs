@@ -57,6 +57,11 @@ pub struct Client {
 }
 
 impl Destination {
+    /// `None` if it is another host's manager.
+    pub fn local_folder(&self) -> Option<PathBuf> {
+        self.url.is_none().then(|| self.folder.of_service())
+    }
+
     pub fn client(&self) -> Result<Client, Failure> {
         let Some(url) = &self.url else { return Client::at(&self.folder.of_service()) };
         let url = if url.contains("://") { url.clone() } else { format!("http://{url}") };

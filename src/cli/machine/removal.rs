@@ -121,14 +121,17 @@ fn condemn(store: Store, name: &str, force: bool) -> anyhow::Result<()> {
     ensure!(force || record.claim.is_none() || record.loss.is_some(), BUSY);
     let cause = "was deleted with `spotrunner machine rm`".into();
     record.loss.get_or_insert(Loss { kind: LossKind::Retired, cause, at: Utc::now() });
-    Ok(store.put(Table::Builders, name, &record)?)
+    Ok(store.put_builder(&record, Utc::now())?)
 }
 
 /// Whoever holds the lock either forgets the builder too, or soon lets go.
 async fn forget(fleet: &Fleet, name: &str) -> anyhow::Result<()> {
     while is_recorded(fleet, name)? {
         match unlocked_store(fleet)? {
-            Some(store) => store.remove(Table::Builders, name)?,
+            Some(store) => {
+                let record = store.get(Table::Builders, name)?;
+                record.map_or(Ok(()), |record| store.remove_builder(&record, Utc::now()))?;
+            }
             None => sleep(Duration::from_millis(250)).await,
         }
     }

@@ -191,6 +191,7 @@ fn open_doors(reloader: &Arc<Reloader>) -> anyhow::Result<()> {
         health: reloader.health.clone(),
         metrics: reloader.metrics.clone(),
         events: reloader.logging.events(),
+        ledger: http::Ledger::new(folder.clone()),
         token: reloader.token.clone(),
         config_file: reloader.clone(),
     };

@@ -14,7 +14,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use super::{Answer, Backend, Caller, Fault, Shared};
 use crate::{
     manager::{Change, Scope},
-    status::{Configuration, Event, EventFilter, Job, Status},
+    status::{Configuration, Cost, CostFilter, Event, EventFilter, Job, Status},
 };
 
 /// The largest that every reader of JSON holds exactly.
@@ -36,6 +36,7 @@ pub fn routes() -> OpenApiRouter<Arc<Backend>> {
         .routes(routes!(drain, resume))
         .routes(routes!(jobs))
         .routes(routes!(events))
+        .routes(routes!(cost))
         .routes(routes!(reload))
 }
 
@@ -73,6 +74,18 @@ async fn events(State(backend): Shared, Query(filter): Query<EventFilter>) -> An
         return Err(Fault::new(StatusCode::BAD_REQUEST, format!("`job` and `after` may be at most {LARGEST_ID}")));
     }
     Ok(Json(Events { events: backend.events.find(&filter) }))
+}
+
+/// VM-hours and money by pool, project and day.
+#[utoipa::path(
+    get, path = "/cost", tag = "manager", params(CostFilter),
+    responses(
+        (status = OK, description = "The cost", body = Cost),
+        (status = SERVICE_UNAVAILABLE, description = "The history cannot be read, or too many ask for it"),
+    )
+)]
+async fn cost(State(backend): Shared, Query(filter): Query<CostFilter>) -> Answer<Cost> {
+    backend.ledger.report(filter).await.map(Json)
 }
 
 /// Reads the config file again. Running jobs are untouched.

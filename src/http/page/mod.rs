@@ -1,6 +1,7 @@
 //! The read-only status page. It is rendered here, where all text is escaped; its script only refreshes it.
 
 mod chart;
+mod cost;
 mod overview;
 mod pool;
 mod table;
@@ -65,9 +66,11 @@ async fn show(
     if !(is_linked || backend.admits(Some(&peer), &headers) || has_pass(&backend, &headers)) {
         return Ok(sign_in_form(None));
     }
+    let cost = backend.ledger.recent().await;
     let picture = backend.control.picture().await?;
     let events = backend.events.find(&EventFilter { limit: Some(EVENTS_SHOWN), ..Default::default() });
-    let page = document(&format!("spotrunner: {}", picture.status.verdict()), overview::render(&picture, &events));
+    let body = overview::render(&picture, cost.as_deref(), &events);
+    let page = document(&format!("spotrunner: {}", picture.status.verdict()), body);
     Ok((is_linked.then(|| pass(&backend)), page).into_response())
 }
 

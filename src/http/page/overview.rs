@@ -3,11 +3,12 @@
 use maud::{Markup, html};
 
 use super::{
-    chart, pool,
+    chart, cost, pool,
     table::{age, badge, table},
     week,
 };
 use crate::{
+    http::ledger::Reading,
     manager::Picture,
     status::{DrainState, Event, Status, word},
 };
@@ -15,7 +16,7 @@ use crate::{
 /// The page is rendered every few seconds, on a small machine.
 const MOST_POOLS: usize = 50;
 
-pub fn render(picture: &Picture, events: &[Event]) -> Markup {
+pub fn render(picture: &Picture, cost: Option<&Reading>, events: &[Event]) -> Markup {
     let (status, pools) = (&picture.status, picture.first_pools(MOST_POOLS));
     html! {
         header {
@@ -39,6 +40,7 @@ pub fn render(picture: &Picture, events: &[Event]) -> Markup {
                 }
                 @if pools.iter().all(|pool| pool.target.is_none()) { p.quiet { "No runner has builders." } }
             }
+            section #cost data-live { (cost::render(cost)) }
             section #events data-live { h2 { "Recent events" } (recent(events)) }
         }
     }

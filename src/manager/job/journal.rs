@@ -36,6 +36,7 @@ impl Journal<'_> {
     pub async fn commit(&mut self, change: impl FnOnce(&mut JobRecord)) -> Result<(), Over> {
         let mut record = self.record.clone();
         change(&mut record);
+        record.date_changes(&self.record, self.services.now());
         self.persist(|| self.log.settle()).await?;
         self.persist(|| self.services.store.put(Table::Jobs, &self.key.to_string(), &record)).await?;
         self.record = record;

@@ -28,7 +28,7 @@ use crate::{
     gitlab::{Feed, JobAddress, Server, Uploader},
     job::{Secret, Ticket},
     protocol::Progress,
-    store::{JobKey, JobRecord, Receipt, StoreError, Table},
+    store::{JobEntry, JobKey, JobRecord, Receipt, StoreError, Table},
 };
 
 /// Even a job past its timeout is owed a final state, until GitLab has surely dropped it.
@@ -64,7 +64,7 @@ pub async fn supervise(services: Arc<Services>, events: Events, job: Arc<TakenJo
                 break;
             }
         }
-        let remove = || services.written(services.store.remove_job(job.key)).is_some();
+        let remove = || services.written(services.store.remove_job(job.key, Some(services.now()))).is_some();
         let mut is_removed = remove();
         events.send(Event::Job { key: job.key, news: JobNews::Reported }).await;
         // Its secrets must not stay behind. Should the process end first, the next start does this.
@@ -88,6 +88,9 @@ async fn see_through(
             services.store.put_payload(job.key, &job.receipt, payload)?;
         }
         let mut record: JobRecord = services.store.get(Table::Jobs, &job.key.to_string())?.unwrap_or_default();
+        if record.outcome.is_none() {
+            record.entry.get_or_insert_with(|| JobEntry::taken(&job.receipt, &job.ticket));
+        }
         let mut refusal = None;
         if let Some(runner) = runner.filter(|_| record.host.is_none() && record.outcome.is_none() && !has_panicked) {
             let (_, payload) = services.store.payload::<Server>(job.key)?;

@@ -172,6 +172,7 @@ impl<'a> Supervisor<'a> {
     }
 
     async fn lose_host(&mut self, loss: &Loss) -> Result<(), Over> {
+        self.journal.record.count_loss(loss.kind);
         let (record, at) = (&self.journal.record, loss.at.format("%Y-%m-%d %H:%M:%S UTC"));
         let what = match &record.host {
             Some(JobHost::Vm { name, zone }) => format!("builder {name} in {zone} {} at {at}", loss.cause),

@@ -3,6 +3,7 @@
 //! `SIMULATION_SEEDS` sets how many seeds run and `SIMULATION_SEED` the first. One alone shows its log.
 
 mod agent;
+mod books;
 mod cloud;
 mod gitlab;
 mod hosts;
@@ -183,6 +184,7 @@ fn simulate(seed: u64) -> Report {
         }
         let state = &mut *world.lock();
         state.judge();
+        state.audit(folder.path());
         use std::mem::take;
         Report { trace: take(&mut state.trace), violations: take(&mut state.violations), tally: take(&mut state.tally) }
     })

@@ -49,7 +49,7 @@ fn every_documented_route_needs_the_token_and_none_shows_a_secret() {
             shown.extend((method == "GET").then(|| api.get(&path["/api/v1".len()..]).to_string()));
         }
     }
-    assert_eq!(shown.len(), 3 + 8);
+    assert_eq!(shown.len(), 3 + 9);
     assert_eq!(api.get("/status")["drain"]["state"], "serving");
     for text in shown {
         let secrets = [api.token.as_str(), TOKEN, &job_token, "Signature=", "PRIVATE KEY"];
@@ -116,6 +116,8 @@ fn a_bad_request_is_told_its_cause_and_changes_nothing() {
         ("DELETE /builders/none?force=yes", "", 400, "force"),
         ("GET /events?job=first", "", 400, "job"),
         ("GET /events?pools=test", "", 400, "unknown field"),
+        ("GET /cost?days=0", "", 400, "days"),
+        ("GET /cost?until=yesterday", "", 400, "until"),
         ("GET /drain", "", 405, "Allow"),
         ("GET /nothing", "", 404, "openapi.json"),
     ] {

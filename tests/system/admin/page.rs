@@ -20,6 +20,7 @@ fn the_page_is_live_keeps_names_as_text_and_works_by_keyboard_in_the_dark_and_on
     let world = World::new();
     let periods = "[[runners.machine.autoscaling]]\nPeriods = [\"* * 10-15 * * mon-fri *\"]\nTimezone = \"Europe/Helsinki\"\nIdleCount = 2";
     let config = world.pool(&[], &format!("IdleCount = 1\nIdleTime = 600\n{periods}"));
+    let config = format!("spotrunner.prices.spot.n1-standard-1 = 100\n{config}");
     let manager = world.start(&config);
     let (api, browser) = (Api::of(&world, &manager), Browser::open(&world));
     browser.visit(&format!("http://{}/", api.address));
@@ -39,6 +40,8 @@ fn the_page_is_live_keeps_names_as_text_and_works_by_keyboard_in_the_dark_and_on
     wait_until("the chart to show the job", || {
         height("busy") != 0 && height("idle").as_f64() > height("busy").as_f64()
     });
+
+    assert_has(&browser.shows("#cost", "group/"), &["Europe/Helsinki", "USD", "Lost to preemption", "network"]);
 
     browser.press(&TAB.repeat(2));
     let link = api.get("/jobs")["jobs"][0]["url"].take();

@@ -1,0 +1,190 @@
+//! What became of jobs and builders, and each day's VM time.
+//!
+//! History changes in the transaction of the record that it follows. So it costs no sync of its own, and a crash
+//! leaves both or neither. If that transaction fails, the record is written alone.
+
+mod entries;
+mod meter;
+mod reader;
+mod rows;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+mod usage;
+
+use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
+pub use entries::{BuilderEntry, JobEntry};
+use meter::{Absence, Meter};
+pub use reader::History;
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use super::{BuilderRecord, JobKey, JobRecord, Store, StoreError, Table};
+use crate::status::Prices;
+
+const METERS: &str = "history_meters";
+const FACT: &str = "history";
+
+/// How history is kept, and how it is turned into money.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Accounting {
+    /// Where a day begins and ends.
+    #[serde(with = "zone_name")]
+    pub zone: Tz,
+    pub prices: Prices,
+    pub days: u32,
+    /// The most that each table keeps.
+    pub rows: u32,
+}
+
+impl Default for Accounting {
+    fn default() -> Self {
+        Self { zone: Tz::UTC, prices: Prices::default(), days: 90, rows: 1_000_000 }
+    }
+}
+
+/// What a reader needs to know of the manager.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Fact {
+    accounting: Accounting,
+    /// Renewed with each upkeep.
+    seen_at: DateTime<Utc>,
+}
+
+impl Fact {
+    fn read(database: &Connection) -> Result<Self, StoreError> {
+        Ok(super::get(database, Table::Facts.name(), FACT)?.unwrap_or_default())
+    }
+}
+
+pub(super) struct Chronicle {
+    accounting: Accounting,
+    /// When the folder's previous manager was last known to run.
+    last_seen: DateTime<Utc>,
+    /// When this process first wrote.
+    resumed_at: Option<DateTime<Utc>>,
+    /// Since the last upkeep, which must be able to prune as many.
+    rows_added: u32,
+    has_warned: bool,
+}
+
+impl Chronicle {
+    /// A store without room for the tables must still open. The upkeep tries again, and reports.
+    pub(super) fn open(database: &Connection) -> Self {
+        let _ = database.unchecked_transaction().and_then(|all| all.execute_batch(rows::SCHEMA).and(all.commit()));
+        let Fact { accounting, seen_at } = Fact::read(database).unwrap_or_default();
+        Self { accounting, last_seen: seen_at, resumed_at: None, rows_added: 0, has_warned: false }
+    }
+
+    fn absence(&mut self, now: DateTime<Utc>) -> Option<Absence> {
+        Absence::just_ended(self.last_seen, *self.resumed_at.get_or_insert(now), now)
+    }
+
+    /// Brings the builder's meter up to its record. The caller stores or closes it.
+    fn read_meter(
+        &mut self,
+        database: &Connection,
+        record: &BuilderRecord,
+        now: DateTime<Utc>,
+    ) -> Result<Meter, StoreError> {
+        let mut meter = super::get(database, METERS, &record.name)?.unwrap_or_else(|| Meter::start(record, now));
+        for span in meter.follow(record, now, self.absence(now)) {
+            self.rows_added += usage::add(database, &meter.entry, &span, self.accounting.zone)?;
+        }
+        Ok(meter)
+    }
+
+    fn follow_builder(
+        &mut self,
+        database: &Connection,
+        record: &BuilderRecord,
+        now: DateTime<Utc>,
+    ) -> Result<(), StoreError> {
+        super::put(database, METERS, &record.name, &self.read_meter(database, record, now)?)
+    }
+
+    fn close_builder(&mut self, database: &Connection, entry: &BuilderEntry) -> Result<(), StoreError> {
+        self.rows_added += 1;
+        rows::insert_builder(database, entry)?;
+        super::remove(database, METERS, &entry.name)
+    }
+}
+
+impl Store {
+    /// Durable when it returns.
+    pub fn put_builder(&self, record: &BuilderRecord, now: DateTime<Utc>) -> Result<(), StoreError> {
+        self.write_with_history(
+            |chronicle, database| chronicle.follow_builder(database, record, now),
+            |database| super::put(database, Table::Builders.name(), &record.name, record),
+        )
+    }
+
+    /// `record` may have changes that were never stored.
+    pub fn remove_builder(&self, record: &BuilderRecord, now: DateTime<Utc>) -> Result<(), StoreError> {
+        let close = |chronicle: &mut Chronicle, database: &Connection| {
+            let mut meter = chronicle.read_meter(database, record, now)?;
+            if let Some(span) = meter.stop(now, chronicle.absence(now)) {
+                chronicle.rows_added += usage::add(database, &meter.entry, &span, chronicle.accounting.zone)?;
+            }
+            chronicle.close_builder(database, &meter.entry)
+        };
+        self.write_with_history(close, |database| super::remove(database, Table::Builders.name(), &record.name))
+    }
+
+    /// The job's entry moves from its record to the history. `now` is the end of a job without an outcome.
+    pub(super) fn remove_job_record(&self, key: JobKey, now: Option<DateTime<Utc>>) -> Result<(), StoreError> {
+        let (jobs, key) = (Table::Jobs.name(), key.to_string());
+        let close = |chronicle: &mut Chronicle, database: &Connection| {
+            let Some(JobRecord { entry: Some(mut entry), outcome, .. }) = super::get(database, jobs, &key)? else {
+                return Ok(());
+            };
+            entry.conclude(outcome.as_ref(), now);
+            chronicle.rows_added += 1;
+            rows::insert_job(database, &entry)
+        };
+        self.write_with_history(close, |database| super::remove(database, jobs, &key))
+    }
+
+    fn write_with_history(
+        &self,
+        history: impl FnOnce(&mut Chronicle, &Connection) -> Result<(), StoreError>,
+        write: impl Fn(&Connection) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        self.fuse.check()?;
+        let (database, mut chronicle) = (self.database(), self.chronicle());
+        let together = || -> Result<(), StoreError> {
+            let transaction = database.unchecked_transaction()?;
+            history(&mut chronicle, &transaction)?;
+            write(&transaction)?;
+            Ok(transaction.commit()?)
+        };
+        let Err(error) = together() else { return Ok(()) };
+        write(&database)?;
+        if !std::mem::replace(&mut chronicle.has_warned, true) {
+            warn!(%error, "The history cannot be written, so it and the cost have a gap. Jobs are not affected");
+        }
+        Ok(())
+    }
+
+    fn chronicle(&self) -> std::sync::MutexGuard<'_, Chronicle> {
+        self.chronicle.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+mod zone_name {
+    use chrono_tz::Tz;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(zone: &Tz, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(zone.name())
+    }
+
+    /// A later release may know more zones.
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tz, D::Error> {
+        Ok(String::deserialize(deserializer)?.parse().unwrap_or(Tz::UTC))
+    }
+}

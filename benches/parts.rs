@@ -1,1 +1,63 @@
-fn main() {}
+//! The masker and the archiver, which see every byte of a log or a cache.
+
+mod samples;
+
+use std::{hint::black_box, time::Duration};
+
+use criterion::{BatchSize, Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
+use spotrunner::measured::{
+    archiver::{self, Format},
+    masker::Masker,
+};
+use tempfile::{NamedTempFile, tempdir};
+
+const LOG_BYTES: usize = 1024 * 1024;
+const BYTES_BETWEEN_SECRETS: usize = 16 * 1024;
+const FILES: usize = 1000;
+
+fn masker(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("masker");
+    group.throughput(Throughput::BytesDecimal(LOG_BYTES as u64));
+    for (count, write_bytes) in [(1, 8192), (50, 8192), (50, 80)] {
+        let secrets: Vec<_> = samples::noise(16 * count).chunks(16).map(hex::encode).collect();
+        let mut log = samples::text(LOG_BYTES);
+        for (stretch, secret) in log.chunks_mut(BYTES_BETWEEN_SECRETS).zip(secrets.iter().cycle()) {
+            stretch[..secret.len()].copy_from_slice(secret.as_bytes());
+        }
+        let mut masker = Masker::new(&secrets);
+        assert!(masker.mask(&log).starts_with(b"[MASKED]"));
+        group.bench_function(format!("{count} secrets, writes of {write_bytes} bytes"), |bencher| {
+            bencher.iter(|| log.chunks(write_bytes).for_each(|write| drop(black_box(masker.mask(write)))));
+        });
+    }
+}
+
+fn archiver(criterion: &mut Criterion) {
+    let project = tempdir().unwrap();
+    let bytes = samples::write_tree(project.path(), FILES).unwrap();
+    let mut group = criterion.benchmark_group("archiver");
+    group.throughput(Throughput::BytesDecimal(bytes as u64)).sample_size(10).sampling_mode(SamplingMode::Flat);
+    for (name, format) in [("zip", Format::Zip), ("tarzstd", Format::TarZstd)] {
+        let pack = || {
+            let archive = NamedTempFile::new().unwrap();
+            archiver::pack(project.path(), format, archive.as_file()).unwrap();
+            archive
+        };
+        group.bench_function(format!("pack {name}"), |bencher| bencher.iter_with_large_drop(pack));
+        let archive = pack();
+        // Removed only at the end, since ext4 is slow to make files where many have just gone.
+        let copies = tempdir().unwrap();
+        group.bench_function(format!("unpack {name}"), |bencher| {
+            let folder = || tempfile::tempdir_in(&copies).unwrap().keep();
+            let unpack = |folder: std::path::PathBuf| archiver::unpack(archive.path(), &folder).unwrap();
+            bencher.iter_batched(folder, unpack, BatchSize::PerIteration);
+        });
+    }
+}
+
+criterion_group! {
+    name = parts;
+    config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2)).sample_size(20);
+    targets = masker, archiver
+}
+criterion_main!(parts);

@@ -7,11 +7,11 @@ mod daemon;
 mod executor;
 mod fault;
 mod host;
-mod log;
+pub mod log;
 mod program;
 mod script;
 mod stages;
-mod task;
+pub mod task;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
@@ -57,7 +57,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 /// One thread is enough, and hundreds of agents may share the manager's host.
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
     runtime.shutdown_background();

@@ -1,3 +1,6 @@
 //! The private parts that `benches/` measures or has to speak to.
 
+pub mod archiver;
+pub mod download;
+pub mod masker;
 pub mod protocol;

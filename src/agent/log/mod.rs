@@ -1,9 +1,9 @@
 //! A job's log. Bytes reach the spool only through a [`Stream`], which masks, decodes and stamps them.
 
-mod secret_mask;
+pub mod secret_mask;
 mod spool;
 mod stream;
-mod token_mask;
+pub mod token_mask;
 
 use std::{
     fmt::Display,

@@ -1,15 +1,15 @@
 //! The runner's own work on a job's files. Each task is a process of its own, in the helper
 //! container if there is one, so that a job's symlinks cannot lead it to the builder's files.
 
-mod archive;
+pub mod archive;
 mod artifacts;
 mod cache;
-mod download;
+pub mod download;
 mod ports;
 pub mod relay;
 mod selection;
 mod shell_expansion;
-mod transfer;
+pub mod transfer;
 mod workspace;
 
 use std::{

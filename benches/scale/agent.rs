@@ -1,0 +1,82 @@
+//! The agent's side of one connection, with the real agent's messages and their timing.
+
+use std::sync::Arc;
+
+use futures::{SinkExt, StreamExt};
+use spotrunner::measured::protocol::*;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::{Instant, timeout_at},
+};
+use tokio_util::codec::Framed;
+
+use crate::script::{LINE_BYTES, Script};
+
+const LOG_PAUSE: std::time::Duration = std::time::Duration::from_secs(1);
+const LINES_A_FRAME: u64 = LARGEST_LOG_FRAME as u64 / LINE_BYTES;
+
+struct Attachment<'a> {
+    run: RunId,
+    script: &'a Script,
+    offset: u64,
+    /// Of the next piece of log.
+    due: Instant,
+}
+
+/// The script of job N is at N - 1. Returns when the connection ends.
+pub async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, scripts: Arc<[Script]>) -> Option<()> {
+    let mut frames = Framed::new(stream, Wire::for_agent());
+    let mut outbox = vec![Frame::Message(FromAgent::Hello { protocol: VERSION })];
+    let (mut attached, mut heartbeat) = (None::<Attachment>, Instant::now());
+    loop {
+        for frame in outbox.drain(..) {
+            frames.send(frame).await.ok()?;
+            heartbeat = Instant::now() + HEARTBEAT * 2 / 3;
+        }
+        let log_due = attached.as_ref().filter(|it| it.script.has_begun()).map(|it| it.due);
+        if log_due.is_some_and(|due| due <= Instant::now()) {
+            let (log, ending) = attached.as_mut()?.news();
+            attached.take_if(|_| ending.is_some());
+            outbox.extend(log.into_iter().chain(ending.map(Frame::Message)));
+            continue;
+        }
+        if heartbeat <= Instant::now() {
+            outbox.push(Frame::Message(FromAgent::Heartbeat));
+        } else if let Ok(frame) = timeout_at(heartbeat.min(log_due.unwrap_or(heartbeat)), frames.next()).await {
+            let Frame::Message(message) = frame?.ok()? else { return None };
+            outbox.extend(obey(message, &scripts, &mut attached).map(Frame::Message));
+        }
+    }
+}
+
+fn obey<'a>(message: ToAgent, scripts: &'a [Script], attached: &mut Option<Attachment<'a>>) -> Option<FromAgent> {
+    match message {
+        ToAgent::Prepare { .. } | ToAgent::Release => Some(FromAgent::Ready),
+        ToAgent::Attach { run, offset } => {
+            let script = &scripts[run.job as usize - 1];
+            *attached = Some(Attachment { run, script, offset, due: Instant::now() });
+            (!script.has_begun()).then_some(FromAgent::Ask { run, grant: Grant::Script })
+        }
+        ToAgent::Grant { .. } => {
+            attached.as_ref()?.script.begin();
+            Some(FromAgent::Progress { progress: Progress { stage: JobStage::StepScript, ..Progress::default() } })
+        }
+        _ => None,
+    }
+}
+
+impl Attachment<'_> {
+    /// The next piece of log, and the result if that piece is the last.
+    fn news(&mut self) -> (Option<Frame<FromAgent>>, Option<FromAgent>) {
+        let is_flooding = self.script.flood(LINES_A_FRAME);
+        let (first, printed) = (self.offset / LINE_BYTES, self.script.lines());
+        let end = printed.clamp(first, first + LINES_A_FRAME);
+        let log = (end > first).then(|| Frame::Log { offset: self.offset, bytes: self.script.text(first..end).into() });
+        self.offset = end * LINE_BYTES;
+        if end >= printed && !is_flooding {
+            self.due = Instant::now() + LOG_PAUSE;
+        }
+        let is_over = self.script.all_lines().is_some_and(|all| end >= all);
+        (log, is_over.then_some(FromAgent::Finished { run: self.run, outcome: Outcome::Success }))
+    }
+}

@@ -1,0 +1,73 @@
+//! A runner's memory and CPU, idle and under load.
+
+use std::{
+    fs,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::ensure;
+use nix::{sys::stat::Mode, unistd::mkfifo};
+
+use crate::{
+    Figure,
+    gauges::{MB, hold},
+    harness::{Job, World},
+    session::Session,
+};
+
+/// What GitLab asks for while someone watches.
+const TRACE_INTERVAL_SECONDS: u32 = 3;
+const SETTLING: Duration = Duration::from_secs(3);
+const WINDOW: Duration = Duration::from_secs(4 * TRACE_INTERVAL_SECONDS as u64);
+const LINE_BYTES: usize = 100;
+const LINES_A_SECOND: usize = 10;
+
+pub fn idle(program: &Path) -> anyhow::Result<Vec<Figure>> {
+    let world = World::new();
+    let session = Session::start(&world, program, "", "shell", "")?;
+    session.await_long_poll()?;
+    Ok(vec![
+        ("idle: runner's memory, MB", session.process().resident_bytes()? / MB),
+        ("idle: process tree's PSS, MB", session.tree_bytes() / MB),
+    ])
+}
+
+pub fn load(program: &Path, jobs: u32) -> anyhow::Result<Vec<Figure>> {
+    let world = World::new();
+    world.gitlab.configure(|options| options.trace_interval_seconds = TRACE_INTERVAL_SECONDS);
+    let (starts, stop, silence) = (world.path("starts"), world.path("stop"), world.path("silence"));
+    mkfifo(&silence, Mode::S_IRWXU)?;
+    let line = ".".repeat(LINE_BYTES - 1);
+    // Waiting on a pipe starts no process, as `sleep` would.
+    let second = format!("echo -n \"$text\"; read -t 1 <>{silence:?} || true; lines=$((lines + {LINES_A_SECOND}))");
+    let script = [
+        format!("echo >>{starts:?}; text=$'{}'", format!("{line}\\n").repeat(LINES_A_SECOND)),
+        format!("until [ -e {stop:?} ]; do {second}; done"),
+        "echo \"printed $lines\"".into(),
+    ];
+    let session = Session::start(&world, program, &format!("concurrent = {jobs}"), "shell", "")?;
+    let ids = world.gitlab.enqueue_all((0..jobs).map(|_| Job::new(&script).variable("GIT_STRATEGY", "none")))?;
+    session.until("every script to start", || fs::metadata(&starts).is_ok_and(|file| file.len() >= jobs.into()))?;
+    hold(SETTLING)?;
+
+    let (runner, began) = (session.process(), Instant::now());
+    let (runners_cpu, trees_cpu) = (runner.cpu()?, session.tree.cpu()?);
+    hold(WINDOW)?;
+    let percent = |used: Duration| used.div_duration_f64(began.elapsed()) * 100.0;
+    let (runners_cpu, trees_cpu) = (percent(runner.cpu()? - runners_cpu), percent(session.tree.cpu()? - trees_cpu));
+    let figures = vec![
+        ("load: runner's memory, MB", runner.resident_bytes()? / MB),
+        ("load: process tree's PSS, MB", session.tree_bytes() / MB),
+        ("load: runner's CPU, % of a core", runners_cpu),
+        ("load: process tree's CPU, % of a core", trees_cpu),
+    ];
+
+    fs::write(stop, "")?;
+    for id in ids {
+        let log = session.await_success(id)?.record.log();
+        let lines = log.lines().filter(|other| *other == line).count();
+        ensure!(log.contains(&format!("\nprinted {lines}\n")), "the log of job {id} is not whole:\n{log}");
+    }
+    Ok(figures)
+}

@@ -1,0 +1,18 @@
+//! Packs and unpacks a folder as a cache is.
+
+use std::{collections::BTreeMap, fs::File, path::Path};
+
+use walkdir::WalkDir;
+
+use crate::agent::task::archive::{self, Level};
+pub use crate::agent::task::archive::{Format, unpack};
+
+/// All of `project`, at the default level.
+pub fn pack(project: &Path, format: Format, archive: &File) -> anyhow::Result<()> {
+    let mut files = BTreeMap::new();
+    for entry in WalkDir::new(project).min_depth(1) {
+        let entry = entry?;
+        files.insert(entry.path().strip_prefix(project)?.into(), entry.path().symlink_metadata()?);
+    }
+    archive::pack(project, &files, format, Level::named("default"), archive)
+}

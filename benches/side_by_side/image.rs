@@ -7,6 +7,7 @@ use crate::{
     session::mark,
 };
 
+const HELPER: &str = "gitlab-runner-helper";
 /// gitlab-runner starts its helper container with this command, and sends it a script.
 const HELPERS_SHELL: (&str, &str) = ("gitlab-runner-build", "#!/bin/sh\numask 0 && exec bash\n");
 
@@ -22,10 +23,11 @@ impl Image {
         fs::copy(docker::archive(TOOLS), &archive)?;
         if let Some(helper) = helper {
             fs::create_dir_all(&programs)?;
-            fs::copy(helper, programs.join("gitlab-runner-helper"))?;
+            fs::copy(helper, programs.join(HELPER))?;
             fs::write(programs.join(HELPERS_SHELL.0), HELPERS_SHELL.1)?;
             fs::set_permissions(programs.join(HELPERS_SHELL.0), fs::Permissions::from_mode(0o755))?;
-            output_of(Command::new("tar").args(["--append", "--file=image.tar", "./usr/bin"]).current_dir(&folder));
+            let added = [HELPER, HELPERS_SHELL.0].map(|name| format!("./usr/bin/{name}"));
+            output_of(Command::new("tar").args(["--append", "--file=image.tar"]).args(added).current_dir(&folder));
         }
         let name = format!("spotrunner-bench/{}:1", mark());
         docker(&["import", "--change=CMD [\"sh\"]", &archive.to_string_lossy(), &name]);

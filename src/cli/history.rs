@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use chrono::{DateTime, SecondsFormat, TimeDelta, Utc};
 use clap::Args;
 use serde::Serializer;
@@ -16,7 +16,7 @@ use serde_json::Value;
 use super::StateDir;
 use crate::{
     status::word,
-    store::{BuilderEntry, History, JobEntry},
+    store::{BuilderEntry, History, JobEntry, StoreError},
 };
 
 /// A spreadsheet runs a cell that begins with one of these.
@@ -94,11 +94,16 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 pub fn open(folder: &Path) -> anyhow::Result<History> {
-    History::open(folder).with_context(|| unreadable(folder))
+    match History::open(folder) {
+        Err(StoreError::Io(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+            bail!("{} is open only to root and the manager's own user; try sudo", folder.display())
+        }
+        opened => opened.with_context(|| unreadable(folder)),
+    }
 }
 
 pub fn unreadable(folder: &Path) -> String {
-    format!("cannot read the history in {}, which is open to root and the manager's user", folder.display())
+    format!("cannot read the history in {}", folder.display())
 }
 
 pub fn days(text: &str) -> Result<NonZeroU16, &'static str> {

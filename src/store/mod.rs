@@ -104,7 +104,7 @@ impl Store {
             return Err(StoreError::TooNew(format));
         }
         database
-            .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 100")?;
+            .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 250")?;
         database.execute_batch(SCHEMA)?;
         if format < FORMAT {
             database.pragma_update(None, "user_version", FORMAT)?;

@@ -25,11 +25,6 @@ impl History {
         Ok(Self { database: database.table_exists(None, rows::JOBS)?.then_some(database) })
     }
 
-    /// As the manager was last configured.
-    pub fn accounting(&self) -> Result<Accounting, StoreError> {
-        Ok(self.fact()?.accounting)
-    }
-
     /// Those that have ended, in the order that GitLab was told so.
     pub fn jobs(&self, since: Option<DateTime<Utc>>) -> impl Iterator<Item = Result<JobEntry, StoreError>> + '_ {
         self.entries(rows::JOBS, since, rows::job)
@@ -47,7 +42,8 @@ impl History {
     pub fn cost(&self, filter: &CostFilter, prices: Option<&Prices>, now: DateTime<Utc>) -> Result<Cost, StoreError> {
         // Time moves from the meters to the sums, so both must be read at one moment.
         let _snapshot = self.database.as_ref().map(Connection::unchecked_transaction).transpose()?;
-        let Fact { accounting: Accounting { zone, prices: own_prices, .. }, seen_at } = self.fact()?;
+        let fact = self.database.as_ref().map(Fact::read).transpose()?.unwrap_or_default();
+        let Fact { accounting: Accounting { zone, prices: own_prices, .. }, seen_at } = fact;
         let days = filter.range(now.with_timezone(&zone).date_naive());
         let mut tally = Tally::new(days.clone(), zone, prices.unwrap_or(&own_prices));
         let Some(database) = &self.database else { return Ok(tally.finish()) };
@@ -61,10 +57,6 @@ impl History {
             }
         }
         Ok(tally.finish())
-    }
-
-    fn fact(&self) -> Result<Fact, StoreError> {
-        self.database.as_ref().map_or_else(|| Ok(Fact::default()), Fact::read)
     }
 
     fn entries<T: 'static>(

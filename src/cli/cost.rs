@@ -17,8 +17,10 @@ use super::{
 use crate::{
     config,
     link::printable,
-    status::{Cost, CostFilter, Usage},
+    status::{Cost, CostFilter, Usage, first_projects},
 };
+
+const MOST_PROJECTS: usize = 25;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -66,7 +68,8 @@ fn print(cost: &Cost) -> io::Result<()> {
     }
     writeln!(out, "VM-hours from {}", printable(&cost.period()))?;
     let pools = [cost.pools.as_slice(), std::slice::from_ref(&cost.total)].concat();
-    for (subject, rows) in [("DAY", &cost.days), ("PROJECT", &cost.projects), ("POOL", &pools)] {
+    let projects = first_projects(&cost.projects, MOST_PROJECTS);
+    for (subject, rows) in [("DAY", &cost.days), ("PROJECT", &projects), ("POOL", &pools)] {
         writeln!(out)?;
         print_table(cost, subject, rows)?;
     }

@@ -104,6 +104,13 @@ impl Cost {
 
     /// The sentences under the tables.
     pub fn notes(&self) -> Vec<String> {
+        // The history may be younger than the period, or kept for less.
+        let late_start = self.days.first().filter(|first| first.name != self.from.to_string());
+        let late_start = late_start.map(|first| format!("The period's first recorded hours are on {}.", first.name));
+        late_start.into_iter().chain(self.notes_on_money()).collect()
+    }
+
+    fn notes_on_money(&self) -> Vec<String> {
         let Some(currency) = &self.currency else {
             return vec!["To see money too, put hourly prices under [spotrunner.prices] in the config.".into()];
         };

@@ -117,6 +117,7 @@ fn money_follows_the_machine_type_and_hours_without_a_price_are_named() {
     assert_eq!(cost.total.money.unwrap().parts(), [1.5, 0.5, 0.0, 0.0]);
     assert_eq!((cost.money(&cost.projects[0]), cost.total.unpriced_vm_hours), ("1.50+".into(), 4.0));
     let notes = cost.notes().join("\n");
+    assert!(notes.contains("first recorded hours are on 2027-01-11"), "{notes}");
     assert!(notes.contains("4.000 VM-hours have no price"), "{notes}");
     assert!(notes.contains("n2-standard-2 to [spotrunner.prices.standard]") && notes.contains("network"), "{notes}");
 }

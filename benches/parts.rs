@@ -9,11 +9,13 @@ use spotrunner::measured::{
     archiver::{self, Format},
     masker::Masker,
 };
-use tempfile::{NamedTempFile, tempdir};
+use tempfile::{NamedTempFile, TempDir, tempdir_in};
 
 const LOG_BYTES: usize = 1024 * 1024;
 const BYTES_BETWEEN_SECRETS: usize = 16 * 1024;
 const FILES: usize = 1000;
+/// On a disk, the file system would be measured more than the archiver.
+const MEMORY: &str = "/dev/shm";
 
 fn masker(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("masker");
@@ -33,24 +35,21 @@ fn masker(criterion: &mut Criterion) {
 }
 
 fn archiver(criterion: &mut Criterion) {
-    let project = tempdir().unwrap();
+    let project = tempdir_in(MEMORY).unwrap();
     let bytes = samples::write_tree(project.path(), FILES).unwrap();
     let mut group = criterion.benchmark_group("archiver");
     group.throughput(Throughput::BytesDecimal(bytes as u64)).sample_size(10).sampling_mode(SamplingMode::Flat);
     for (name, format) in [("zip", Format::Zip), ("tarzstd", Format::TarZstd)] {
         let pack = || {
-            let archive = NamedTempFile::new().unwrap();
+            let archive = NamedTempFile::new_in(MEMORY).unwrap();
             archiver::pack(project.path(), format, archive.as_file()).unwrap();
             archive
         };
-        group.bench_function(format!("pack {name}"), |bencher| bencher.iter_with_large_drop(pack));
+        group.bench_function(format!("pack {name}"), |bencher| bencher.iter(pack));
         let archive = pack();
-        // Removed only at the end, since ext4 is slow to make files where many have just gone.
-        let copies = tempdir().unwrap();
         group.bench_function(format!("unpack {name}"), |bencher| {
-            let folder = || tempfile::tempdir_in(&copies).unwrap().keep();
-            let unpack = |folder: std::path::PathBuf| archiver::unpack(archive.path(), &folder).unwrap();
-            bencher.iter_batched(folder, unpack, BatchSize::PerIteration);
+            let unpack = |folder: &mut TempDir| archiver::unpack(archive.path(), folder.path()).unwrap();
+            bencher.iter_batched_ref(|| tempdir_in(MEMORY).unwrap(), unpack, BatchSize::PerIteration);
         });
     }
 }

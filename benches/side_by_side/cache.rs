@@ -12,6 +12,7 @@ use walkdir::WalkDir;
 
 use crate::{
     Figure,
+    disk::Disk,
     gauges::{MB, median},
     harness::{Job, World},
     samples,
@@ -23,15 +24,17 @@ const ROUNDS: usize = 3;
 
 /// Saving runs from the script to the job's result, and restoring from handing the job out to its script.
 pub fn save_and_restore(program: &Path) -> anyhow::Result<Vec<Figure>> {
-    let world = World::new();
-    let (tree, archives, note) = (world.path("tree"), world.path("archives"), world.path("note"));
+    let (world, disk) = (World::new(), Disk::mount()?);
+    let (tree, archives, note) = (disk.path("tree"), disk.path("archives"), world.path("note"));
     let bytes = samples::write_tree(&tree, FILES)?;
-    let session = Session::start(&world, program, "check_interval = 1", "shell", &format!("cache_dir = {archives:?}"))?;
+    let folders = format!("cache_dir = {archives:?}\nbuilds_dir = {:?}", disk.path("builds"));
+    let session = Session::start(&world, program, "check_interval = 1", "shell", &folders)?;
     let (mut saves, mut restores) = (Vec::new(), Vec::new());
     for round in 0..ROUNDS {
         let run = |policy: &str, command: &str| -> anyhow::Result<(Finished, Instant, PathBuf)> {
             let cache = json!({ "key": format!("round-{round}"), "paths": ["vendor"], "policy": policy });
             let job = Job::new([command, &format!("pwd >{note:?}")]).variable("GIT_STRATEGY", "none");
+            disk.sync()?;
             let job = session.run(job.with(json!({ "cache": [cache] })))?;
             let script_at = Instant::now() - SystemTime::now().duration_since(fs::metadata(&note)?.modified()?)?;
             Ok((job, script_at, Path::new(fs::read_to_string(&note)?.trim_end()).join("vendor")))
@@ -43,8 +46,8 @@ pub fn save_and_restore(program: &Path) -> anyhow::Result<Vec<Figure>> {
         let (job, script_at, vendor) = run("pull", "true")?;
         restores.push((script_at - job.taken_at).as_secs_f64());
         compare(&tree, &vendor).with_context(|| format!("the cache did not come back:\n{}", job.record.log()))?;
-        // Not deleted yet: ext4 is slow to make files where many have just gone.
-        fs::rename(vendor, world.path(format!("restored-{round}")))?;
+        // Not deleted: ext4 is slow to make files where many have just gone.
+        fs::rename(vendor, disk.path(&format!("restored-{round}")))?;
     }
     let sizes = WalkDir::new(archives).into_iter().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len()));
     Ok(vec![

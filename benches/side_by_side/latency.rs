@@ -12,7 +12,7 @@ use crate::{
     session::Session,
 };
 
-const OVERHEAD_JOBS: usize = 7;
+const OVERHEAD_JOBS: usize = 5;
 const PICK_UP_JOBS: u32 = 5;
 /// The default of `check_interval`.
 const CHECK_INTERVAL: Duration = Duration::from_secs(3);

@@ -1,6 +1,7 @@
 //! Puts spotrunner and gitlab-runner through the same jobs, one after the other, and prints the ratios.
 
 mod cache;
+mod disk;
 mod footprint;
 #[path = "../gauges/mod.rs"]
 mod gauges;

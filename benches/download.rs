@@ -46,12 +46,13 @@ impl Object {
         (range.start..range.end).step_by(CHUNK_BYTES).map(chunk)
     }
 
-    fn is_in(self, file: &File) -> anyhow::Result<bool> {
+    fn is_in(&self, file: &File) -> anyhow::Result<bool> {
         let mut read = vec![0; CHUNK_BYTES];
         let is_there = |(number, chunk): (usize, Bytes)| {
             file.read_exact_at(&mut read, (number * CHUNK_BYTES) as u64).is_ok() && read == chunk
         };
-        Ok(file.metadata()?.len() == OBJECT_BYTES as u64 && self.chunks(0..OBJECT_BYTES).enumerate().all(is_there))
+        Ok(file.metadata()?.len() == OBJECT_BYTES as u64
+            && self.clone().chunks(0..OBJECT_BYTES).enumerate().all(is_there))
     }
 }
 
@@ -67,7 +68,7 @@ fn main() -> anyhow::Result<()> {
         let (file, began) = (tempfile::tempfile()?, Instant::now());
         download::fetch(&server.url(), in_parts, &file)?;
         let seconds = began.elapsed().as_secs_f64();
-        ensure!(object.clone().is_in(&file)?, "the file differs from the object");
+        ensure!(object.is_in(&file)?, "the file differs from the object");
         println!("1 GB as {name}: {seconds:.1} s, {:.0} MB/s", OBJECT_BYTES as f64 / 1e6 / seconds);
         Ok(seconds)
     };

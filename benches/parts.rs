@@ -20,7 +20,7 @@ const MEMORY: &str = "/dev/shm";
 fn masker(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("masker");
     group.throughput(Throughput::BytesDecimal(LOG_BYTES as u64));
-    for (count, write_bytes) in [(1, 8192), (50, 8192), (50, 80)] {
+    for (count, write_bytes) in [(2, 8192), (50, 8192), (50, 80)] {
         let secrets: Vec<_> = samples::noise(16 * count).chunks(16).map(hex::encode).collect();
         let mut log = samples::text(LOG_BYTES);
         for (stretch, secret) in log.chunks_mut(BYTES_BETWEEN_SECRETS).zip(secrets.iter().cycle()) {

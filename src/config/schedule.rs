@@ -15,7 +15,7 @@ pub(super) fn read(machine: &Table<'_>) -> Schedule {
         }
         Section { periods: periods(table, "Periods"), zone: zone(table, "Timezone"), idle: idle(table) }
     };
-    let mut sections: Vec<_> = machine.tables("autoscaling").iter().map(section).collect();
+    let sections: Vec<_> = machine.tables("autoscaling").iter().map(section).collect();
     let off_peak_keys = ["OffPeakPeriods", "OffPeakTimezone", "OffPeakIdleCount", "OffPeakIdleTime"];
     match machine.in_use("OffPeakPeriods") {
         None => machine.without_effect(&off_peak_keys, "OffPeakPeriods is not set"),
@@ -24,13 +24,13 @@ pub(super) fn read(machine: &Table<'_>) -> Schedule {
         }
         Some(place) => {
             place.warn("takes effect here, though gitlab-runner has ignored the OffPeak keys since 14.0");
-            let idle = Idle {
+            let off_peak = Idle {
                 count: machine.count("OffPeakIdleCount").unwrap_or(0),
                 time: seconds(machine, "OffPeakIdleTime"),
                 ..Idle::default()
             };
             let (periods, zone) = (periods(machine, "OffPeakPeriods"), zone(machine, "OffPeakTimezone"));
-            sections.push(Section { periods, zone, idle });
+            return Schedule::with_off_peak(idle(machine), Section { periods, zone, idle: off_peak });
         }
     }
     Schedule::new(idle(machine), sections)

@@ -1,6 +1,6 @@
 //! Whether one more VM may be made, and where.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use chrono::{DateTime, Utc};
 
@@ -54,12 +54,12 @@ pub(super) struct Capacity<'a> {
     booting: u32,
     standard: u32,
     stalled: bool,
-    placements: BTreeMap<&'a Placement, InPlacement>,
+    placements: Vec<(&'a Placement, InPlacement)>,
 }
 
 impl<'a> Capacity<'a> {
     pub fn new(policy: &'a Policy, on_demand: &'a [Placement], supply: &'a Supply, now: DateTime<Utc>) -> Self {
-        let placements = BTreeMap::new();
+        let placements = Vec::new();
         Self { policy, supply, now, on_demand, total: 0, booting: 0, standard: 0, stalled: false, placements }
     }
 
@@ -69,9 +69,16 @@ impl<'a> Capacity<'a> {
         self.standard += u32::from(counted && !placement.spot);
         self.booting += u32::from(state.is_new());
         self.stalled |= state == State::Ordered { stalled: true };
-        let here = self.placements.entry(placement).or_default();
+        let here = self.at_mut(placement);
         here.existing += 1;
         here.ordered += u32::from(matches!(state, State::Ordered { .. }));
+    }
+
+    /// As `add`, for builders that are up and not being deleted.
+    pub fn add_running(&mut self, placement: &'a Placement, count: u32) {
+        self.total += count;
+        self.standard += if placement.spot { 0 } else { count };
+        self.at_mut(placement).existing += count;
     }
 
     /// Takes back the `add` of a builder that is not being deleted.
@@ -79,7 +86,13 @@ impl<'a> Capacity<'a> {
         self.total -= 1;
         self.standard -= u32::from(!builder.placement.spot);
         self.booting -= u32::from(builder.state.is_new());
-        self.placements.entry(builder.placement).or_default().existing -= 1;
+        self.at_mut(builder.placement).existing -= 1;
+    }
+
+    pub fn without(&self, builder: &Builder<'a>) -> Self {
+        let mut rest = self.clone();
+        rest.remove(builder);
+        rest
     }
 
     pub fn is_growing(&self) -> bool {
@@ -90,22 +103,23 @@ impl<'a> Capacity<'a> {
         self.policy.limit.is_some_and(|limit| self.total > limit)
     }
 
-    /// Where the next VM goes.
-    pub fn next(&self) -> Result<&'a Placement, Hold> {
-        self.bounds()?;
-        if let Some((cause, pause_over)) = self.supply.failing_boots(self.now)
-            && (!pause_over || self.booting > 0)
-        {
-            return Err(Hold::BootsFailing(cause.into()));
+    pub fn is_held_by_limit(&self) -> bool {
+        matches!(self.bounds(), Err(Hold::Limit(_)))
+    }
+
+    /// Where the next VM goes, if one may be made.
+    pub fn next(&self) -> Option<&'a Placement> {
+        self.bounds().ok()?;
+        if self.supply.failing_boots(self.now).is_some_and(|(_, pause_over)| !pause_over || self.booting > 0) {
+            return None;
         }
         let (preferred, fallback) = (self.policy.placements.iter(), self.fallback().iter());
-        let order: Vec<_> = match self.supply.in_storm(self.now) {
-            true => fallback.chain(preferred).collect(),
-            false => preferred.chain(fallback).collect(),
+        let mut order = match self.supply.in_storm(self.now) {
+            true => fallback.chain(preferred),
+            false => preferred.chain(fallback),
         };
-        let last_resort = order.iter().all(|placement| self.vacancies(placement) == 0);
-        let usable = |placement: &&Placement| self.vacancies(placement) > 0 || self.may_try(placement, last_resort);
-        order.into_iter().find(usable).ok_or_else(|| self.refusals())
+        let last_resort = order.clone().all(|placement| self.vacancies(placement) == 0);
+        order.find(|placement| self.vacancies(placement) > 0 || self.may_try(placement, last_resort))
     }
 
     /// How many VMs can be counted on, which is how many jobs may be taken in advance of them.
@@ -161,7 +175,15 @@ impl<'a> Capacity<'a> {
     }
 
     fn at(&self, placement: &Placement) -> InPlacement {
-        self.placements.get(placement).copied().unwrap_or_default()
+        self.placements.iter().find(|(known, _)| known.is(placement)).map(|(_, count)| *count).unwrap_or_default()
+    }
+
+    fn at_mut(&mut self, placement: &'a Placement) -> &mut InPlacement {
+        let slot = self.placements.iter().position(|(known, _)| known.is(placement)).unwrap_or_else(|| {
+            self.placements.push((placement, InPlacement::default()));
+            self.placements.len() - 1
+        });
+        &mut self.placements[slot].1
     }
 
     fn vacancies(&self, placement: &Placement) -> u32 {

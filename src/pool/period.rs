@@ -14,7 +14,7 @@ pub struct Period {
     /// `None` never matches.
     cron: Option<Cron>,
     last_year: i32,
-    is_in_whole_hours: bool,
+    grain_seconds: u32,
     surprises: Vec<String>,
 }
 
@@ -61,9 +61,9 @@ impl Period {
         &self.surprises
     }
 
-    /// Whether it begins and ends only on the hour, so that a timetable need not ask about each minute.
-    pub fn is_in_whole_hours(&self) -> bool {
-        self.is_in_whole_hours
+    /// It begins and ends only on multiples of this, so a timetable need not ask about the time between.
+    pub fn grain_seconds(&self) -> u32 {
+        self.grain_seconds
     }
 
     pub fn last_year(&self) -> i32 {
@@ -102,7 +102,13 @@ impl FromStr for Period {
             Some(lists.join(" ").parse::<Cron>().map_err(|error| PeriodError::Refused(error.to_string()))?)
         };
         let last_year = lists[6].split(',').filter_map(|year| year.parse().ok()).max().unwrap_or(i32::MAX);
-        Ok(Self { text: text.into(), cron, last_year, is_in_whole_hours: lists[..2] == ["*", "*"], surprises })
+        let grain_seconds = match (lists[0].as_str(), lists[1].as_str()) {
+            // Time zones differ by quarters of an hour.
+            ("*", "*") => 15 * 60,
+            ("*", _) => 60,
+            _ => 1,
+        };
+        Ok(Self { text: text.into(), cron, last_year, grain_seconds, surprises })
     }
 }
 

@@ -13,6 +13,7 @@ pub struct Schedule {
     sections: Arc<[Section]>,
     /// An operator's count, which stands in for every other. Idle times still follow the sections.
     fixed_count: Option<u32>,
+    is_from_off_peak_keys: bool,
 }
 
 /// Part of a day in which the idle settings stay the same.
@@ -35,14 +36,22 @@ pub struct Section {
 impl Schedule {
     /// The last section that is active wins.
     pub fn new(otherwise: Idle, sections: Vec<Section>) -> Self {
-        Self { otherwise, sections: sections.into(), fixed_count: None }
+        Self { otherwise, sections: sections.into(), fixed_count: None, is_from_off_peak_keys: false }
+    }
+
+    pub fn with_off_peak(otherwise: Idle, off_peak: Section) -> Self {
+        Self { is_from_off_peak_keys: true, ..Self::new(otherwise, vec![off_peak]) }
+    }
+
+    /// gitlab-runner has ignored those since 14.0.
+    pub fn is_from_off_peak_keys(&self) -> bool {
+        self.is_from_off_peak_keys
     }
 
     pub fn with_idle_count(&self, count: u32) -> Self {
         Self { fixed_count: Some(count), ..self.clone() }
     }
 
-    #[cfg(test)]
     pub fn constant(idle: Idle) -> Self {
         Self::new(idle, Vec::new())
     }
@@ -66,12 +75,16 @@ impl Schedule {
             // The middle of the minute, so that a period of one second a minute is not shown as lasting.
             Some(Stretch { from, minute_of_day, idle: self.at(from + chrono::TimeDelta::seconds(30)) })
         };
-        // Time zones differ by quarters of an hour.
-        let is_coarse = self.sections.iter().flat_map(|section| &section.periods).all(Period::is_in_whole_hours);
-        let mut day: Vec<_> = (0..24 * 60).step_by(if is_coarse { 15 } else { 1 }).filter_map(stretch).collect();
+        let step = self.grain_seconds().map_or(15, |seconds| seconds.div_ceil(60));
+        let mut day: Vec<_> = (0..24 * 60).step_by(step as usize).filter_map(stretch).collect();
         day.dedup_by_key(|stretch| stretch.idle);
         day.shrink_to_fit();
         day
+    }
+
+    /// The settings change only on multiples of this. `None` if they never do.
+    pub fn grain_seconds(&self) -> Option<u32> {
+        self.sections.iter().flat_map(|section| &section.periods).map(Period::grain_seconds).min()
     }
 
     pub fn otherwise(&self) -> Idle {

@@ -1,14 +1,16 @@
 //! Decides the pool: which job goes where, and which builders come and go.
 
 mod rolling;
+mod serving;
+mod shelf;
 
-use std::time::Duration;
+use std::{cmp::Reverse, collections::VecDeque, ptr, time::Duration};
 
 use chrono::{DateTime, TimeDelta, Utc};
 
 use super::{
-    Builder, Hold, Outdated, Placement, Plan, Policy, Removal, Retirement, Shortfall, State, Step, Supply, WIND_DOWN,
-    WaitingJob, capacity::Capacity,
+    Builder, Idle, Outdated, Placement, Plan, Policy, Removal, Retirement, Shortfall, State, Step, Supply, WaitingJob,
+    capacity::Capacity,
 };
 
 /// How long a standard VM keeps a place that Spot might fill, so that a stock-out causes no churn.
@@ -38,10 +40,11 @@ pub struct Situation<'a> {
 }
 
 pub fn plan(situation: Situation<'_>) -> Plan {
-    let spot = situation.policy.placements.iter().filter(|placement| placement.spot);
+    let Situation { policy, .. } = situation;
+    let spot = policy.placements.iter().filter(|placement| placement.spot && policy.on_demand_limit > 0);
     let on_demand: Vec<_> = spot.map(|placement| Placement { spot: false, ..placement.clone() }).collect();
     let mut planner = Planner::new(situation, &on_demand);
-    planner.retire_unfit();
+    planner.inspect();
     planner.retire_outdated();
     let unserved = planner.serve_waiting();
     planner.trim_spares();
@@ -55,13 +58,15 @@ pub fn plan(situation: Situation<'_>) -> Plan {
 struct Planner<'a> {
     given: Situation<'a>,
     is_spot_pool: bool,
+    scheduled: Idle,
     present: Capacity<'a>,
     /// The count once the deletes under way are done, and the jobs that wait for those have their VMs.
     eventual: Capacity<'a>,
     /// Builders, by index, that no step or waiting job has claimed yet.
     idle: Vec<usize>,
-    coming: Vec<usize>,
-    /// For each builder, why it is to be replaced now.
+    /// In ascending order.
+    coming: VecDeque<usize>,
+    /// For each builder without a job, why it is to be replaced now. Empty if none is.
     outdated: Vec<Option<Outdated>>,
     spares_ordered: u32,
     busy: u32,
@@ -72,57 +77,86 @@ struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     fn new(given: Situation<'a>, on_demand: &'a [Placement]) -> Self {
-        let mut present = Capacity::new(given.policy, on_demand, given.supply, given.now);
-        let mut eventual = present.clone();
-        for builder in given.builders {
-            present.add(builder.placement, builder.state);
-            if !matches!(builder.state, State::Deleting(Removal::Asked | Removal::Accepted)) {
-                eventual.add(builder.placement, builder.state);
+        let Situation { policy, supply, builders, now, .. } = given;
+        let mut eventual = Capacity::new(policy, on_demand, supply, now);
+        let (mut idle, mut leaving) = (Vec::with_capacity(builders.len()), Vec::new());
+        let (mut busy, mut in_service, mut index) = (0, 0, 0);
+        for neighbours in builders.chunk_by(|one, next| ptr::eq(one.placement, next.placement)) {
+            let mut running = 0;
+            for builder in neighbours {
+                match builder.state {
+                    State::Busy | State::Idle { .. } => running += 1,
+                    State::Deleting(Removal::Asked | Removal::Accepted) => leaving.push(builder),
+                    state => {
+                        eventual.add(builder.placement, state);
+                        in_service += u32::from(state.is_in_service());
+                    }
+                }
+                match builder.state {
+                    State::Busy => busy += 1,
+                    State::Deleting(_) => {}
+                    _ => idle.push(index),
+                }
+                index += 1;
+            }
+            if running > 0 {
+                eventual.add_running(neighbours[0].placement, running);
+                in_service += running;
             }
         }
-        let busy = given.builders.iter().filter(|builder| builder.state == State::Busy).count() as u32;
-        let in_service = given.builders.iter().filter(|builder| builder.state.is_in_service()).count() as u32;
-        let (idle, coming, steps) = Default::default();
-        let is_spot_pool = !on_demand.is_empty();
-        let outdated = rolling::outdated(given);
+        let mut present = eventual.clone();
+        leaving.into_iter().for_each(|builder| present.add(builder.placement, builder.state));
         Self {
             given,
-            is_spot_pool,
+            is_spot_pool: policy.placements.iter().any(|placement| placement.spot),
+            scheduled: policy.schedule.at(now),
             present,
             eventual,
             idle,
-            coming,
-            outdated,
+            coming: VecDeque::new(),
+            outdated: Vec::new(),
             spares_ordered: 0,
             busy,
             in_service,
-            steps,
+            steps: Vec::new(),
         }
     }
 
-    fn retire_unfit(&mut self) {
-        for (index, builder) in self.given.builders.iter().enumerate() {
-            if matches!(builder.state, State::Busy | State::Deleting(_)) {
-                continue;
-            }
-            match self.unfitness(builder) {
-                Some(why) => self.delete(index, why),
-                None if builder.is_coming() => self.coming.push(index),
-                None if builder.idle_since().is_some() => self.idle.push(index),
-                None => {}
-            }
+    /// Sorts the builders without a job, which all begin in `idle`, into the unfit, the coming and the idle.
+    fn inspect(&mut self) {
+        let Situation { policy, builders, now, .. } = self.given;
+        if self.idle.is_empty() {
+            return;
         }
+        let (judge, must_last_until) = (rolling::judge(policy, now), now + policy.useful_life());
+        let mut idle = std::mem::take(&mut self.idle);
+        idle.retain(|&index| {
+            let builder = &builders[index];
+            if let Some(why) = self.unfitness(builder, must_last_until) {
+                self.delete(index, why);
+                return false;
+            }
+            if let Some(why) = judge(builder) {
+                self.outdated.resize(builders.len(), None);
+                self.outdated[index] = Some(why);
+            }
+            if builder.is_coming() {
+                self.coming.push_back(index);
+            }
+            builder.idle_since().is_some()
+        });
+        self.idle = idle;
     }
 
-    fn unfitness(&self, builder: &Builder<'_>) -> Option<Retirement> {
+    fn unfitness(&self, builder: &Builder<'_>, must_last_until: DateTime<Utc>) -> Option<Retirement> {
         let Situation { policy, now, .. } = self.given;
         let is_idle = builder.idle_since().is_some();
-        let stands_in_for_spot = is_idle && self.is_spot_pool && !builder.placement.spot && policy.on_demand_limit > 0;
+        let stands_in_for_spot = policy.on_demand_limit > 0 && is_idle && self.is_spot_pool && !builder.placement.spot;
         if let Some(cause) = builder.unfit {
             Some(Retirement::Unfit(cause.into()))
         } else if let Some(builds) = policy.max_builds.filter(|builds| builder.uses >= *builds) {
             Some(Retirement::MaxBuilds(builds))
-        } else if builder.ends_at - now < policy.useful_life() {
+        } else if builder.ends_at < must_last_until {
             Some(Retirement::NearItsEnd)
         } else if is_idle && self.eventual.is_over_limit() {
             Some(Retirement::OverLimit)
@@ -130,7 +164,7 @@ impl<'a> Planner<'a> {
             Some(Retirement::SpotIsBack)
         } else if stands_in_for_spot
             && now - builder.created_at >= ON_DEMAND_TENURE
-            && (self.is_at_ceiling() || matches!(self.eventual.next(), Err(Hold::Limit(_))))
+            && (self.is_at_ceiling() || self.eventual.is_held_by_limit())
             && self.present.spot_is_worth_a_try()
         {
             Some(Retirement::MakesWayForSpot)
@@ -144,95 +178,38 @@ impl<'a> Planner<'a> {
         builder.uses > 0 || self.given.waiting.is_empty()
     }
 
-    /// Returns how many jobs are left with no builder on its way.
-    fn serve_waiting(&mut self) -> u32 {
-        let Situation { builders, waiting, policy, .. } = self.given;
-        let mut later = Vec::new();
-        for (index, job) in waiting.iter().enumerate() {
-            // Outdated builders go last, to be idle when their turn comes. Tainted ones go first,
-            // which leaves the clean ones to protected jobs.
-            let merit = |index: usize| {
-                let (builder, is_current) = (&builders[index], self.outdated[index].is_none());
-                (is_current, builder.tainted, builder.last_project == Some(job.project), builder.idle_since())
-            };
-            let best = (0..self.idle.len())
-                .filter(|slot| builders[self.idle[*slot]].may_serve(job, policy.reuse))
-                .max_by_key(|slot| merit(self.idle[*slot]));
-            match best {
-                Some(slot) => {
-                    self.steps.push(Step::Assign { job: index, builder: self.idle.swap_remove(slot) });
-                    self.busy += 1;
-                }
-                None => later.push(job),
-            }
-        }
-        later.into_iter().filter(|job| !self.provide_for(job)).count() as u32
-    }
-
-    fn provide_for(&mut self, job: &WaitingJob) -> bool {
-        let Situation { builders, policy, now, .. } = self.given;
-        if let Some(slot) = self.coming.iter().position(|index| builders[*index].may_serve(job, policy.reuse)) {
-            self.coming.remove(slot);
-            return true;
-        }
-        // No spare that is left may serve this job, and such spares must not pile up in a pool with no limit.
-        if self.is_at_ceiling()
-            && self.present.next().is_ok()
-            && let Some(index) = self.idle.pop().or_else(|| self.coming.pop())
-        {
-            self.delete(index, Retirement::MakesWayForJob);
-        }
-        let needed = Duration::from_secs((job.deadline + WIND_DOWN - now).num_seconds().max(0) as u64 + 1);
-        if self.create(policy.max_age.max(needed), Shortfall::JobWaiting) {
-            return true;
-        }
-        if self.eventual.next().is_err() {
-            self.make_way();
-        }
-        if let Ok(placement) = self.eventual.next() {
-            self.eventual.add(placement, ORDERED);
-        }
-        false
-    }
-
-    /// Deletes an idle builder if, and only if, that lets another be made.
-    fn make_way(&mut self) {
-        let frees_a_place = |index: &usize| {
-            let mut without = self.eventual.clone();
-            without.remove(&self.given.builders[*index]);
-            without.next().is_ok()
-        };
-        if let Some(slot) = self.idle.iter().position(frees_a_place) {
-            let index = self.idle.remove(slot);
-            self.delete(index, Retirement::MakesWayForJob);
-        }
-    }
-
     fn trim_spares(&mut self) {
-        let Situation { builders, policy, mode, now, .. } = self.given;
+        let Situation { builders, mode, now, .. } = self.given;
         if mode == Mode::Emptying {
-            for index in [std::mem::take(&mut self.idle), std::mem::take(&mut self.coming)].concat() {
+            for index in std::mem::take(&mut self.idle).into_iter().chain(std::mem::take(&mut self.coming)) {
                 self.delete(index, Retirement::Emptying);
             }
             return;
         }
-        let idle = policy.schedule.at(now);
-        let target = idle.target(self.busy);
-        let has_expired = |index: usize| {
-            builders[index].idle_since().is_some_and(|since| (now - since).to_std().unwrap_or_default() >= idle.time)
-        };
-        self.idle.sort_by_key(|index| std::cmp::Reverse(builders[*index].idle_since()));
-        while self.idle.len() > target as usize
-            && self.busy + self.idle.len() as u32 > policy.min_builders
-            && let Some(index) = self.idle.pop_if(|index| has_expired(*index))
-        {
-            self.delete(index, Retirement::Surplus { target, idle_time: idle.time });
+        let (target, idle_time) = (self.scheduled.target(self.busy), self.scheduled.time);
+        let surplus = self.idle.len().saturating_sub(self.spares_wanted() as usize);
+        if surplus == 0 {
+            return;
         }
+        // With no idle time, even a builder from before the clock was set back has had it.
+        let cutoff = if idle_time.is_zero() { DateTime::<Utc>::MAX_UTC } else { now - idle_time };
+        let has_expired = |index: &mut usize| builders[*index].idle_since().is_some_and(|since| since <= cutoff);
+        let mut expired: Vec<_> = self.idle.extract_if(.., has_expired).collect();
+        expired.sort_by_key(|index| Reverse(builders[*index].idle_since()));
+        for index in expired.drain(expired.len().saturating_sub(surplus)..).rev() {
+            self.delete(index, Retirement::Surplus { target, idle_time });
+        }
+        self.idle.append(&mut expired);
+    }
+
+    /// For the idle target and the floor together.
+    fn spares_wanted(&self) -> u32 {
+        self.scheduled.target(self.busy).max(self.given.policy.min_builders.saturating_sub(self.busy))
     }
 
     fn add_spares(&mut self) {
-        let Situation { builders, policy, now, .. } = self.given;
-        let target = policy.schedule.at(now).target(self.busy);
+        let Situation { builders, policy, .. } = self.given;
+        let target = self.scheduled.target(self.busy);
         while self.spares() < target && self.create(policy.max_age, Shortfall::BelowIdleTarget { target }) {
             self.spares_ordered += 1;
         }
@@ -244,14 +221,18 @@ impl<'a> Planner<'a> {
         let is_starved = self.spares() == 0 && self.present.dependable().is_err();
         let stands_in = |builder: &Builder<'_>| !builder.placement.spot && !matches!(builder.state, State::Deleting(_));
         let pays_extra = self.is_spot_pool
-            && builders.iter().any(stands_in)
             && !self.present.spot_is_back()
-            && self.present.spot_is_worth_a_try();
+            && self.present.spot_is_worth_a_try()
+            && builders.iter().any(stands_in);
         // Any builder on its way answers the same question.
         let may_probe = !self.present.is_growing() && !self.is_at_ceiling();
         if (is_starved || pays_extra) && may_probe && self.create(policy.max_age, Shortfall::Probe) {
             self.spares_ordered += 1;
         }
+    }
+
+    fn is_current(&self, builder: usize) -> bool {
+        self.outdated.get(builder).is_none_or(Option::is_none)
     }
 
     fn is_at_ceiling(&self) -> bool {
@@ -263,13 +244,14 @@ impl<'a> Planner<'a> {
     }
 
     fn finish(self, unserved: u32) -> Plan {
-        let is_sure = |placement: &Placement| self.present.fault().is_none() && self.present.is_proven(placement);
+        let is_sound = self.present.fault().is_none();
         let under_way = self.coming.iter().map(|index| self.given.builders[*index].placement);
         let just_ordered = self.steps.iter().filter_map(|step| match step {
             Step::Create { placement, why, .. } if *why != Shortfall::JobWaiting => Some(placement),
             _ => None,
         });
-        let expected = under_way.chain(just_ordered).filter(|placement| is_sure(placement)).count();
+        let expected =
+            under_way.chain(just_ordered).filter(|placement| is_sound && self.present.is_proven(placement)).count();
         let dependable = self.present.dependable();
         let room = ((self.idle.len() + expected) as u32).saturating_add(*dependable.as_ref().unwrap_or(&0));
         let room = if self.given.mode == Mode::Serving { room.saturating_sub(unserved) } else { 0 };
@@ -277,7 +259,7 @@ impl<'a> Planner<'a> {
     }
 
     fn create(&mut self, life: Duration, why: Shortfall) -> bool {
-        let Ok(placement) = self.present.next() else { return false };
+        let Some(placement) = self.present.next() else { return false };
         self.in_service += 1;
         self.present.add(placement, ORDERED);
         self.eventual.add(placement, ORDERED);
@@ -288,6 +270,7 @@ impl<'a> Planner<'a> {
     fn delete(&mut self, builder: usize, why: Retirement) {
         self.in_service -= u32::from(self.given.builders[builder].state.is_in_service());
         self.eventual.remove(&self.given.builders[builder]);
+        self.outdated.get_mut(builder).into_iter().for_each(|outdated| *outdated = None);
         self.steps.push(Step::Delete { builder, why });
     }
 }

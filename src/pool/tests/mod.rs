@@ -1,5 +1,6 @@
 //! A toy world around the planner: it carries out steps, boots in one round and refuses what it is told to.
 
+mod crowds;
 mod decisions;
 mod properties;
 mod rolling;

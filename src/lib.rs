@@ -22,6 +22,7 @@ mod registration;
 #[cfg(feature = "sandbox")]
 #[doc(hidden)]
 pub mod sandbox;
+mod simulate;
 mod status;
 mod store;
 

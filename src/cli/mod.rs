@@ -14,10 +14,13 @@ mod migrate;
 mod online;
 #[cfg(test)]
 mod reference;
+mod replaying;
 mod run;
 mod runners;
+mod simulate;
 mod state_dir;
 mod table;
+mod tune;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
@@ -51,6 +54,10 @@ enum Command {
     Cost(cost::Arguments),
     /// Export the jobs or builders of the past, as CSV or JSON
     History(history::Arguments),
+    /// Replay past jobs through a config, and say what they would wait and cost
+    Simulate(simulate::Arguments),
+    /// Find the cheapest idle settings that meet a wait target, from past jobs
+    Tune(tune::Arguments),
     /// Try the token, the Google project and the bucket, without taking a job
     Doctor(doctor::Arguments),
     /// List, enter and delete builders, as with docker-machine
@@ -108,6 +115,8 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man(),
         Command::Check(arguments) => check::run(arguments),
+        Command::Simulate(arguments) => admin::conclude(simulate::run(arguments)),
+        Command::Tune(arguments) => admin::conclude(tune::run(arguments)),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Machine(command) => machine::run(command),
         Command::Migrate(arguments) => migrate::run(arguments),

@@ -3,4 +3,5 @@
 pub mod archiver;
 pub mod download;
 pub mod masker;
+pub mod planner;
 pub mod protocol;

@@ -26,6 +26,7 @@ mod pool;
 mod pool_examples;
 mod preemption;
 mod registration;
+mod replay;
 mod restart;
 mod rotation;
 mod scene;

@@ -1,0 +1,126 @@
+//! A config, as a replay sees it.
+
+use std::{collections::BTreeSet, path::Path};
+
+use anyhow::ensure;
+
+use super::Input;
+use crate::{
+    config::{self, Runner, Settings},
+    simulate::{PoolSetup, Rules, Setup, millis},
+};
+
+const MOST_NAMES_SHOWN: usize = 5;
+
+#[derive(Clone)]
+pub struct Scenario {
+    /// The file's path.
+    pub name: String,
+    pub settings: Settings,
+    pub setup: Setup,
+    ignores_off_peak: bool,
+}
+
+impl Scenario {
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        Self::new(path.display().to_string(), config::load(path)?.settings)
+    }
+
+    pub fn new(name: String, settings: Settings) -> anyhow::Result<Self> {
+        let pool = |runner: &Runner| {
+            Some(PoolSetup {
+                id: runner.id.clone(),
+                name: runner.name.clone(),
+                policy: runner.pool.as_ref()?.policy.clone(),
+                most_jobs: runner.limit,
+                gap: if runner.strict_check_interval { millis(settings.check_interval) } else { 0 },
+            })
+        };
+        let pools: Vec<_> = settings.runners.iter().filter_map(pool).collect();
+        ensure!(
+            !pools.is_empty(),
+            r#"{name} has no pool to replay; it needs a runner with executor = "docker+machine""#
+        );
+        let setup = Setup { rules: Rules::Spotrunner, concurrent: settings.concurrent, pools };
+        Ok(Self { name, settings, setup, ignores_off_peak: false })
+    }
+
+    pub fn under(&self, rules: Rules) -> Self {
+        match rules {
+            Rules::Spotrunner => self.clone(),
+            Rules::DockerMachine => Self {
+                setup: self.setup.clone().under_docker_machine(),
+                ignores_off_peak: self.setup.pools.iter().any(|pool| pool.policy.schedule.is_from_off_peak_keys()),
+                ..self.clone()
+            },
+        }
+    }
+
+    /// If it has such a pool, drops the others, and gives that pool's id and name.
+    pub(super) fn keep_only(&mut self, name: &str) -> Vec<String> {
+        let Some(index) = self.setup.pool_named(name) else { return Vec::new() };
+        let pool = self.setup.pools.swap_remove(index);
+        let names = vec![pool.id.clone(), pool.name.clone()];
+        self.setup.pools = vec![pool];
+        names
+    }
+
+    /// The price of a VM-hour, if the config has one and it holds for every VM of the replay.
+    pub fn hourly_price(&self, input: &Input) -> Option<f64> {
+        let price = |pool: &PoolSetup| {
+            let may_stand_in = pool.policy.on_demand_limit > 0 && input.conditions.preemption_rate > 0.0;
+            let placement = pool.policy.placements.first().filter(|_| !may_stand_in)?;
+            self.settings.accounting.prices.hourly(&placement.machine_type, placement.spot)
+        };
+        self.setup.pools.iter().map(price).reduce(|one, other| one.filter(|_| one == other))?
+    }
+
+    /// Where the replay may not be what the user takes it for.
+    pub fn notes(&self, input: &Input) -> Vec<String> {
+        let Self { settings, setup, .. } = self;
+        let policies = || setup.pools.iter().map(|pool| &pool.policy);
+        let local = settings.runners.iter().filter(|runner| runner.pool.is_none()).map(|runner| runner.name.as_str());
+        let left_out: BTreeSet<_> = local.chain(settings.skipped.iter().map(String::as_str)).collect();
+        let named: BTreeSet<_> = input.trace.jobs().iter().filter_map(|job| job.pool.as_deref()).collect();
+        let strangers: BTreeSet<_> = named.iter().copied().filter(|name| setup.pool_named(name).is_none()).collect();
+        let mut notes = Vec::new();
+        let mut note = |applies: bool, text: String| notes.extend(applies.then_some(text));
+        note(!left_out.is_empty(), format!("Runners that have no pool get no jobs here: {}", list(&left_out)));
+        note(
+            !strangers.is_empty() && (named.len() > 1 || setup.pools.len() > 1),
+            format!("Jobs of runners that the config lacks go to any pool; --pool picks one: {}", list(&strangers)),
+        );
+        note(
+            named.is_empty() && setup.pools.len() > 1,
+            "The trace names no runners, so the pools take its jobs in turn".into(),
+        );
+        note(
+            !input.trace.is_dated && policies().any(|policy| policy.schedule.grain_seconds().is_some()),
+            "The config has a schedule and the trace no dates, so it begins on a Monday at 00:00 UTC; give --origin"
+                .into(),
+        );
+        note(
+            self.ignores_off_peak,
+            "gitlab-runner has ignored the OffPeak keys since 14.0, and so do its rules here".into(),
+        );
+        note(
+            input.conditions.preemption_rate > 0.0 && !policies().any(|policy| policy.placements[0].spot),
+            "No pool has google-preemptible, so nothing is preempted".into(),
+        );
+        note(
+            setup.rules == Rules::Spotrunner
+                && settings.runners.iter().any(|runner| millis(runner.max_wait) <= input.conditions.boot),
+            "A boot takes longer than max_wait, so a manager would fail the jobs that wait for one here".into(),
+        );
+        notes
+    }
+}
+
+fn list(names: &BTreeSet<&str>) -> String {
+    let shown: Vec<_> =
+        names.iter().take(MOST_NAMES_SHOWN).map(|name| format!("{:?}", format!("{name:.80}"))).collect();
+    match names.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

@@ -5,7 +5,7 @@
 //! call all that was added is taken away again.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fs::{self, File, Permissions},
     io::{self, Read},
     os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, lchown, symlink},
@@ -28,7 +28,8 @@ pub struct Attributes {
 pub struct Destination {
     root: PathBuf,
     real_folders: HashMap<PathBuf, PathBuf>,
-    new_folders: Vec<PathBuf>,
+    /// Ordered, so that a folder comes before those in it.
+    new_folders: BTreeSet<PathBuf>,
     /// Where each file is written, and where it belongs if something else is there still.
     files: Vec<(PathBuf, Option<PathBuf>)>,
     taken: HashSet<PathBuf>,
@@ -42,7 +43,7 @@ impl Destination {
         Ok(Self {
             real_folders: HashMap::from([(PathBuf::new(), root.clone())]),
             root,
-            new_folders: Vec::new(),
+            new_folders: BTreeSet::new(),
             files: Vec::new(),
             taken: HashSet::new(),
             links: Vec::new(),
@@ -67,7 +68,11 @@ impl Destination {
     /// Returns the path to give to [`write_file`].
     pub fn add_file(&mut self, name: &Path) -> anyhow::Result<PathBuf> {
         let path = self.real_path(name)?;
-        let occupied = !self.taken.insert(path.clone()) || fs::symlink_metadata(&path).is_ok();
+        let exists = || match path.parent().is_some_and(|folder| self.new_folders.contains(folder)) {
+            true => self.new_folders.contains(&path),
+            false => fs::symlink_metadata(&path).is_ok(),
+        };
+        let occupied = exists() | !self.taken.insert(path.clone());
         let aside = || path.with_file_name(format!(".unpacking-{:016x}", fastrand::u64(..)));
         let written = if occupied { aside() } else { path.clone() };
         self.files.push((written.clone(), occupied.then_some(path)));
@@ -110,7 +115,7 @@ impl Destination {
         }
         let mut real = self.real_path(name)?;
         match fs::create_dir(&real) {
-            Ok(()) => self.new_folders.push(real.clone()),
+            Ok(()) => _ = self.new_folders.insert(real.clone()),
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 real = real.canonicalize().with_context(|| format!("following {}", name.display()))?;
                 ensure!(real.starts_with(&self.root), "refused, since {} leads outside the project", name.display());

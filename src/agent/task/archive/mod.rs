@@ -1,5 +1,6 @@
 //! The archive formats of caches and artifacts, as gitlab-runner writes and reads them.
 
+mod cores;
 mod destination;
 mod tar_zstd;
 #[cfg(test)]
@@ -15,8 +16,6 @@ use std::{
         fs::{FileExt, MetadataExt},
     },
     path::Path,
-    sync::atomic::{AtomicUsize, Ordering},
-    thread,
 };
 
 use anyhow::{Context, bail};
@@ -27,6 +26,10 @@ use super::selection::Files;
 
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const BUFFER_BYTES: usize = 256 * 1024;
+/// How much content one core is given at a time.
+const SHARE_BYTES: u64 = 1024 * 1024;
+/// What opening a file is worth in content, so that a share of tiny files is not endless.
+const FILE_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -96,31 +99,16 @@ pub fn unpack(archive: &Path, project: &Path) -> anyhow::Result<()> {
     destination.commit()
 }
 
-fn open(project: &Path, path: &Path) -> anyhow::Result<File> {
-    File::open(project.join(path)).with_context(|| format!("reading {}", path.display()))
+/// Neighbours, which share folders, in runs of about [`SHARE_BYTES`].
+fn shares<T>(items: &[T], size: impl Fn(&T) -> u64) -> Vec<&[T]> {
+    let mut bytes = 0_u64;
+    let is_last = |item: &T| {
+        bytes = bytes.saturating_add(size(item)).saturating_add(FILE_BYTES);
+        bytes >= SHARE_BYTES && std::mem::take(&mut bytes) > 0
+    };
+    items.split_inclusive(is_last).collect()
 }
 
-/// `work` on every item, on all cores, with results in the items' order. Each thread has its own `state`.
-fn in_parallel<T: Sync, S, R: Send>(
-    items: &[T],
-    state: impl Fn() -> S + Sync,
-    work: impl Fn(&mut S, &T) -> anyhow::Result<R> + Sync,
-) -> anyhow::Result<Vec<R>> {
-    let next = AtomicUsize::new(0);
-    let worker = || {
-        let (mut state, mut results) = (state(), Vec::new());
-        loop {
-            let index = next.fetch_add(1, Ordering::Relaxed);
-            let Some(item) = items.get(index) else { return anyhow::Ok(results) };
-            results.push((index, work(&mut state, item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed))?));
-        }
-    };
-    let cores = thread::available_parallelism().map_or(1, usize::from).min(items.len());
-    let shares = thread::scope(|scope| {
-        let threads: Vec<_> = (0..cores).map(|_| scope.spawn(worker)).collect();
-        threads.into_iter().map(|thread| thread.join().expect("a worker panicked")).collect::<Result<Vec<_>, _>>()
-    })?;
-    let mut results: Vec<_> = shares.into_iter().flatten().collect();
-    results.sort_unstable_by_key(|(index, _)| *index);
-    Ok(results.into_iter().map(|(_, result)| result).collect())
+fn open(project: &Path, path: &Path) -> anyhow::Result<File> {
+    File::open(project.join(path)).with_context(|| format!("reading {}", path.display()))
 }

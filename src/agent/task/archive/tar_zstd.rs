@@ -4,14 +4,14 @@ use std::{
     fs::{self, File},
     io::{self, Read, Write},
     os::unix::ffi::OsStrExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, ensure};
 use tar::{Archive, Builder, EntryType, Header};
 
 use super::{
-    Level,
+    FILE_BYTES, Level, SHARE_BYTES, cores,
     destination::{Attributes, Destination, write_file},
     open,
 };
@@ -20,6 +20,7 @@ use crate::agent::task::selection::Files;
 pub fn pack(project: &Path, files: &Files, level: Level, output: impl Write) -> anyhow::Result<()> {
     let mut encoder = zstd::Encoder::new(output, level.zstd)?;
     encoder.include_checksum(true)?;
+    encoder.multithread(cores::count() as u32)?;
     let mut builder = Builder::new(encoder);
     for (path, metadata) in files {
         let mut header = Header::new_gnu();
@@ -59,8 +60,28 @@ fn set_name(builder: &mut Builder<impl Write>, kind: EntryType, field: &mut [u8;
     builder.append(&header, name.chain(&[0][..]))
 }
 
+/// A small file that waits for a core to write it.
+struct Pending {
+    path: PathBuf,
+    content: Vec<u8>,
+    attributes: Attributes,
+}
+
+/// One core reads the stream, and all write the files.
 pub fn unpack(file: File, destination: &mut Destination) -> anyhow::Result<()> {
+    let write = |share: Vec<Pending>| {
+        share.iter().try_for_each(|file| Ok(write_file(&file.path, &mut &file.content[..], file.attributes).map(drop)?))
+    };
+    cores::for_each(|give| read(file, destination, give), write)
+}
+
+fn read(
+    file: File,
+    destination: &mut Destination,
+    give: &dyn Fn(Vec<Pending>) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let mut archive = Archive::new(zstd::Decoder::new(file)?);
+    let (mut share, mut bytes) = (Vec::new(), 0);
     for entry in archive.entries()? {
         let mut entry = entry.context("the archive is damaged")?;
         let (name, header) = (entry.path()?.into_owned(), entry.header());
@@ -72,13 +93,26 @@ pub fn unpack(file: File, destination: &mut Destination) -> anyhow::Result<()> {
                 destination.add_link(&name, entry.link_name()?.unwrap_or_default().into(), attributes)?
             }
             EntryType::Regular => {
-                let length = write_file(&destination.add_file(&name)?, &mut entry, attributes)?;
+                let path = destination.add_file(&name)?;
+                let length = if entry.size() > SHARE_BYTES {
+                    write_file(&path, &mut entry, attributes)?
+                } else {
+                    let mut content = Vec::with_capacity(entry.size() as usize);
+                    let length = entry.read_to_end(&mut content)? as u64;
+                    share.push(Pending { path, content, attributes });
+                    bytes += length + FILE_BYTES;
+                    length
+                };
                 ensure!(length == entry.size(), "the archive ends inside {}", name.display());
             }
             _ => {}
         }
+        if bytes >= SHARE_BYTES {
+            give(std::mem::take(&mut share))?;
+            bytes = 0;
+        }
     }
     // The checksum comes after tar's own end.
     io::copy(&mut archive.into_inner(), &mut io::sink()).context("the archive is damaged")?;
-    Ok(())
+    give(share)
 }

@@ -81,6 +81,22 @@ proptest! {
 }
 
 #[test]
+fn a_file_of_several_pieces_is_one_stream_to_other_programs() {
+    let (source, mut random) = (tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    let mut content = b"compresses well ".repeat(SHARE_BYTES as usize / 8);
+    content.extend((0..SHARE_BYTES + 1).map(|_| random.u8(..)));
+    fs::write(source.path().join("large"), &content).unwrap();
+    for format in CACHE_FORMATS {
+        let (archive, copy) = (packed(source.path(), format), tempdir().unwrap());
+        assert!(archive.as_file().metadata().unwrap().len() < content.len() as u64 / 2, "{format:?}");
+        unpack(archive.path(), copy.path()).unwrap();
+        assert!(snapshot(copy.path()) == snapshot(source.path()), "{format:?}");
+    }
+    let unzipped = Command::new("unzip").arg("-p").arg(packed(source.path(), Format::Zip).path()).output().unwrap();
+    assert!(unzipped.status.success() && unzipped.stdout == content);
+}
+
+#[test]
 fn no_entry_lands_outside_the_project() {
     let outside = tempdir().unwrap();
     let project = outside.path().join("project");

@@ -8,7 +8,7 @@ use std::{
         ffi::{OsStrExt, OsStringExt},
         fs::FileExt,
     },
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::Context;
@@ -16,8 +16,9 @@ use chrono::NaiveDate;
 use zip::{ExtraField, ZipArchive, read::ZipFile};
 
 use super::{
+    cores,
     destination::{Attributes, Destination, write_file},
-    in_parallel,
+    shares,
     zip_writer::OWNER_FIELD,
 };
 
@@ -41,20 +42,20 @@ pub fn unpack(file: &File, destination: &mut Destination) -> anyhow::Result<()> 
             link.by_ref().take(libc::PATH_MAX as u64).read_to_end(&mut target)?;
             destination.add_link(name, OsString::from_vec(target).into(), attributes(&link))?;
         } else {
-            files.push((index, destination.add_file(name)?));
+            files.push((index, destination.add_file(name)?, entry.size()));
         }
     }
-    in_parallel(
-        &files,
-        || archive.clone(),
-        |archive, (index, path)| {
+    let write = |share: &[(usize, PathBuf, u64)]| {
+        let mut archive = archive.clone();
+        for (index, path, _) in share {
             let mut entry = archive.by_index(*index).context("the archive is damaged")?;
             let attributes = attributes(&entry);
             write_file(path, &mut entry, attributes)
-                .with_context(|| format!("unpacking {}", String::from_utf8_lossy(entry.name_raw())))
-        },
-    )?;
-    Ok(())
+                .with_context(|| format!("unpacking {}", String::from_utf8_lossy(entry.name_raw())))?;
+        }
+        Ok(())
+    };
+    cores::for_each(|give| shares(&files, |(.., size)| *size).into_iter().try_for_each(give), write)
 }
 
 fn attributes(entry: &ZipFile<Cursor>) -> Attributes {

@@ -1,31 +1,48 @@
-//! Writes zip archives, compressing small files on all cores.
+//! Writes zip archives on all cores.
+//!
+//! A file is compressed in pieces that can stand end to end: deflate blocks that stop on a byte, or
+//! Zstandard frames. They are written past the library's own compressor, which sees no input and so
+//! adds only the stream's end.
 
 use std::{
     fs::{self, Metadata},
-    io::{self, Seek, Write},
+    io::{Read, Seek, SeekFrom, Write},
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use chrono::{Datelike, Timelike};
-use zip::{
-    CompressionMethod, DateTime, PreparedZipFile, System, ZipWriter,
-    write::{FullFileOptions, ZipFileBuilder},
-};
+use crc32fast::Hasher;
+use flate2::{Compress, Compression, FlushCompress};
+use zip::{CompressionMethod, DateTime, System, ZipWriter, write::FullFileOptions};
 
-use super::{Format, Level, in_parallel, open};
+use super::{Format, Level, SHARE_BYTES, cores, open, shares};
 use crate::agent::task::selection::Files;
 
 /// Info-ZIP's field for an entry's user and group.
 pub const OWNER_FIELD: u16 = 0x7875;
-/// A larger file is streamed, and so is never in memory.
-const LARGEST_PREPARED: u64 = 16 * 1024 * 1024;
-const BATCH_BYTES: u64 = 64 * 1024 * 1024;
 /// Leaves room for a file that grows when compressed.
 const NEEDS_ZIP64: u64 = 0xf000_0000;
 
-type Entry<'a> = (&'a PathBuf, &'a Metadata);
+struct Piece<'a> {
+    path: &'a Path,
+    metadata: &'a Metadata,
+    offset: u64,
+    method: CompressionMethod,
+}
+
+struct Packed {
+    bytes: Vec<u8>,
+    /// These two are of the content.
+    length: u64,
+    checksum: Hasher,
+}
+
+struct Compressors {
+    deflate: Compress,
+    zstd: zstd::bulk::Compressor<'static>,
+}
 
 pub fn pack(
     project: &Path,
@@ -34,51 +51,89 @@ pub fn pack(
     level: Level,
     output: impl Write + Seek,
 ) -> anyhow::Result<()> {
-    let (mut zip, entries) = (ZipWriter::new(output), files.iter().collect::<Vec<Entry>>());
-    let mut bytes = 0;
-    let batches = entries.split_inclusive(|(_, metadata)| {
-        bytes = bytes % BATCH_BYTES + metadata.len().min(LARGEST_PREPARED);
-        bytes >= BATCH_BYTES
-    });
-    for batch in batches {
-        let prepared = in_parallel(batch, || (), |(), entry| prepare(project, *entry, format, level))?;
-        for ((path, metadata), prepared) in batch.iter().zip(prepared) {
-            if let Some(prepared) = prepared {
-                zip.add_prepared_file(prepared)?;
-                continue;
+    let mut pieces = Vec::new();
+    for (path, metadata) in files {
+        let length = if metadata.is_file() { metadata.len() } else { 0 };
+        let method = match format {
+            _ if length == 0 || level.deflate == 0 => CompressionMethod::Stored,
+            Format::ZipZstd => CompressionMethod::Zstd,
+            _ => CompressionMethod::Deflated,
+        };
+        let offsets = (0..length.max(1)).step_by(SHARE_BYTES as usize);
+        pieces.extend(offsets.map(|offset| Piece { path, metadata, offset, method }));
+    }
+    let compressors = || {
+        let deflate = Compress::new(Compression::new(level.deflate), false);
+        Ok(Compressors { deflate, zstd: zstd::bulk::Compressor::new(level.zstd)? })
+    };
+    let compress = |compressors: &mut Compressors, share: &&[Piece]| {
+        share.iter().map(|piece| compressors.pack(piece.method, piece.read(project)?)).collect()
+    };
+    let (mut zip, mut length, mut checksum) = (ZipWriter::new(output), 0, Hasher::new());
+    cores::map_in_order(&shares(&pieces, Piece::length), compressors, compress, |share, packed: Vec<Packed>| {
+        for (piece, packed) in share.iter().zip(packed) {
+            if piece.offset == 0 {
+                let slash = if piece.metadata.is_dir() { &b"/"[..] } else { b"" };
+                let name = [piece.path.as_os_str().as_bytes(), slash].concat();
+                zip.start_file_with_options(options(piece.metadata, piece.method)?.name(&name))?;
+                (length, checksum) = (0, Hasher::new());
             }
-            let name = [path.as_os_str().as_bytes(), if metadata.is_dir() { b"/" } else { b"" }].concat();
-            zip.start_file_with_options(options(metadata, format, level)?.name(&name))?;
-            if metadata.is_symlink() {
-                zip.write_all(fs::read_link(project.join(path))?.as_os_str().as_bytes())?;
-            } else if metadata.is_file() {
-                io::copy(&mut open(project, path)?, &mut zip).with_context(|| path.display().to_string())?;
+            length += packed.length;
+            checksum.combine(&packed.checksum);
+            // SAFETY: an entry is open, its content is only added to, and these are its true figures.
+            unsafe {
+                zip.get_mut().context("the archive is closed")?.write_all(&packed.bytes)?;
+                zip.set_file_metadata(length, checksum.clone().finalize())?;
             }
         }
-    }
+        Ok(())
+    })?;
     zip.finish()?;
     Ok(())
 }
 
-fn prepare(
-    project: &Path,
-    (path, metadata): Entry,
-    format: Format,
-    level: Level,
-) -> anyhow::Result<Option<PreparedZipFile>> {
-    let name = path.to_str().filter(|_| metadata.is_file() && metadata.len() <= LARGEST_PREPARED);
-    let Some(name) = name else { return Ok(None) };
-    let mut builder = ZipFileBuilder::new(name, options(metadata, format, level)?)?;
-    builder.write_all(&fs::read(project.join(path)).with_context(|| format!("reading {name}"))?)?;
-    Ok(Some(builder.finish()?))
+impl Piece<'_> {
+    fn length(&self) -> u64 {
+        (self.metadata.len() - self.offset).min(SHARE_BYTES)
+    }
+
+    fn read(&self, project: &Path) -> anyhow::Result<Vec<u8>> {
+        if self.metadata.is_symlink() {
+            return Ok(fs::read_link(project.join(self.path))?.as_os_str().as_bytes().into());
+        }
+        let mut content = Vec::new();
+        if self.metadata.is_file() {
+            let mut file = open(project, self.path)?;
+            file.seek(SeekFrom::Start(self.offset))?;
+            content.reserve_exact(self.length() as usize);
+            let read = file.take(self.length()).read_to_end(&mut content);
+            read.with_context(|| format!("reading {}", self.path.display()))?;
+        }
+        Ok(content)
+    }
 }
 
-fn options<'a>(metadata: &Metadata, format: Format, level: Level) -> anyhow::Result<FullFileOptions<'a, 'a>> {
-    let (method, level) = match format {
-        _ if !metadata.is_file() || metadata.len() == 0 || level.deflate == 0 => (CompressionMethod::Stored, None),
-        Format::ZipZstd => (CompressionMethod::Zstd, Some(level.zstd.into())),
-        _ => (CompressionMethod::Deflated, Some(level.deflate.into())),
-    };
+impl Compressors {
+    fn pack(&mut self, method: CompressionMethod, content: Vec<u8>) -> anyhow::Result<Packed> {
+        let (length, mut checksum) = (content.len() as u64, Hasher::new());
+        checksum.update(&content);
+        let bytes = match method {
+            CompressionMethod::Deflated => {
+                // The fastest level spends nine bits on a byte of noise.
+                let mut bytes = Vec::with_capacity(content.len() + content.len() / 4 + 64);
+                self.deflate.reset();
+                self.deflate.compress_vec(&content, &mut bytes, FlushCompress::Sync)?;
+                ensure!(bytes.len() < bytes.capacity(), "a piece grew more than deflate allows");
+                bytes
+            }
+            CompressionMethod::Zstd => self.zstd.compress(&content)?,
+            _ => content,
+        };
+        Ok(Packed { bytes, length, checksum })
+    }
+}
+
+fn options<'a>(metadata: &Metadata, method: CompressionMethod) -> anyhow::Result<FullFileOptions<'a, 'a>> {
     let seconds = metadata.mtime().clamp(0, u32::MAX.into());
     let time = chrono::DateTime::from_timestamp(seconds, 0).unwrap_or_default();
     let [month, day, hour, minute, second] =
@@ -86,7 +141,6 @@ fn options<'a>(metadata: &Metadata, format: Format, level: Level) -> anyhow::Res
     let dos_time = DateTime::from_date_and_time(time.year() as u16, month, day, hour, minute, second);
     let mut options = FullFileOptions::default()
         .compression_method(method)
-        .compression_level(level)
         .system(System::Unix)
         .external_attributes(metadata.mode() << 16)
         .large_file(metadata.len() >= NEEDS_ZIP64)

@@ -6,6 +6,7 @@
 pub mod docker;
 mod https;
 mod manager;
+pub mod registry;
 mod subcommand;
 mod wait;
 mod world;

@@ -5,12 +5,12 @@ use serde_json::json;
 use spotrunner::sandbox::Server;
 
 use crate::{
+    harness::registry::{PASSWORD, Registry, USER},
     harness::{
         Job, World,
         docker::{self, TOOLS, output_of},
         wait_until,
     },
-    registry::{PASSWORD, Registry, USER},
     runner::{Checks, bare},
     second_engine::SecondEngine,
     wire::{AGENT, Agent},

@@ -4,6 +4,7 @@ mod artifacts;
 mod caches;
 mod docker_in_docker;
 mod docker_settings;
+mod early_start;
 mod endings;
 mod git;
 #[path = "../harness/mod.rs"]
@@ -13,7 +14,6 @@ mod notice;
 mod peer;
 mod pulls;
 mod refusals;
-mod registry;
 mod runner;
 mod scripts;
 mod second_engine;

@@ -67,11 +67,15 @@ impl Runner {
         docker::docker(&["volume", "ls", "--quiet", "--filter", &filter]).lines().map(String::from).collect()
     }
 
-    /// Docker's description of the job's one running container of this kind.
-    pub fn inspect(&self, kind: &str) -> Value {
+    /// The id of the job's one running container of this kind, or nothing.
+    pub fn running(&self, kind: &str) -> String {
         let filters = [format!("name=spotrunner-{}-", self.id), format!("label=com.gitlab.gitlab-runner.type={kind}")];
-        let id = docker::docker(&["ps", "--quiet", "--filter", &filters[0], "--filter", &filters[1]]);
-        serde_json::from_str::<Value>(&docker::docker(&["inspect", &id])).unwrap()[0].take()
+        docker::docker(&["ps", "--quiet", "--filter", &filters[0], "--filter", &filters[1]])
+    }
+
+    /// Docker's description of that container.
+    pub fn inspect(&self, kind: &str) -> Value {
+        serde_json::from_str::<Value>(&docker::docker(&["inspect", &self.running(kind)])).unwrap()[0].take()
     }
 
     pub fn is_tidy(&self) {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    io,
     sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
@@ -17,7 +18,10 @@ use bollard::{
         RemoveContainerOptions, RemoveVolumeOptions,
     },
 };
-use futures::{Stream, StreamExt, future::join_all};
+use futures::{
+    FutureExt, Stream, StreamExt,
+    future::{BoxFuture, join_all},
+};
 use tokio_util::task::TaskTracker;
 
 use crate::{
@@ -28,6 +32,8 @@ use crate::{
 const JOB_LABEL: &str = "spotrunner.job";
 /// For an answer to begin. Creating a container can copy gigabytes from its image into a volume.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(600);
+
+pub type Start = BoxFuture<'static, Result<AttachContainerResults, Error>>;
 
 pub struct Engine {
     pub docker: Docker,
@@ -105,12 +111,16 @@ impl Engine {
         created.map(drop).context("creating a volume")
     }
 
-    /// Attaches first, so that no output is missed.
-    pub async fn start_attached(&self, id: &str) -> Result<AttachContainerResults, Error> {
+    /// Attaches first, so that no output is missed. It goes on whether or not it is awaited.
+    pub fn start_attached(&self, id: &str) -> Start {
         let options =
             AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
-        let streams = self.docker.attach_container(id, Some(options)).await?;
-        self.docker.start_container(id, None).await.map(|()| streams)
+        let (docker, id) = (self.docker.clone(), id.to_owned());
+        let start = self.requests.spawn(async move {
+            let streams = docker.attach_container(&id, Some(options)).await?;
+            docker.start_container(&id, None).await.map(|()| streams)
+        });
+        start.map(|joined| joined.map_err(io::Error::from)?).boxed()
     }
 
     pub async fn remove_container(&self, id: &str) -> Result<(), Error> {

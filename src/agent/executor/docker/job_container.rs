@@ -1,29 +1,32 @@
 //! The container of the job's own image. It is started anew for each script, so files outlast a
-//! stage and processes do not.
+//! stage and processes do not. Where the job could not tell, the first start runs beside the checkout.
 
-use std::time::Duration;
+use std::{pin::Pin, sync::Mutex, time::Duration};
 
 use anyhow::anyhow;
 use bollard::{
+    container::AttachContainerResults,
     errors::Error,
     exec::StartExecOptions,
-    models::{ContainerCreateBody, ContainerState, ContainerStateStatusEnum, ExecConfig},
+    models::{ContainerCreateBody, ContainerState, ContainerStateStatusEnum, ExecConfig, ImageInspect},
     query_parameters::StopContainerOptions,
 };
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use tokio::{io::AsyncWriteExt, time::sleep};
 
 use super::{
     Context, Engine, Stop,
-    engine::{is_missing, relay},
+    engine::{Start, is_missing, relay},
 };
 use crate::{
     agent::{
         executor::GRACE,
         fault::Fault,
         log::{Source, Voice},
+        script::FIND_SHELL,
     },
-    job::Failure,
+    job::{Failure, lexical_path::within},
+    protocol::Job,
 };
 
 /// Sends TERM to one process after another, youngest first, so that each can finish before its parent.
@@ -39,23 +42,41 @@ pub struct JobContainer {
     id: Option<String>,
     spec: ContainerCreateBody,
     platform: Option<String>,
+    /// Its command waits for one line before it does anything.
+    is_gated: bool,
+    /// The lock only makes this shareable between threads.
+    early_start: Mutex<Option<Start>>,
 }
 
 impl JobContainer {
-    pub async fn create(engine: &Engine, spec: ContainerCreateBody, platform: Option<String>) -> Result<Self, Fault> {
+    pub async fn create(
+        engine: &Engine,
+        job: &Job,
+        mut spec: ContainerCreateBody,
+        image: &ImageInspect,
+        platform: Option<String>,
+    ) -> Result<Self, Fault> {
+        let is_gated = may_start_early(&spec, image, &job.folders.builds);
+        if is_gated {
+            // Bash reads `BASH_ENV` as it starts, and that may be a file of the checkout.
+            spec.cmd = Some(vec!["sh".into(), "-c".into(), format!("read -r _ || exit; {FIND_SHELL}")]);
+        }
         let id = engine.create_container("build", spec.clone(), platform.clone()).await?;
-        Ok(Self { id: Some(id), spec, platform })
+        let early_start = is_gated.then(|| engine.start_attached(&id)).into();
+        Ok(Self { id: Some(id), spec, platform, is_gated, early_start })
     }
 
     pub async fn run(&mut self, engine: &Engine, context: &Context, script: &str, stop: &Stop) -> Result<i32, Fault> {
         let mut attempts = context.job.variables.get("EXECUTOR_JOB_SECTION_ATTEMPTS").parse().unwrap_or(1).clamp(1, 10);
+        let script = if self.is_gated { &format!("\n{script}") } else { script };
         loop {
             let id = match self.id.take() {
                 Some(id) => id,
                 None => engine.create_container("build", self.spec.clone(), self.platform.clone()).await?,
             };
+            let early_start = self.early_start.get_mut().expect("it is never locked").take();
             let ended = tokio::select! {
-                ended = converse(engine, &id, context, script) => ended,
+                ended = converse(engine, &id, early_start, context, script) => ended,
                 () = self.stop_when_asked(engine, &id, stop) => Err(Error::RequestTimeoutError),
             };
             attempts -= 1;
@@ -128,16 +149,48 @@ impl JobContainer {
     }
 }
 
-async fn converse(engine: &Engine, id: &str, context: &Context, script: &str) -> Result<ContainerState, Error> {
-    let mut streams = engine.start_attached(id).await?;
+/// Whether a start before the checkout is the same to the job as one after it. An entrypoint or a health
+/// check could look at the checkout, and the checkout could remove a folder that the container stands on.
+fn may_start_early(spec: &ContainerCreateBody, image: &ImageInspect, builds: &str) -> bool {
+    let config = image.config.clone().unwrap_or_default();
+    let entrypoint = spec.entrypoint.as_ref().or(config.entrypoint.as_ref());
+    let tmpfs = spec.host_config.iter().flat_map(|host| &host.tmpfs).flat_map(|mounts| mounts.keys());
+    let mut folders = tmpfs.chain(config.volumes.iter().flatten()).chain(&config.working_dir);
+    let preloads = spec.env.iter().chain(&config.env).flatten().any(|pair| pair.starts_with("LD_PRELOAD="));
+    entrypoint.into_iter().flatten().all(String::is_empty)
+        && config.healthcheck.is_none()
+        && !preloads
+        && folders.all(|folder| within(builds, folder).is_none())
+}
+
+async fn converse(
+    engine: &Engine,
+    id: &str,
+    early_start: Option<Start>,
+    context: &Context,
+    script: &str,
+) -> Result<ContainerState, Error> {
+    let split = |streams: AttachContainerResults| (streams.input, streams.output.peekable());
+    let is_early = early_start.is_some();
+    let (mut input, mut output) = split(early_start.unwrap_or_else(|| engine.start_attached(id)).await?);
+    // Whatever ended it while it waited is not the script's failure.
+    if is_early && matches!(Pin::new(&mut output).peek().now_or_never(), Some(None | Some(Err(_)))) {
+        (input, output) = split(engine.start_attached(id).await?);
+    }
     let feed = async {
         // A container that ended early has its own exit code to report.
-        streams.input.write_all(script.as_bytes()).await.ok();
-        streams.input.shutdown().await.ok();
+        input.write_all(script.as_bytes()).await.ok();
+        input.shutdown().await.ok();
         std::future::pending().await
     };
+    // A wait that begins after the exit is answered only once Docker has taken the container's network down.
+    let mut exit = engine.docker.wait_container(id, None);
     tokio::select! {
-        () = relay(streams.output, context.log.output(Source::Script)) => {}
+        (exit, ()) = futures::future::join(exit.next(), relay(output, context.log.output(Source::Script))) => {
+            if matches!(exit, Some(Ok(exit)) if exit.status_code == 0) {
+                return Ok(ContainerState { exit_code: Some(0), ..Default::default() });
+            }
+        }
         () = feed => {}
     }
     loop {

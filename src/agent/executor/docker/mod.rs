@@ -66,30 +66,40 @@ impl Executor for Containers {
             log.warning("The runner's `mac_address` is ignored, since it needs Docker 25 or later");
         }
 
+        let (volumes, ()) =
+            tokio::try_join!(volumes::create(engine, job, settings), network(engine, context, settings))?;
+        let blueprint = Blueprint { context, settings, binds: volumes.binds };
         let start_helper = async {
-            let (volumes, (), helper_image) = tokio::try_join!(
-                volumes::create(engine, job, settings),
-                network(engine, context, settings),
-                helper_image(engine, context, settings)
-            )?;
-            let blueprint = Blueprint { context, settings, binds: volumes.binds };
-            let mut helper = Helper::start(engine, blueprint.helper(&helper_image)).await?;
-            helper.run(context, Work::SetUp(volumes.provided)).await?;
-            Ok::<_, Fault>((blueprint, helper))
+            let image = helper_image(engine, context, settings).await?;
+            Ok::<_, Fault>(Helper::start(engine, blueprint.helper(&image)).await?)
+        };
+        let create = async |images: &[ImageInspect], hosts| {
+            let inspected = &images[images.len() - 1];
+            let spec = blueprint.job(&image, inspected, hosts)?;
+            JobContainer::create(engine, job, spec, inspected, image.image.docker_option("platform")).await
         };
         let wanted: Vec<_> = services.iter().map(|service| &service.admitted).chain([&image]).collect();
-        let ((blueprint, helper), images) = tokio::try_join!(start_helper, pull_each_once(engine, context, &wanted))?;
+        let pull_and_create = async {
+            let images = pull_each_once(engine, context, &wanted).await?;
+            // With services, the job's container must be told their addresses.
+            let container = if services.is_empty() { Some(create(&images, Vec::new()).await?) } else { None };
+            Ok((images, container))
+        };
+        let (helper, (images, container)) = tokio::try_join!(start_helper, pull_and_create)?;
         let helper = self.helper.insert(helper);
+        helper.run(context, Work::SetUp(volumes.provided)).await?;
 
-        let running = services::start(engine, &blueprint, &services, &images).await?;
-        if job.debugs("CI_DEBUG_SERVICES") {
-            running.iter().for_each(|service| drop(self.service_logs.spawn(service.follow_log(engine, log))));
-        }
-        let spec = blueprint.job(&image, &images[images.len() - 1], services::host_entries(job, &running))?;
-        let (container, ()) = tokio::try_join!(
-            JobContainer::create(engine, spec, image.image.docker_option("platform")),
-            services::await_ports(engine, context, settings, helper, &running),
-        )?;
+        let container = match container {
+            Some(container) => container,
+            None => {
+                let running = services::start(engine, &blueprint, &services, &images).await?;
+                if job.debugs("CI_DEBUG_SERVICES") {
+                    running.iter().for_each(|service| drop(self.service_logs.spawn(service.follow_log(engine, log))));
+                }
+                let ports = services::await_ports(engine, context, settings, helper, &running);
+                tokio::try_join!(create(&images, services::host_entries(job, &running)), ports)?.0
+            }
+        };
         if job.flag("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR") {
             self.files_owner = Some(container.user_ids(engine).await?);
         }

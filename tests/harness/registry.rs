@@ -10,7 +10,7 @@ use base64::prelude::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{docker::output_of, wait_until};
+use super::{docker::output_of, wait_until};
 
 pub const USER: &str = "reader";
 pub const PASSWORD: &str = "registry-password";

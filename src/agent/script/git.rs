@@ -2,7 +2,7 @@
 
 use super::{
     Script,
-    git_config::{remote, settings_path},
+    git_config::{entry, remote, settings_path},
     quote,
     submodules::Submodules,
     words_of,
@@ -130,24 +130,36 @@ impl Script<'_> {
         self.line("else");
         self.notice("Created fresh repository.");
         self.line("fi");
-        let format = if git.repo_object_format == "sha256" { " --object-format=sha256" } else { "" };
-        self.line(format!("git -c init.defaultBranch=none init -q --template={format}"));
-        for (key, value) in [
-            ("remote.origin.url", remote(job)?.as_str()),
-            ("remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"),
-            ("fetch.recurseSubmodules", "false"),
-            ("credential.interactive", "never"),
-            ("gc.autoDetach", "false"),
-            ("include.path", &settings_path(job)),
-        ] {
-            self.command(["git", "config", "-f", ".git/config", "--replace-all", key, value]);
-        }
+        self.initialise()?;
         let depth = match git.depth {
             ..=0 => "$(if [ -f .git/shallow ]; then echo --unshallow; fi)".into(),
             depth => format!("--depth {depth}"),
         };
         let extra = words_of(flags(job, "GIT_FETCH_EXTRA_FLAGS", "--prune --quiet"));
         self.line(format!("git fetch origin --no-recurse-submodules {} {depth} {extra}", words_of(&git.refspecs)));
+        Ok(())
+    }
+
+    fn initialise(&mut self) -> Result<(), Refusal> {
+        let (job, url) = (self.job, remote(self.job)?);
+        let settings = [
+            ("remote", Some("origin"), "url", url.as_str()),
+            ("remote", Some("origin"), "fetch", "+refs/heads/*:refs/remotes/origin/*"),
+            ("fetch", None, "recurseSubmodules", "false"),
+            ("credential", None, "interactive", "never"),
+            ("gc", None, "autoDetach", "false"),
+            ("include", None, "path", &settings_path(job)),
+        ];
+        let format = if job.payload.git_info.repo_object_format == "sha256" { " --object-format=sha256" } else { "" };
+        let init = format!("git -c init.defaultBranch=none init -q --template={format}");
+        self.line(format!("if [ -e .git/config ] || [ -L .git/config ]; then {init}"));
+        for (section, scope, key, value) in settings {
+            let name = [Some(section), scope, Some(key)].into_iter().flatten().collect::<Vec<_>>().join(".");
+            self.command(["git", "config", "-f", ".git/config", "--replace-all", &name, value]);
+        }
+        // A new file has nothing to replace, which saves six processes.
+        let text = settings.map(|(section, scope, key, value)| entry(section, scope, key, value)).concat();
+        self.line(format!("else {init}; printf %s {} >> .git/config; fi", quote(&text)));
         Ok(())
     }
 

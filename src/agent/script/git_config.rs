@@ -102,7 +102,7 @@ fn ssh_addresses(job: &Job) -> Vec<String> {
     }
 }
 
-fn entry(section: &str, scope: Option<&str>, key: &str, value: &str) -> String {
+pub(super) fn entry(section: &str, scope: Option<&str>, key: &str, value: &str) -> String {
     let quoted = |text: &str| format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"));
     let scope = scope.map(|scope| format!(" {}", quoted(scope))).unwrap_or_default();
     format!("[{section}{scope}]\n\t{key} = {}\n", quoted(value))

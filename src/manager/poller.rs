@@ -8,8 +8,10 @@ use tracing::{info, warn};
 use super::event::Polled;
 use crate::{config::Runner, gitlab::ApiError, job::Queue};
 
-/// Keeps a runner below GitLab's default limit of 2,000 requests a minute.
-const SHORTEST_GAP: Duration = Duration::from_millis(35);
+/// With the credit, this keeps a runner below GitLab's default limit of 2,000 requests a minute.
+const SPACING: Duration = Duration::from_millis(35);
+/// A quiet spell earns this much, which lets a pipeline's jobs be taken back to back.
+const CREDIT: Duration = Duration::from_secs(5);
 /// A request open for this long at a server that long-polls is being held, and a held request brings no job.
 const HELD_AFTER: Duration = Duration::from_secs(2);
 const REJECTED_PAUSE: Duration = Duration::from_secs(60);
@@ -25,6 +27,8 @@ pub struct Poller {
     open: BTreeMap<u64, Request>,
     pub last_asked: Instant,
     next_ask: Instant,
+    /// When the requests made so far will have been paid for.
+    paid_until: Instant,
     pub last_update: Option<String>,
     long_polling: bool,
     /// The last answer was a job, so more may be queued.
@@ -42,6 +46,7 @@ impl Poller {
             open: BTreeMap::new(),
             last_asked: now,
             next_ask: now,
+            paid_until: now,
             last_update: None,
             long_polling: false,
             is_busy: false,
@@ -77,7 +82,8 @@ impl Poller {
 
     pub fn asked(&mut self, request: u64) {
         self.last_asked = Instant::now();
-        self.next_ask = self.last_asked + SHORTEST_GAP;
+        self.paid_until = self.paid_until.max(self.last_asked) + SPACING;
+        self.next_ask = self.last_asked + (self.paid_until - self.last_asked).saturating_sub(CREDIT);
         // After a job `last_update` is stale, and GitLab looks at its queue however long that takes.
         let may_be_held = self.long_polling && !self.is_busy;
         self.open.insert(request, Request { asked: self.last_asked, may_be_held, is_outdated: false });
@@ -119,5 +125,22 @@ impl Poller {
             None => info!(runner = runner.short_token, pool = runner.id, "GitLab answers again"),
         }
         self.problem = problem;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pipeline_is_taken_at_once_and_an_endless_queue_within_gitlabs_limit() {
+        let (mut poller, began, mut times) = (Poller::new(), Instant::now(), Vec::new());
+        while began.elapsed() < Duration::from_secs(60) {
+            poller.asked(0);
+            times.push(began.elapsed());
+            tokio::time::advance(poller.next_ask - Instant::now()).await;
+        }
+        assert_eq!(times[100], Duration::ZERO);
+        assert!((1700..=1860).contains(&times.len()), "{}", times.len());
     }
 }

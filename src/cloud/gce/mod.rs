@@ -91,6 +91,9 @@ impl Gce {
     }
 }
 
+/// A page is held in memory several times over as it is read.
+const PAGE_SIZE: u32 = 100;
+
 #[async_trait]
 impl Cloud for Gce {
     async fn create(&self, order: &Order) -> Result<Option<Operation>, CloudError> {
@@ -125,7 +128,7 @@ impl Cloud for Gce {
     async fn list(&self, project: &str, manager_id: &str) -> Result<Vec<Vm>, CloudError> {
         let call = self.clients().await?.instances.aggregated_list().set_project(project);
         let filter = format!("labels.{}={manager_id}", instance::MANAGER_LABEL);
-        let mut zones = call.set_filter(filter).by_item();
+        let mut zones = call.set_filter(filter).set_max_results(PAGE_SIZE).by_item();
         let mut vms = Vec::new();
         while let Some((_, zone)) = zones.next().await.transpose().map_err(refused)? {
             // What is listed may be deleted, so the label is not left to the filter alone.

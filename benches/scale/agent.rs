@@ -12,7 +12,6 @@ use tokio_util::codec::Framed;
 
 use crate::script::{LINE_BYTES, Script};
 
-const LOG_PAUSE: std::time::Duration = std::time::Duration::from_secs(1);
 const LINES_A_FRAME: u64 = LARGEST_LOG_FRAME as u64 / LINE_BYTES;
 
 struct Attachment<'a> {

@@ -174,7 +174,7 @@ impl Run<'_> {
             "ramp: {:.0} s to {few} jobs and {:.0} s more to {all}, with {:.1} MB uploaded to each builder",
             first_ramp.seconds,
             second_ramp.seconds,
-            self.tally.uploaded_bytes.load(Relaxed) as f64 / MB / logins as f64
+            self.tally.uploaded_bytes.load(Relaxed) as f64 / MB / all as f64
         );
         println!(
             "peak memory: {:.1} MB in the process; {:.1} MB in the cgroup, or {:.1} MB with the page cache",

@@ -24,7 +24,7 @@ pub async fn for_job(
 ) -> BTreeMap<String, RegistryLogin> {
     let manager = DockerConfig::of_this_user();
     let sources = Sources::new(job.variables.content(VARIABLE), manager, &job.payload.credentials, warnings);
-    let names = job.services(docker).into_iter().chain([job.image(docker)]).map(|image| image.name);
+    let names = job.images().into_iter().map(|image| image.name);
     let mut logins = BTreeMap::new();
     for name in names.chain([docker.helper_image_name()]).collect::<BTreeSet<_>>() {
         if let Some(login) = sources.login(&name, warnings).await {
@@ -34,13 +34,22 @@ pub async fn for_job(
     logins
 }
 
-pub async fn for_helper(settings: &JobSettings, docker: &DockerSettings) -> Option<RegistryLogin> {
-    let variable = settings.environment.iter().rfind(|(key, _)| key == VARIABLE).map_or("", |(_, value)| value);
+/// The login that the runner has without any job.
+pub async fn of_runner(settings: &JobSettings, image: &str) -> Option<RegistryLogin> {
     let mut warnings = Vec::new();
-    let sources = Sources::new(variable, DockerConfig::of_this_user(), &[], &mut warnings);
-    let login = sources.login(&docker.helper_image_name(), &mut warnings).await;
+    let sources = Sources::new(runners_variable(settings), DockerConfig::of_this_user(), &[], &mut warnings);
+    let login = sources.login(image, &mut warnings).await;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     login
+}
+
+pub fn is_the_runners(login: &RegistryLogin, job: &Job) -> bool {
+    login.source == MANAGER
+        || login.source == VARIABLE && job.variables.content(VARIABLE) == runners_variable(&job.settings)
+}
+
+fn runners_variable(settings: &JobSettings) -> &str {
+    settings.environment.iter().rfind(|(key, _)| key == VARIABLE).map_or("", |(_, value)| value)
 }
 
 impl<'a> Sources<'a> {

@@ -8,13 +8,14 @@ mod secrets;
 
 use std::{collections::BTreeMap, fs};
 
+use futures::future::join_all;
 pub use screening::screen;
 use serde_json::Value;
 
 pub use crate::job::Refusal;
 use crate::{
-    job::LogStyle,
-    protocol::{Assignment, DockerSettings, EngineSettings, Job, JobSettings, Preparation, local_roots},
+    job::{LogStyle, payload::Image},
+    protocol::{Assignment, DockerSettings, EngineSettings, Job, JobSettings, Preparation, WantedImage, local_roots},
 };
 
 /// Includes `vault_secrets` and `job_inputs`, or GitLab would fail such jobs itself, with no log to say why.
@@ -44,7 +45,9 @@ pub fn log_style(payload: &str, settings: &JobSettings) -> LogStyle {
 }
 
 /// Adds all that only the manager can provide. Safe to repeat.
-pub async fn complete(assignment: &mut Assignment) -> Result<(), Refusal> {
+///
+/// Returns the job's images that a builder could have pulled without it.
+pub async fn complete(assignment: &mut Assignment) -> Result<Vec<String>, Refusal> {
     assignment.secrets.clear();
     assignment.warnings.clear();
     let mut job = Job::new(assignment)?;
@@ -60,12 +63,23 @@ pub async fn complete(assignment: &mut Assignment) -> Result<(), Refusal> {
         assignment.seccomp_profiles = seccomp_profiles(docker)?;
         assignment.registry_logins = logins::for_job(&job, docker, &mut assignment.warnings).await;
     }
-    Ok(())
+    let is_for_anyone = |image: &Image| {
+        image.docker_option("platform").is_none()
+            && !image.pull_policy.iter().any(|policy| policy == "never")
+            && assignment.registry_logins.get(&image.name).is_none_or(|login| logins::is_the_runners(login, &job))
+    };
+    Ok(job.images().into_iter().filter(is_for_anyone).map(|image| image.name).collect())
+}
+
+pub async fn wanted_images(settings: &JobSettings, names: &[String]) -> Vec<WantedImage> {
+    let wanted =
+        async |name: &String| WantedImage { name: name.clone(), login: logins::of_runner(settings, name).await };
+    join_all(names.iter().map(wanted)).await
 }
 
 pub async fn preparation(settings: &JobSettings, engine: &EngineSettings) -> Preparation {
     let helper_login = match &settings.docker {
-        Some(docker) => logins::for_helper(settings, docker).await,
+        Some(docker) => logins::of_runner(settings, &docker.helper_image_name()).await,
         None => None,
     };
     Preparation { docker: settings.docker.clone(), engine: engine.clone(), helper_login, ..Preparation::default() }

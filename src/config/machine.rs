@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The keys of `[runners.spotrunner]` that only a pool has.
-pub(super) const OWN_KEYS: [&str; 11] = [
+pub(super) const OWN_KEYS: [&str; 12] = [
     "max_age",
     "reuse",
     "on_demand_limit",
@@ -22,12 +22,14 @@ pub(super) const OWN_KEYS: [&str; 11] = [
     "maintenance_timezone",
     "jump_host",
     "jump_host_key",
+    "prepull_images",
 ];
 const REUSE: [(&str, Reuse); 3] =
     [("any", Reuse::Any), ("protect", Reuse::Protect), ("same-project", Reuse::SameProject)];
 /// Compute Engine's limit on `maxRunDuration`.
 const LONGEST_MAX_AGE: Duration = Duration::from_secs(120 * 24 * 3600);
 const LONGEST_NAME_TEMPLATE: usize = 44;
+const DEFAULT_PREPULL_IMAGES: u32 = 3;
 
 pub(super) fn read(
     machine: &Table<'_>,
@@ -70,7 +72,9 @@ pub(super) fn read(
         privileged: docker.privileged || docker.services_privileged == Some(true) || mounts_docker_socket,
     };
     let (engine, setup) = (node::engine(&options), node::setup(own, &options, &shape, docker, max_wait));
-    let pool = Pool { policy, shape, engine, setup, jump: node::jump(own), name_template, survey: None };
+    let prepull_images = own.count("prepull_images").unwrap_or(DEFAULT_PREPULL_IMAGES);
+    let pool =
+        Pool { policy, shape, engine, setup, jump: node::jump(own), prepull_images, name_template, survey: None };
     mismatches::report(&pool, own, &options, docker);
     options.report_the_rest();
     pool

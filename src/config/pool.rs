@@ -19,6 +19,8 @@ pub struct Pool {
     pub engine: EngineSettings,
     pub setup: NodeSetup,
     pub jump: Option<Jump>,
+    /// How many of its most used images an idle builder pulls.
+    pub prepull_images: u32,
     /// `MachineName`: at most 44 characters of `[a-z0-9-]` around one `%s`, which becomes 19 more.
     pub name_template: String,
     pub survey: Option<Arc<Survey>>,

@@ -2,9 +2,14 @@
 
 use std::time::Duration;
 
-use futures::{SinkExt, StreamExt};
-use tokio::time::{Instant, timeout, timeout_at};
-use tokio_util::codec::Framed;
+use bytes::BytesMut;
+use futures::StreamExt;
+use tokio::{
+    io::AsyncWriteExt,
+    task::yield_now,
+    time::{Instant, timeout, timeout_at},
+};
+use tokio_util::codec::{Encoder, FramedRead};
 
 use super::{Link, LinkError, Stream};
 use crate::protocol::{Frame, FromAgent, HEARTBEAT, ToAgent, Wire, WireError};
@@ -15,9 +20,13 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(60);
 /// Log is bounded by `output_limit`. These bound everything else, far above what an agent sends.
 const MESSAGES_AT_ONCE: u64 = 1000;
 const MESSAGES_A_SECOND: u64 = 10;
+/// Most connections carry little but heartbeats.
+const FIRST_BUFFER_BYTES: usize = 256;
+/// An SSH session keeps a buffer as large as the most that it was ever given at once.
+const PIECE_BYTES: usize = 8000;
 
 pub struct Connection {
-    frames: Framed<Box<dyn Stream>, Wire<FromAgent>>,
+    frames: FramedRead<Box<dyn Stream>, Wire<FromAgent>>,
     opened: Instant,
     last_heard: Instant,
     messages: u64,
@@ -25,7 +34,7 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(link: &dyn Link) -> Result<Self, LinkError> {
-        let frames = Framed::new(link.open().await?, Wire::for_manager());
+        let frames = FramedRead::with_capacity(link.open().await?, Wire::for_manager(), FIRST_BUFFER_BYTES);
         let mut connection = Self { frames, opened: Instant::now(), last_heard: Instant::now(), messages: 0 };
         match connection.frame().await? {
             Some(Frame::Message(FromAgent::Hello { .. })) => Ok(connection),
@@ -34,8 +43,21 @@ impl Connection {
         }
     }
 
+    /// If it is canceled, nothing more may be sent.
     pub async fn send(&mut self, message: ToAgent) -> Result<(), LinkError> {
-        let sent = timeout(SEND_TIMEOUT, self.frames.send(Frame::Message(message))).await;
+        let mut bytes = BytesMut::new();
+        self.frames.decoder_mut().encode(Frame::Message(message), &mut bytes)?;
+        let write = async {
+            let stream = self.frames.get_mut();
+            for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+                if index > 0 {
+                    yield_now().await;
+                }
+                stream.write_all(piece).await?;
+            }
+            stream.flush().await
+        };
+        let sent = timeout(SEND_TIMEOUT, write).await;
         Ok(sent.map_err(|_| LinkError::Unreachable("it stopped reading".into()))??)
     }
 

@@ -6,6 +6,7 @@ mod program;
 mod real_hosts;
 mod session;
 mod ssh;
+mod upload;
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -38,7 +39,7 @@ pub trait Hosts: Send + Sync {
     }
     fn vm(&self, name: &str, access: &Access) -> Arc<dyn Link>;
     /// An agent of its own for one job on the manager's host.
-    fn local(&self, name: &str, in_docker: bool) -> Arc<dyn Link>;
+    fn local(&self, name: &str) -> Arc<dyn Link>;
 }
 
 #[async_trait]

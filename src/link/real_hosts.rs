@@ -26,6 +26,7 @@ use super::{
     program::AgentProgram,
     session::{Dialer, PORT},
     ssh::SshLink,
+    upload::Uploads,
 };
 use crate::store::{Access, Jump};
 
@@ -38,6 +39,7 @@ pub struct RealHosts {
     /// For the other kind of processor, once a pool has needed it.
     foreign_program: OnceLock<Arc<AgentProgram>>,
     dialer: Arc<Dialer>,
+    uploads: Arc<Uploads>,
     /// In a rehearsal each VM is a folder under this one.
     rehearsal: Option<PathBuf>,
 }
@@ -51,8 +53,8 @@ impl RealHosts {
         };
         let key_path = state.join("ssh_key");
         let identity = identity(&key_path).with_context(|| format!("cannot use the SSH key {}", key_path.display()))?;
-        let dialer = Arc::new(Dialer::new(identity));
-        Ok(Self { state: state.into(), manager, program, foreign_program: OnceLock::new(), dialer, rehearsal })
+        let (dialer, uploads) = (Arc::new(Dialer::new(identity)), Arc::new(Uploads::new(state.into())));
+        Ok(Self { state: state.into(), manager, program, foreign_program: OnceLock::new(), dialer, uploads, rehearsal })
     }
 
     fn foreign_program(&self, architecture: &str) -> Result<Arc<AgentProgram>, String> {
@@ -63,10 +65,17 @@ impl RealHosts {
         Ok(self.foreign_program.get_or_init(|| Arc::new(program)).clone())
     }
 
-    /// The static agent is mounted into containers; without them the manager can stand in for it.
-    fn command(&self, in_docker: bool) -> (PathBuf, &'static [&'static str]) {
+    fn program_for(&self, access: &Access) -> Option<Arc<AgentProgram>> {
+        match &access.foreign_architecture {
+            Some(architecture) => self.foreign_program(architecture).ok(),
+            None => self.program.clone(),
+        }
+    }
+
+    /// The manager can stand in for the agent, but is slower to start and takes more memory for each job.
+    fn command(&self) -> (PathBuf, &'static [&'static str]) {
         match &self.program {
-            Some(program) if in_docker => (program.path.clone(), &[]),
+            Some(program) if self.rehearsal.is_none() => (program.path.clone(), &[]),
             _ => (self.manager.clone(), &["agent"]),
         }
     }
@@ -93,7 +102,11 @@ impl Hosts for RealHosts {
         }
     }
 
-    async fn knock(&self, name: &str, Access { address, jump, .. }: &Access) -> Result<(), LinkError> {
+    async fn knock(&self, name: &str, access @ Access { address, jump, .. }: &Access) -> Result<(), LinkError> {
+        // The first VM's boot is time enough for this. A failure shows at the upload.
+        if let Some(program) = self.program_for(access).filter(|_| self.rehearsal.is_none()) {
+            self.uploads.ready(&program).await.ok();
+        }
         match (&self.rehearsal, jump) {
             (Some(root), _) => fs::metadata(root.join(name).join("metadata-host")).map(drop)?,
             (None, None) => drop(
@@ -121,21 +134,14 @@ impl Hosts for RealHosts {
     fn vm(&self, name: &str, access: &Access) -> Arc<dyn Link> {
         if let Some(root) = &self.rehearsal {
             let vm = root.join(name);
-            return Arc::new(LocalLink { command: self.command(false), folder: vm.join("agent"), vm_folder: Some(vm) });
+            return Arc::new(LocalLink { command: self.command(), folder: vm.join("agent"), vm_folder: Some(vm) });
         }
-        let program = match &access.foreign_architecture {
-            Some(architecture) => self.foreign_program(architecture).ok(),
-            None => self.program.clone(),
-        };
-        Arc::new(SshLink { access: access.clone(), dialer: self.dialer.clone(), program, session: Default::default() })
+        let (dialer, uploads, program) = (self.dialer.clone(), self.uploads.clone(), self.program_for(access));
+        Arc::new(SshLink { access: access.clone(), dialer, uploads, program, session: Default::default() })
     }
 
-    fn local(&self, name: &str, in_docker: bool) -> Arc<dyn Link> {
-        Arc::new(LocalLink {
-            command: self.command(in_docker),
-            folder: self.state.join("agents").join(name),
-            vm_folder: None,
-        })
+    fn local(&self, name: &str) -> Arc<dyn Link> {
+        Arc::new(LocalLink { command: self.command(), folder: self.state.join("agents").join(name), vm_folder: None })
     }
 }
 

@@ -49,6 +49,8 @@ pub enum BuilderNews {
 
 pub enum JobNews {
     NeedsHost(HostRequest),
+    /// It was allowed these images, and needed no credentials of its own for them.
+    Pulled(Vec<String>),
     /// The next job can have its checkout and volumes, while its containers are still being removed.
     LeftItsFolders,
     /// The outcome is stored, and the job needs its host no more.

@@ -111,6 +111,7 @@ impl Manager {
     pub(super) fn job_news(&mut self, key: JobKey, news: JobNews) {
         match news {
             JobNews::NeedsHost(request) => self.needs_host(key, request),
+            JobNews::Pulled(images) => self.note_images(key, images),
             JobNews::LeftItsFolders => _ = self.jobs.entry(key).and_modify(|job| job.slot = None),
             JobNews::Vacated => {
                 self.release_builders_of(key);

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use tokio::task::AbortHandle;
 use tracing::{error, info};
 
-use super::{Manager, poller::Poller, surveying::keep_surveying, timetable::Timetable};
+use super::{Manager, poller::Poller, surveying::keep_surveying, timetable::Timetable, warming::ImageUses};
 use crate::{
     cloud::{Shape, Survey},
     config::{Pool, Runner, Settings},
@@ -29,6 +29,7 @@ pub struct Lane {
     pub timetable: Option<Arc<Timetable>>,
     /// The fingerprint of a builder made now, once the pool is surveyed.
     pub shape: Option<String>,
+    pub image_uses: ImageUses,
     surveyor: Option<AbortHandle>,
 }
 
@@ -94,6 +95,7 @@ impl Manager {
             hold: None,
             timetable: None,
             shape: None,
+            image_uses: ImageUses::default(),
             surveyor: None,
         });
         let earlier = std::mem::replace(&mut lane.runner, runner.clone());

@@ -27,6 +27,7 @@ mod strays;
 mod surveying;
 mod timetable;
 mod trial;
+mod warming;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -46,7 +47,7 @@ pub use timetable::Timetable;
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
 use tracing::info;
 pub use trial::{Trial, TrialNews};
@@ -58,6 +59,8 @@ use crate::{
 };
 
 const EVENT_QUEUE: usize = 1024;
+const LARGE_FLEET: usize = 100;
+const REST_FOR_EACH: Duration = Duration::from_micros(40);
 /// How long a stopping manager waits for open job requests, each of which may be bringing a job.
 const REQUEST_GRACE: Duration = Duration::from_secs(5);
 
@@ -141,6 +144,11 @@ pub async fn run(
             manager.save_activity();
             return Ok(());
         }
+        // Deciding looks at every job and builder. In a large fleet events gather meanwhile, so that
+        // the share of time spent on it stays the same.
+        if let size @ LARGE_FLEET.. = manager.jobs.len() + manager.builders.len() {
+            sleep(REST_FOR_EACH * size as u32).await;
+        }
         tokio::select! {
             biased;
             Some(command) = commands.recv() => manager.obey(command),
@@ -190,6 +198,7 @@ impl Manager {
         self.watch_for_blackout();
         self.expire_overrides();
         self.sample_activity();
+        self.warm_idle_builders();
         Instant::now() + Duration::from_millis(1001 - u64::from(self.services.now().timestamp_subsec_millis() % 1000))
     }
 

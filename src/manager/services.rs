@@ -36,6 +36,8 @@ pub struct Services {
     pub metrics: Metrics,
     pub health: Arc<Health>,
     pub disk_is_failing: AtomicBool,
+    /// Each task that waits for a VM's port holds a clone, so that the count of clones is theirs.
+    pub knockers: Arc<()>,
 }
 
 impl Services {

@@ -3,6 +3,7 @@
 pub use crate::{
     job::Outcome,
     protocol::{
-        Frame, FromAgent, Grant, HEARTBEAT, JobStage, LARGEST_LOG_FRAME, Progress, RunId, ToAgent, VERSION, Wire,
+        Frame, FromAgent, Grant, HEARTBEAT, JobStage, LARGEST_LOG_FRAME, LOG_PAUSE, Progress, RunId, ToAgent, VERSION,
+        Wire,
     },
 };

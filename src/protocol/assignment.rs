@@ -80,6 +80,15 @@ pub struct RegistryLogin {
     pub source: String,
 }
 
+/// An image that the next job may well need.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WantedImage {
+    pub name: String,
+    /// The runner's own, never a job's.
+    pub login: Option<RegistryLogin>,
+}
+
 /// Signed URLs for one cache object.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

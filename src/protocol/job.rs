@@ -101,6 +101,12 @@ impl Job {
             .to_lowercase()
     }
 
+    /// The services' and its own; none for the shell executor.
+    pub fn images(&self) -> Vec<Image> {
+        let all = |docker| self.services(docker).into_iter().chain([self.image(docker)]);
+        self.settings.docker.iter().flat_map(all).collect()
+    }
+
     pub fn has_own_network(&self) -> bool {
         self.flag("FF_NETWORK_PER_BUILD") && self.settings.docker.as_ref().is_some_and(|it| it.network_mode.is_none())
     }

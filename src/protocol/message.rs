@@ -5,12 +5,14 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::{Assignment, Preparation, Progress};
+use super::{Assignment, Preparation, Progress, WantedImage};
 use crate::job::Outcome;
 
 pub const VERSION: u32 = 1;
 /// The agent sends something on every connection at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
+/// How long the agent gathers a talkative job's lines. Each frame wakes the manager, whatever its size.
+pub const LOG_PAUSE: Duration = Duration::from_secs(1);
 
 /// One attempt at one job. An agent holds at most one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -65,6 +67,10 @@ pub enum ToAgent {
     /// Abort the run that the agent holds, if any, clean up after it and wipe its spool.
     /// Answered by `Ready` or `NotReady`; an agent started with `--once` then exits.
     Release,
+    /// Pull these images, in order, until a job comes. Has no answer.
+    Warm {
+        images: Vec<WantedImage>,
+    },
     #[serde(other)]
     Unknown,
 }

@@ -24,6 +24,7 @@ fn release(world: &World, vm: &Vm) {
     world.on_host(vm, "for container in $(docker ps --quiet); do docker exec $container touch /released || true; done");
 }
 
+/// A boot takes two: one for the agent's upload, and one that lasts.
 fn logins(world: &World, vm: &Vm) -> usize {
     world.on_host(vm, "cat /var/log/sshd.log").matches("Accepted publickey").count()
 }
@@ -45,7 +46,7 @@ fn jobs_run_in_docker_on_an_image_with_noexec_folders_and_no_published_key() {
         let report = "test -e /run/own-script-ran; iptables -t mangle -S FORWARD; docker info --format '{{.Labels}}'";
         assert_has(&world.on_host(&vm, report), &["--clamp-mss-to-pmtu", "made-by=test"]);
         assert_eq!(world.on_host(&vm, "docker ps --all --quiet"), "");
-        assert_eq!((logins(world, &vm), vm.guest_attributes.contains_key("spotrunner/agent")), (1, true));
+        assert_eq!((logins(world, &vm), vm.guest_attributes.contains_key("spotrunner/agent")), (2, true));
     });
 }
 
@@ -87,7 +88,7 @@ fn a_job_outlives_its_ssh_session_and_its_manager() {
         let vm = world.vm_of(id);
         assert!(vm.guest_attributes.is_empty(), "the host key came from the serial port");
         world.on_host(&vm, "systemctl restart login.service");
-        wait_until("a second login", || logins(world, &vm) == 2);
+        wait_until("another login", || logins(world, &vm) == 3);
         manager.stop(Signal::SIGKILL);
         release(world, &vm);
         let _manager = world.restart_over_ssh();

@@ -32,3 +32,4 @@ mod rotation;
 mod scene;
 mod shapes;
 mod soak;
+mod warming;

@@ -83,8 +83,9 @@ fn builders_on_a_shared_vpc_are_reached_through_a_jump_host_whose_key_is_pinned(
         assert_eq!(interface["subnetwork"], "projects/host/regions/europe-north1/subnetworks/builders");
         assert!(interface["accessConfigs"][0].is_null() && vm.body["tags"]["items"][1] == "ci");
         wait_until("the silence to end", || world.gitlab.job(id).log().contains("$ until"));
+        // One was for the upload.
         let logins = world.on_host(&vm, "grep Accepted /var/log/sshd.log");
-        assert!(logins.lines().count() == 1 && logins.contains(JUMP_ADDRESS), "{logins}");
+        assert!(logins.lines().count() == 2 && logins.contains(JUMP_ADDRESS), "{logins}");
 
         manager.stop(Signal::SIGKILL);
         world.on_host(

@@ -15,14 +15,12 @@ use tokio_util::{
 
 use super::{Agent, Run};
 use crate::{
-    agent::host::Unfit,
-    protocol::{Frame, FromAgent, HEARTBEAT, LARGEST_LOG_FRAME, ToAgent, VERSION, Wire},
+    agent::host::{Notice, Unfit},
+    protocol::{Frame, FromAgent, HEARTBEAT, LARGEST_LOG_FRAME, LOG_PAUSE, ToAgent, VERSION, Wire},
 };
 
 /// A manager that reads nothing for this long is taken to be gone.
 const WRITE_DEADLINE: Duration = Duration::from_secs(300);
-/// Lets the lines of a talkative job share a frame.
-const LOG_PAUSE: Duration = Duration::from_millis(20);
 
 /// Small, so that a notice never waits behind much log.
 type Outbox = mpsc::Sender<Outgoing>;
@@ -65,7 +63,10 @@ async fn obey(agent: &Arc<Agent>, message: ToAgent, outbox: &Outbox) -> Option<A
     match message {
         ToAgent::Start { run, assignment } => agent.start(run, *assignment),
         ToAgent::Attach { run, offset } => match agent.held(run) {
-            Some(run) => return Some(AbortOnDropHandle::new(tokio::spawn(follow(run, offset, outbox.clone())))),
+            Some(run) => {
+                let following = follow(run, offset, agent.notice.clone(), outbox.clone());
+                return Some(AbortOnDropHandle::new(tokio::spawn(following)));
+            }
             None => say(outbox, FromAgent::NoSuchRun { run }).await,
         },
         ToAgent::Grant { run, grant } => agent.held(run)?.orders.grant(grant),
@@ -76,6 +77,7 @@ async fn obey(agent: &Arc<Agent>, message: ToAgent, outbox: &Outbox) -> Option<A
             tokio::spawn(async move { say(&outbox, verdict(agent.prepare(&preparation).await)).await });
         }
         ToAgent::Release => drop(tokio::spawn(release(agent.clone(), outbox.clone()))),
+        ToAgent::Warm { images } => agent.warm(images),
         ToAgent::Unknown => {}
     }
     None
@@ -94,10 +96,10 @@ fn verdict(result: Result<(), Unfit>) -> FromAgent {
     result.map_or_else(|Unfit { step, cause }| FromAgent::NotReady { step, cause }, |()| FromAgent::Ready)
 }
 
-async fn follow(run: Arc<Run>, mut offset: u64, outbox: Outbox) {
+async fn follow(run: Arc<Run>, mut offset: u64, notice: Notice, outbox: Outbox) {
     let (mut length, mut asked, mut outcome) =
         (run.spool.length(), run.orders.asked.subscribe(), run.outcome.subscribe());
-    let (mut last_asked, mut last_progress) = (None, None);
+    let (mut last_asked, mut last_progress, mut going_down) = (None, None, notice.subscribe());
     loop {
         // Read before the length, so that each is sent after the log that precedes it.
         let (ask, ending) = (*asked.borrow_and_update(), outcome.borrow_and_update().clone());
@@ -120,8 +122,17 @@ async fn follow(run: Arc<Run>, mut offset: u64, outbox: Outbox) {
             say(&outbox, FromAgent::Ask { run: run.id, grant }).await;
         }
         last_asked = ask;
+        let more_log = async {
+            tokio::select! {
+                () = sleep(LOG_PAUSE) => {}
+                _ = length.wait_for(|length| *length >= offset + LARGEST_LOG_FRAME as u64) => {}
+                // What is held back now may never be sent.
+                _ = going_down.wait_for(Option::is_some) => {}
+            }
+            length.wait_for(|length| *length > offset).await.ok();
+        };
         tokio::select! {
-            _ = async { sleep(LOG_PAUSE).await; length.changed().await } => {}
+            () = more_log => {}
             _ = asked.changed() => {}
             _ = outcome.changed() => {}
         }

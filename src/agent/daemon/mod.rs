@@ -4,6 +4,7 @@ mod connection;
 mod launch;
 mod run;
 mod socket;
+mod warming;
 
 use std::{
     path::PathBuf,
@@ -24,6 +25,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
+use warming::Warming;
 
 use super::{
     Program,
@@ -73,6 +75,7 @@ struct Agent {
     managers: watch::Sender<usize>,
     exit: CancellationToken,
     untidy: AtomicBool,
+    warming: Warming,
 }
 
 pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
@@ -97,6 +100,7 @@ pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
         managers: watch::Sender::new(0),
         exit: CancellationToken::new(),
         untidy: AtomicBool::new(false),
+        warming: Warming::default(),
     });
     tokio::spawn(agent.clone().watch_docker());
     let accepting = agent.clone();

@@ -69,6 +69,7 @@ impl Run {
             Ok(job) => job,
             Err(refusal) => return self.finish(agent, &Log::plain(self.spool.clone()), Err(refusal.into())).await,
         };
+        agent.warming.make_way_for(&job);
         let log = Log::for_job(self.spool.clone(), self.progress.clone(), &job, &assignment);
         let helper_name = |docker: &Option<_>| docker.as_ref().map(DockerSettings::helper_image_name);
         let helper_is_fresh = helper_name(&agent.docker.borrow()) == helper_name(&job.settings.docker);
@@ -89,6 +90,7 @@ impl Run {
             eprintln!("job {}: {error:#}", self.id.job);
             agent.untidy.store(true, Ordering::Relaxed);
         }
+        agent.warming.job_has_left();
     }
 
     async fn finish(&self, agent: &Agent, log: &Log, result: Result<(), Fault>) {

@@ -23,11 +23,27 @@ impl OwnHost {
     pub async fn make_room(&self, settings: &DockerSettings) -> Result<(), Unfit> {
         prune(settings).await.map_err(|error| Unfit::new("making room on the disk", error))
     }
+
+    /// Whether an image that no job has asked for may take up space: half of the disk is free, or plenty.
+    pub async fn has_room_to_spare(&self, docker: &Docker) -> anyhow::Result<bool> {
+        let disk = statvfs(root(docker).await?.as_str())?;
+        let free = disk.blocks_available();
+        Ok(free >= disk.blocks() / 2 || free * disk.fragment_size() >= 2 * AMPLE_BYTES)
+    }
+
+    pub async fn give_back(&self, docker: &Docker, image: &str) -> anyhow::Result<()> {
+        eprintln!("removing {image} again, since it leaves jobs too little disk");
+        Ok(docker.remove_image(image, None::<RemoveImageOptions>, None).await.map(drop)?)
+    }
+}
+
+async fn root(docker: &Docker) -> anyhow::Result<String> {
+    docker.info().await?.docker_root_dir.context("Docker does not say where its files are")
 }
 
 async fn prune(settings: &DockerSettings) -> anyhow::Result<()> {
     let docker = connect(settings).await?;
-    let root = docker.info().await?.docker_root_dir.context("Docker does not say where its files are")?;
+    let root = root(&docker).await?;
     let is_filling = || {
         statvfs(root.as_str()).is_ok_and(|disk| {
             let free = disk.blocks_available();

@@ -48,6 +48,7 @@ impl Workshop {
             metrics,
             health: Arc::default(),
             disk_is_failing: Default::default(),
+            knockers: Arc::default(),
         };
         Ok(Self { services: Arc::new(services), missing_key, _folder: folder })
     }

@@ -1,5 +1,6 @@
 //! `spotrunner run`: wires the manager to the real world.
 
+mod memory;
 mod reload;
 mod rotation;
 mod signals;
@@ -76,6 +77,7 @@ pub fn run(arguments: Arguments, log: &LogFlags) -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
+    memory::tune_allocator();
     let logging = Logging::start(loaded.settings.log_level, loaded.settings.log_format);
     // A second worker keeps signals answered while the first waits on the disk.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
@@ -151,6 +153,7 @@ async fn serve(
     tokio::spawn(signals.obey(reloader.clone()));
     tokio::spawn(reloader.clone().watch());
     tokio::spawn(rotation::follow(reloader.clone()));
+    tokio::spawn(memory::release_start_up_code());
     let rotation = reloader.rotation.clone();
     tokio::spawn(systemd::report(reloader.control.clone()));
 
@@ -169,6 +172,7 @@ async fn serve(
         metrics,
         health,
         disk_is_failing: Default::default(),
+        knockers: Arc::default(),
     };
     let result = manager::run(services, loaded.settings, commands).await;
     rotation.finish().await;

@@ -1,21 +1,25 @@
 //! What the loop, a builder's task and its job's supervisor share about that builder.
 
 use std::sync::{
-    OnceLock,
+    Arc, OnceLock,
     atomic::{AtomicBool, Ordering},
 };
 
 use chrono::{DateTime, Utc};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::store::{Loss, LossKind};
+use crate::{
+    manager::warming::Wish,
+    store::{Loss, LossKind},
+};
 
 #[derive(Default)]
 pub struct Fate {
     loss: OnceLock<Loss>,
     lost: CancellationToken,
     pub(super) release: Notify,
+    pub(super) wish: watch::Sender<Option<Arc<Wish>>>,
     pub(super) delete_is_failing: AtomicBool,
 }
 
@@ -50,6 +54,10 @@ impl Fate {
 
     pub fn ask_release(&self) {
         self.release.notify_one();
+    }
+
+    pub fn ask_to_pull(&self, wish: Arc<Wish>) {
+        self.wish.send_replace(Some(wish));
     }
 
     pub fn is_delete_failing(&self) -> bool {

@@ -76,7 +76,7 @@ impl Keeper {
             // The loop seals the fate, so that it never plans around a refusal before it has learnt from it.
             let loss = ending.unwrap_or_else(|_| self.loss(LossKind::Broken, "met a bug in spotrunner"));
             self.tell(BuilderNews::Lost(loss)).await;
-            self.remove(&fate.lost().await).await;
+            Box::pin(self.remove(&fate.lost().await)).await;
             self.tell(BuilderNews::Gone).await;
         };
         life.instrument(span).await;
@@ -97,7 +97,8 @@ impl Keeper {
             self.passed("create", &mut began).await;
             self.boot(&vm, runner, &pool).await
         };
-        match booted.await {
+        // Boxed, so that its memory goes when the boot is over. So is every other large and passing step.
+        match Box::pin(booted).await {
             Ok((access, link, connection)) => {
                 self.tell(BuilderNews::Ready(access.clone(), link.clone())).await;
                 self.watch(&*link, &access, Some(connection)).await

@@ -1,6 +1,6 @@
 //! Waits for a new VM's port 22, and names the firewall rule that is missing if it stays shut.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 use tracing::warn;
@@ -12,7 +12,9 @@ use crate::{
 };
 
 const PORT_TIMEOUT: Duration = Duration::from_secs(180);
-const KNOCK_INTERVAL: Duration = Duration::from_millis(250);
+const SHORTEST_KNOCK_INTERVAL: Duration = Duration::from_millis(50);
+/// Added for each VM that is being waited for, which holds all knocks together under 200 a second.
+const KNOCK_SPACING: Duration = Duration::from_millis(5);
 /// Keeps within Google's ten reads of guest attributes a minute, with some left for the next step.
 const LOOK_INTERVAL: Duration = Duration::from_secs(12);
 
@@ -20,7 +22,7 @@ impl Keeper {
     /// Fails with the cause and its likely remedy.
     pub(super) async fn await_port(&self, vm: &Vm, access: &Access) -> Result<(), (String, String)> {
         let (deadline, mut next_look) = (Instant::now() + PORT_TIMEOUT, Some(Instant::now() + LOOK_INTERVAL));
-        let mut has_booted = false;
+        let (mut has_booted, knockers) = (false, self.services.knockers.clone());
         while let Err(error) = self.services.hosts.knock(&self.record.name, access).await {
             let cause = format!("{}: {error}", access.address);
             if Instant::now() > deadline {
@@ -35,7 +37,7 @@ impl Keeper {
                     next_look = Some(Instant::now() + LOOK_INTERVAL);
                 }
             }
-            sleep(KNOCK_INTERVAL).await;
+            sleep(SHORTEST_KNOCK_INTERVAL + KNOCK_SPACING * Arc::strong_count(&knockers) as u32).await;
         }
         Ok(())
     }

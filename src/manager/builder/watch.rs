@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use futures::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use super::{BuilderNews, Keeper, going_down};
 use crate::{
+    briefing,
     link::{Connection, Link, LinkError, printable},
     protocol::{Frame, FromAgent, ToAgent},
     store::{Access, Loss, LossKind},
@@ -27,7 +29,7 @@ impl Keeper {
         loop {
             let mut current = match connection.take() {
                 Some(connection) => connection,
-                None => match self.reconnect(link, access).await {
+                None => match Box::pin(self.reconnect(link, access)).await {
                     Ok(connection) => connection,
                     Err(loss) => return loss,
                 },
@@ -56,6 +58,12 @@ impl Keeper {
         if *is_releasing {
             connection.send(ToAgent::Release).await?;
         }
+        // A credential helper may be slow, and the builder is listened to meanwhile.
+        let mut wishes = Box::pin(stream::unfold(self.fate.wish.subscribe(), async |mut wishes| {
+            wishes.changed().await.ok()?;
+            let wish = wishes.borrow_and_update().clone()?;
+            Some((briefing::wanted_images(&wish.runner.job, &wish.images).boxed().await, wishes))
+        }));
         loop {
             let frame = tokio::select! {
                 biased;
@@ -68,6 +76,10 @@ impl Keeper {
                     return Ok(self.loss(LossKind::Broken, "did not finish cleaning up after its job"));
                 }
                 frame = connection.next() => frame?,
+                Some(images) = wishes.next() => {
+                    connection.send(ToAgent::Warm { images }).await?;
+                    continue;
+                }
             };
             match frame {
                 Frame::Message(FromAgent::GoingDown { preempted, .. }) => {

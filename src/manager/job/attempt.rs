@@ -10,7 +10,10 @@ use crate::{
     gitlab::Feed,
     job::{Failure, Outcome},
     link::{Connection, Link, LinkError, printable},
-    manager::builder::{Fate, going_down},
+    manager::{
+        builder::{Fate, going_down},
+        event::JobNews,
+    },
     protocol::{Assignment, Cancel, Frame, FromAgent, Grant, RunId, ToAgent},
     store::{JobHost, Loss, LossKind},
 };
@@ -115,12 +118,12 @@ impl Supervisor<'_> {
         let mut assignment = None;
         if must_start {
             let refused = |(reason, message)| Break::Ended(Ok(Ending::Failed(reason, message)));
-            assignment = Some(outside.guard(self.assignment(host)).await?.map_err(refused)?);
+            assignment = Some(Box::new(outside.guard(Box::pin(self.assignment(host))).await?.map_err(refused)?));
             if is_local {
                 outside.guard(host.link.install()).await??;
             }
         }
-        let mut connection = outside.guard(Connection::open(&*host.link)).await??;
+        let mut connection = outside.guard(Box::pin(Connection::open(&*host.link))).await??;
         let stop = self.converse(&mut connection, host, outside, assignment).await;
         if let Err(Break::Ended(Ok(Ending::Lost(_)))) = stop
             && let Some(outcome) = self.hear_last_words(&mut connection).await
@@ -135,12 +138,12 @@ impl Supervisor<'_> {
         connection: &mut Connection,
         host: &Host,
         outside: &Interruptions<'_>,
-        assignment: Option<Assignment>,
+        assignment: Option<Box<Assignment>>,
     ) -> Result<Outcome, Break> {
         let (run, feed, services) = (self.run_id(), self.journal.feed, self.journal.services);
         let has_sent_start = assignment.is_some();
         if let Some(assignment) = assignment {
-            outside.guard(connection.send(ToAgent::Start { run, assignment: Box::new(assignment) })).await??;
+            outside.guard(connection.send(ToAgent::Start { run, assignment })).await??;
         }
         outside.guard(connection.send(ToAgent::Attach { run, offset: self.journal.agent_offset() })).await??;
         let mut has_sent_cancel = false;
@@ -220,7 +223,13 @@ impl Supervisor<'_> {
         match grant {
             Grant::Script if record.script_granted => {}
             Grant::Script if self.journal.feed.canceling.is_cancelled() => return Ok(false),
-            Grant::Script => self.journal.commit(|record| record.script_granted = true).await?,
+            Grant::Script => {
+                self.journal.commit(|record| record.script_granted = true).await?;
+                let images = std::mem::take(&mut self.images);
+                if !images.is_empty() {
+                    self.tell(JobNews::Pulled(images)).await;
+                }
+            }
             Grant::Uploads if record.uploads_granted => {}
             Grant::Uploads => self.journal.commit(|record| record.uploads_granted = true).await?,
         }

@@ -22,7 +22,7 @@ const SIGNING_TIMEOUT: Duration = Duration::from_secs(30);
 const URL_MARGIN: Duration = Duration::from_secs(600);
 
 impl Supervisor<'_> {
-    pub(super) async fn assignment(&self, host: &Host) -> Result<Assignment, (Failure, String)> {
+    pub(super) async fn assignment(&mut self, host: &Host) -> Result<Assignment, (Failure, String)> {
         let (services, record) = (self.journal.services, &self.journal.record);
         let system_failure = |cause: anyhow::Error| (Failure::System, format!("{cause:#}"));
         let runner = host.runner.as_ref().ok_or((Failure::System, RUNNER_IS_GONE.into()))?;
@@ -50,7 +50,7 @@ impl Supervisor<'_> {
         assignment.settings.output_limit_bytes = self.job.receipt.output_limit_bytes;
         assignment.time_left = self.deadline - Instant::now();
         host.link.adapt(&mut assignment);
-        briefing::complete(&mut assignment).await.map_err(|refusal| (refusal.reason, refusal.message))?;
+        self.images = briefing::complete(&mut assignment).await.map_err(|refusal| (refusal.reason, refusal.message))?;
         if let Some(bucket) = &runner.bucket {
             self.sign_cache_urls(&mut assignment, bucket).await;
         }

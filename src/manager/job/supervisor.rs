@@ -38,19 +38,21 @@ pub struct Supervisor<'a> {
     pub runner: Option<&'a Arc<Runner>>,
     /// The job's timeout, on the clock that does not jump.
     pub deadline: Instant,
+    /// Those that are worth pulling ahead for later jobs, should this one get as far as its script.
+    pub images: Vec<String>,
 }
 
 impl<'a> Supervisor<'a> {
     pub fn new(journal: Journal<'a>, events: &'a Events, job: &'a TakenJob, runner: Option<&'a Arc<Runner>>) -> Self {
         let deadline = Instant::now() + journal.services.until(job.deadline()).min(job.ticket.timeout);
-        Self { journal, job, events, runner, deadline }
+        Self { journal, job, events, runner, deadline, images: Vec::new() }
     }
 
     pub async fn run(mut self, refusal: Option<Refusal>) {
         let outcome = self.conclude(refusal).await.unwrap_or(Outcome::failed(Failure::Canceled));
         self.tally_outcome(&outcome);
         self.journal.feed.finish(outcome);
-        self.release_local_agent().await;
+        Box::pin(self.release_local_agent()).await;
         self.tell(JobNews::Vacated).await;
     }
 
@@ -69,7 +71,8 @@ impl<'a> Supervisor<'a> {
             if let Some(outcome) = &self.journal.record.outcome {
                 return Ok(outcome.clone());
             }
-            let Some(host) = self.find_host().await? else { continue };
+            // Boxed, so that a running job holds no memory for the steps before and after.
+            let Some(host) = Box::pin(self.find_host()).await? else { continue };
             let ending = self.follow(&host).await;
             self.tally_attempt();
             match ending? {
@@ -87,7 +90,7 @@ impl<'a> Supervisor<'a> {
     async fn find_host(&mut self) -> Result<Option<Host>, Over> {
         if let Some(JobHost::Local { .. }) = self.journal.record.host {
             return Ok(Some(Host {
-                link: self.local_link(false),
+                link: self.local_link(),
                 fate: Arc::default(),
                 runner: self.runner.cloned(),
                 is_new: false,
@@ -140,7 +143,7 @@ impl<'a> Supervisor<'a> {
             }
             Offered::Local(slot, runner) => {
                 let description = format!("the manager's own host ({} executor)", runner.executor());
-                let link = self.local_link(runner.job.docker.is_some());
+                let link = self.local_link();
                 (
                     Host { link, fate: Arc::default(), runner: Some(runner), is_new: true },
                     JobHost::Local { slot },
@@ -188,7 +191,7 @@ impl<'a> Supervisor<'a> {
         };
         warn!(builder = builder_name(record.host.as_ref()), cause = what, "{next}");
         self.journal.services.metrics.job_restarts.with_label_values(&[&self.job.receipt.runner, kind]).inc();
-        self.local_link(false).discard();
+        self.local_link().discard();
         let change = |record: &mut crate::store::JobRecord| {
             (record.attempt, record.reruns) = (record.attempt + 1, record.reruns + u32::from(is_rerun));
             (record.host, record.script_granted) = (None, false);
@@ -233,13 +236,13 @@ impl<'a> Supervisor<'a> {
         format!("execution took longer than {} s", self.job.ticket.timeout.as_secs())
     }
 
-    fn local_link(&self, in_docker: bool) -> Arc<dyn Link> {
-        self.journal.services.hosts.local(&format!("{}-{}", self.job.key, self.journal.record.attempt), in_docker)
+    fn local_link(&self) -> Arc<dyn Link> {
+        self.journal.services.hosts.local(&format!("{}-{}", self.job.key, self.journal.record.attempt))
     }
 
     async fn release_local_agent(&self) {
         if let Some(JobHost::Local { .. }) = self.journal.record.host {
-            let link = self.local_link(false);
+            let link = self.local_link();
             let release = async {
                 let mut connection = Connection::open(&*link).await?;
                 connection.send(ToAgent::Release).await?;
@@ -251,7 +254,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    async fn tell(&self, news: JobNews) {
+    pub(super) async fn tell(&self, news: JobNews) {
         self.events.send(Event::Job { key: self.job.key, news }).await;
     }
 }

@@ -184,7 +184,7 @@ impl Hosts for Reach {
         Arc::new(Path { reach: self.clone(), name: name.into(), is_local: false })
     }
 
-    fn local(&self, name: &str, _: bool) -> Arc<dyn Link> {
+    fn local(&self, name: &str) -> Arc<dyn Link> {
         Arc::new(Path { reach: self.clone(), name: name.into(), is_local: true })
     }
 }

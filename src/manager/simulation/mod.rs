@@ -65,6 +65,7 @@ fn services(world: &World, folder: &Path) -> Services {
         metrics,
         health: Arc::default(),
         disk_is_failing: Default::default(),
+        knockers: Arc::default(),
     }
 }
 

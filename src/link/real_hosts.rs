@@ -72,12 +72,9 @@ impl RealHosts {
         }
     }
 
-    /// The manager can stand in for the agent, but is slower to start and takes more memory for each job.
-    fn command(&self) -> (PathBuf, &'static [&'static str]) {
-        match &self.program {
-            Some(program) if self.rehearsal.is_none() => (program.path.clone(), &[]),
-            _ => (self.manager.clone(), &["agent"]),
-        }
+    /// Slower to start than the agent's own program, and takes more memory for each job.
+    fn manager_as_agent(&self) -> (PathBuf, &'static [&'static str]) {
+        (self.manager.clone(), &["agent"])
     }
 }
 
@@ -134,14 +131,22 @@ impl Hosts for RealHosts {
     fn vm(&self, name: &str, access: &Access) -> Arc<dyn Link> {
         if let Some(root) = &self.rehearsal {
             let vm = root.join(name);
-            return Arc::new(LocalLink { command: self.command(), folder: vm.join("agent"), vm_folder: Some(vm) });
+            return Arc::new(LocalLink {
+                command: self.manager_as_agent(),
+                folder: vm.join("agent"),
+                vm_folder: Some(vm),
+            });
         }
         let (dialer, uploads, program) = (self.dialer.clone(), self.uploads.clone(), self.program_for(access));
         Arc::new(SshLink { access: access.clone(), dialer, uploads, program, session: Default::default() })
     }
 
     fn local(&self, name: &str) -> Arc<dyn Link> {
-        Arc::new(LocalLink { command: self.command(), folder: self.state.join("agents").join(name), vm_folder: None })
+        Arc::new(LocalLink {
+            command: self.program.as_ref().map_or(self.manager_as_agent(), |program| (program.path.clone(), &[])),
+            folder: self.state.join("agents").join(name),
+            vm_folder: None,
+        })
     }
 }
 

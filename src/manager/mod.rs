@@ -151,7 +151,11 @@ pub async fn run(
         }
         tokio::select! {
             biased;
-            Some(command) = commands.recv() => manager.obey(command),
+            Some(command) = commands.recv() => {
+                manager.obey(command);
+                // The next command may be waiting after every rest, and must not keep the events out.
+                (0..events.len()).map_while(|_| events.try_recv().ok()).for_each(|event| manager.observe(event));
+            }
             _ = events.recv_many(&mut batch, EVENT_QUEUE) => batch.drain(..).for_each(|event| manager.observe(event)),
             () = sleep_until(next_ask.map_or(next_tick, |next_ask| next_ask.min(next_tick))) => {}
         }

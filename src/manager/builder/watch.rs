@@ -58,8 +58,13 @@ impl Keeper {
         if *is_releasing {
             connection.send(ToAgent::Release).await?;
         }
+        let mut wishes = self.fate.wish.subscribe();
+        // One may have come while there was no connection.
+        if wishes.borrow().is_some() {
+            wishes.mark_changed();
+        }
         // A credential helper may be slow, and the builder is listened to meanwhile.
-        let mut wishes = Box::pin(stream::unfold(self.fate.wish.subscribe(), async |mut wishes| {
+        let mut wishes = Box::pin(stream::unfold(wishes, async |mut wishes| {
             wishes.changed().await.ok()?;
             let wish = wishes.borrow_and_update().clone()?;
             Some((briefing::wanted_images(&wish.runner.job, &wish.images).boxed().await, wishes))

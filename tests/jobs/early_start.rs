@@ -24,6 +24,8 @@ fn a_container_that_started_early_reads_the_checkout_and_survives_being_killed_w
     for is_killed in [false, true] {
         let job = Job::new(["echo $GREETING"]).after_script(["echo $GREETING again"]);
         let job = job.variable("BASH_ENV", "$CI_PROJECT_DIR/env.sh").variable("GIT_STRATEGY", "clone");
+        // Bash warns of this as it starts.
+        let job = job.variable("LC_ALL", "xx_XX");
         let id = runner.enqueue(before_checkout(job, "echo held; until [ -e /go ]; do sleep 0.1; done"));
         runner.prints(id, "held");
         wait_until("the job's container to start", || !runner.running("build").is_empty());
@@ -47,4 +49,10 @@ fn an_entrypoint_a_working_folder_and_a_mount_in_the_project_come_after_the_chec
 
     let runner = Runner::docker("", &format!("tmpfs = {{ '{project}/scratch' = 'rw' }}"));
     runner.passes(job("grep scratch /proc/mounts"));
+}
+
+#[test]
+fn a_new_volume_takes_the_mode_of_the_images_folder() {
+    let runner = Runner::docker("", "volumes = ['/tmp']");
+    runner.passes(Job::new(["stat -c %a /tmp"])).shows(&["1777"]);
 }

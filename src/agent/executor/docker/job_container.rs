@@ -1,7 +1,7 @@
 //! The container of the job's own image. It is started anew for each script, so files outlast a
 //! stage and processes do not. Where the job could not tell, the first start runs beside the checkout.
 
-use std::{pin::Pin, sync::Mutex, time::Duration};
+use std::{sync::Mutex, time::Duration};
 
 use anyhow::anyhow;
 use bollard::{
@@ -11,7 +11,7 @@ use bollard::{
     models::{ContainerCreateBody, ContainerState, ContainerStateStatusEnum, ExecConfig, ImageInspect},
     query_parameters::StopContainerOptions,
 };
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, stream};
 use tokio::{io::AsyncWriteExt, time::sleep};
 
 use super::{
@@ -36,6 +36,9 @@ for pid in $youngest_first; do kill -TERM "$pid"; for pause in 0.02 0.1 0.2 0.7 
   if [ -d "$pid" ]; then sleep $pause || sleep 1; fi; done; done"#;
 /// Past this, a container that Docker could not stop is left to the final removal.
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
+
+/// A shell that waits prints a warning or two at most.
+const MOST_EARLY_CHUNKS: usize = 16;
 
 pub struct JobContainer {
     /// `None` once it was stopped or lost: the next script gets a new one.
@@ -163,6 +166,18 @@ fn may_start_early(spec: &ContainerCreateBody, image: &ImageInspect, builds: &st
         && folders.all(|folder| within(builds, folder).is_none())
 }
 
+/// Whatever ended a container while it waited is not the script's failure.
+fn unless_ended(mut streams: AttachContainerResults) -> Option<AttachContainerResults> {
+    let mut printed = Vec::new();
+    while let Some(chunk) = streams.output.next().now_or_never() {
+        printed.push(Ok(chunk?.ok()?));
+        if printed.len() == MOST_EARLY_CHUNKS {
+            break;
+        }
+    }
+    Some(AttachContainerResults { output: stream::iter(printed).chain(streams.output).boxed(), ..streams })
+}
+
 async fn converse(
     engine: &Engine,
     id: &str,
@@ -170,13 +185,14 @@ async fn converse(
     context: &Context,
     script: &str,
 ) -> Result<ContainerState, Error> {
-    let split = |streams: AttachContainerResults| (streams.input, streams.output.peekable());
-    let is_early = early_start.is_some();
-    let (mut input, mut output) = split(early_start.unwrap_or_else(|| engine.start_attached(id)).await?);
-    // Whatever ended it while it waited is not the script's failure.
-    if is_early && matches!(Pin::new(&mut output).peek().now_or_never(), Some(None | Some(Err(_)))) {
-        (input, output) = split(engine.start_attached(id).await?);
-    }
+    let waiting = match early_start {
+        Some(start) => unless_ended(start.await?),
+        None => None,
+    };
+    let AttachContainerResults { mut input, output } = match waiting {
+        Some(streams) => streams,
+        None => engine.start_attached(id).await?,
+    };
     let feed = async {
         // A container that ended early has its own exit code to report.
         input.write_all(script.as_bytes()).await.ok();

@@ -10,7 +10,11 @@ mod pull;
 mod services;
 mod volumes;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use admission::{Admitted, Role};
 use anyhow::Context as _;
@@ -79,10 +83,14 @@ impl Executor for Containers {
             JobContainer::create(engine, job, spec, inspected, image.image.docker_option("platform")).await
         };
         let wanted: Vec<_> = services.iter().map(|service| &service.admitted).chain([&image]).collect();
+        // The job's container must be told its services' addresses. And a volume over one of its image's own
+        // folders takes that folder's mode only if the helper has been there first.
+        let is_runners_own =
+            |path: &PathBuf| [job.folders.builds.as_str(), "/cache"].map(Path::new).contains(&path.as_path());
+        let need_not_wait = services.is_empty() && volumes.provided.iter().all(is_runners_own);
         let pull_and_create = async {
             let images = pull_each_once(engine, context, &wanted).await?;
-            // With services, the job's container must be told their addresses.
-            let container = if services.is_empty() { Some(create(&images, Vec::new()).await?) } else { None };
+            let container = if need_not_wait { Some(create(&images, Vec::new()).await?) } else { None };
             Ok((images, container))
         };
         let (helper, (images, container)) = tokio::try_join!(start_helper, pull_and_create)?;

@@ -97,6 +97,22 @@ fn a_file_of_several_pieces_is_one_stream_to_other_programs() {
 }
 
 #[test]
+fn a_file_that_changes_after_it_was_listed_is_whole_or_an_error() {
+    let (source, copy, archive) = (tempdir().unwrap(), tempdir().unwrap(), NamedTempFile::new().unwrap());
+    let path = |name: &str| source.path().join(name);
+    fs::write(path("small"), "one").unwrap();
+    fs::write(path("large"), vec![0; SHARE_BYTES as usize + 1]).unwrap();
+    let files = everything_in(source.path());
+    let pack_again = || pack(source.path(), &files, Format::Zip, Level::named("fast"), archive.as_file());
+    fs::write(path("small"), "one, two").unwrap();
+    pack_again().unwrap();
+    unpack(archive.path(), copy.path()).unwrap();
+    assert_eq!(fs::read_to_string(copy.path().join("small")).unwrap(), "one, two");
+    fs::rename(path("small"), path("large")).and_then(|()| fs::write(path("small"), "")).unwrap();
+    assert_eq!(pack_again().unwrap_err().to_string(), "large was replaced while it was being archived");
+}
+
+#[test]
 fn no_entry_lands_outside_the_project() {
     let outside = tempdir().unwrap();
     let project = outside.path().join("project");

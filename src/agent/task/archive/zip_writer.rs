@@ -104,9 +104,15 @@ impl Piece<'_> {
         let mut content = Vec::new();
         if self.metadata.is_file() {
             let mut file = open(project, self.path)?;
-            file.seek(SeekFrom::Start(self.offset))?;
+            if self.metadata.len() > SHARE_BYTES {
+                let is_same = file.metadata()?.ino() == self.metadata.ino();
+                ensure!(is_same, "{} was replaced while it was being archived", self.path.display());
+                file.seek(SeekFrom::Start(self.offset))?;
+            }
             content.reserve_exact(self.length() as usize);
-            let read = file.take(self.length()).read_to_end(&mut content);
+            // The last piece takes in what a service has added since the file was listed.
+            let is_last = self.offset + self.length() == self.metadata.len();
+            let read = file.take(if is_last { 2 * SHARE_BYTES } else { SHARE_BYTES }).read_to_end(&mut content);
             read.with_context(|| format!("reading {}", self.path.display()))?;
         }
         Ok(content)

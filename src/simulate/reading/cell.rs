@@ -8,6 +8,8 @@ use crate::simulate::{DAY, Millis, SECOND, trace::LONGEST_JOB};
 const FIRST_UNIX_SECONDS: f64 = 1e9;
 /// The year 2286, as seconds. From a hundred times this on, a number is Unix time in milliseconds.
 const LAST_UNIX_SECONDS: f64 = 1e10;
+/// A spreadsheet keeps six digits of a number that it writes with an exponent.
+const FIRST_ROUNDED: f64 = 1e6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Moment {
@@ -18,7 +20,7 @@ pub(super) enum Moment {
 }
 
 /// Whether a comma in a number is its decimal point, as it is where spreadsheets separate cells with semicolons.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Notation {
     pub has_decimal_comma: bool,
 }
@@ -29,6 +31,9 @@ impl Notation {
         let seconds = if number >= 100.0 * LAST_UNIX_SECONDS { number / 1000.0 } else { number };
         match seconds {
             ..0.0 => Err("is negative"),
+            FIRST_ROUNDED..LAST_UNIX_SECONDS if text.contains(['e', 'E']) => {
+                Err("has been rounded to fit its cell; format the column as plain numbers")
+            }
             ..FIRST_UNIX_SECONDS => Ok(Moment::SinceOrigin(to_millis(seconds))),
             ..LAST_UNIX_SECONDS => Ok(Moment::Dated(to_millis(seconds))),
             _ => Err("is too large for seconds or for Unix time"),

@@ -1,6 +1,7 @@
 //! Reads a trace from a file's bytes: a CSV, or the JSON of GitLab's jobs API.
 
 mod cell;
+mod doubt;
 mod gitlab;
 mod sheet;
 
@@ -24,9 +25,14 @@ pub fn read(bytes: &[u8], origin: Option<Millis>) -> Result<Trace, TraceError> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     match text.trim_start().chars().next() {
         None => Err(TraceError("it is empty".into())),
-        Some('[' | '{') => gitlab::read(&text),
+        Some('[' | '{') if !is_header(text.trim_start()) => gitlab::read(&text),
         Some(_) => sheet::read(&text, origin),
     }
+}
+
+/// Of a text that begins like JSON, in which a name is always quoted.
+fn is_header(text: &str) -> bool {
+    text.split(['\n', '\r', '"']).next().is_some_and(|start| start.to_lowercase().contains("queued"))
 }
 
 pub fn too_large() -> TraceError {

@@ -7,6 +7,7 @@ use csv::{ReaderBuilder, StringRecord};
 use super::{
     Names,
     cell::{Moment, Notation, plausible_span},
+    doubt::{self, Doubt},
     note_count,
 };
 use crate::simulate::{Job, MOST_JOBS, Millis, Trace, TraceError};
@@ -28,6 +29,7 @@ enum Length {
 }
 
 struct Columns {
+    width: usize,
     queued_at: Column,
     /// Stands in where `spotrunner history` has no `queued_at`.
     taken_at: Option<Column>,
@@ -40,6 +42,7 @@ struct Columns {
     timeout: Option<Column>,
 }
 
+#[derive(Default)]
 struct Sheet {
     notation: Notation,
     origin: Option<Millis>,
@@ -47,6 +50,9 @@ struct Sheet {
     /// Whether the first job's arrival was dated.
     is_dated: Option<bool>,
     lacks_zone: bool,
+    /// Of the arrivals, and of the durations.
+    thousands: [Doubt; 2],
+    serial_dates: Doubt,
 }
 
 pub(super) fn read(text: &str, origin: Option<Millis>) -> Result<Trace, TraceError> {
@@ -57,7 +63,7 @@ pub(super) fn read(text: &str, origin: Option<Millis>) -> Result<Trace, TraceErr
     let most_used = DELIMITERS.into_iter().max_by_key(|mark| header.matches(char::from(*mark)).count());
     let delimiter = DELIMITERS.into_iter().find(has_columns).or(most_used).unwrap_or(b',');
     let notation = Notation { has_decimal_comma: delimiter != b',' };
-    let mut sheet = Sheet { notation, origin, names: Names::default(), is_dated: None, lacks_zone: false };
+    let mut sheet = Sheet { notation, origin, ..Sheet::default() };
     let (mut reader, mut row) = (rows(text, delimiter), StringRecord::new());
     let (mut columns, mut jobs, mut skipped) = (None, Vec::new(), 0);
     while reader.read_record(&mut row).map_err(|error| TraceError(error.to_string()))? {
@@ -70,11 +76,27 @@ pub(super) fn read(text: &str, origin: Option<Millis>) -> Result<Trace, TraceErr
             Some(_) if has_open_quote(&row, text, reader.position()) => {
                 return Err(at_row("a quotation mark opens here and never closes".into()));
             }
+            Some(columns) if sheet.has_rows_in_a_cell(&row, columns, delimiter) => {
+                return Err(at_row("a quotation mark opens here and takes in the rows below; remove it".into()));
+            }
+            Some(columns) if delimiter == b',' && row.iter().skip(columns.width).any(|it| !it.trim().is_empty()) => {
+                let cause = "it has more cells than the header; quote any text with a comma, and write numbers without";
+                return Err(at_row(cause.into()));
+            }
             Some(columns) => match sheet.job(&row, columns).map_err(at_row)? {
-                Some(job) => jobs.push(job),
+                Some(job) => {
+                    sheet.weigh(&row, columns, || line_of(&row, text));
+                    jobs.push(job);
+                }
                 None => skipped += 1,
             },
         }
+    }
+    let thousands = "may have a thousands separator; format the column as plain numbers, with at most two decimals";
+    let dates = "seems to be a spreadsheet's count of days; format the column as YYYY-MM-DD HH:MM:SS";
+    let doubts = sheet.thousands.map(|doubt| (doubt, thousands)).into_iter().chain([(sheet.serial_dates, dates)]);
+    if let Some(((row, cell), cause)) = doubts.filter_map(|(doubt, cause)| Some((doubt.remains()?, cause))).next() {
+        return Err(TraceError(format!("row {row}: {} {cause}", quoted(&cell))));
     }
     let mut notes = Vec::new();
     note_count(&mut notes, skipped, "Jobs left out because they never ran on a builder");
@@ -117,6 +139,7 @@ impl Columns {
             )
         };
         let columns = Self {
+            width: names.len(),
             queued_at: column(&["queued_at"]).ok_or_else(|| lacks("queued_at"))?,
             taken_at: column(&["taken_at"]),
             length: length.ok_or_else(|| lacks("duration_seconds"))?,
@@ -135,6 +158,27 @@ impl Columns {
 }
 
 impl Sheet {
+    /// A stray quotation mark pairs up with the next one, however far below that is.
+    fn has_rows_in_a_cell(&mut self, row: &StringRecord, columns: &Columns, delimiter: u8) -> bool {
+        let mut inner = row.iter().flat_map(|cell| cell.split(['\n', '\r']).skip(1));
+        inner.any(|line| matches!(self.job(&line.split(char::from(delimiter)).collect(), columns), Ok(Some(_))))
+    }
+
+    fn weigh(&mut self, row: &StringRecord, columns: &Columns, line: impl Fn() -> usize) {
+        let cell = |column: Column| row.get(column.index).unwrap_or_default().trim();
+        let duration = if let Length::Duration(column) = columns.length { cell(column) } else { "" };
+        let arrival = cell(columns.queued_at);
+        if self.origin.is_none() {
+            self.serial_dates.weigh(doubt::of_serial_date(arrival), arrival, &line);
+        }
+        // Between commas, a point is a decimal point.
+        for (doubt, cell) in self.thousands.iter_mut().zip([arrival, duration]) {
+            if self.notation.has_decimal_comma {
+                doubt.weigh(doubt::of_thousands(cell), cell, &line);
+            }
+        }
+    }
+
     fn job(&mut self, row: &StringRecord, columns: &Columns) -> Result<Option<Job>, String> {
         let cell = |column: Column| row.get(column.index).unwrap_or_default().trim();
         let filled = |column: Option<Column>| column.filter(|column| !cell(*column).is_empty());

@@ -21,6 +21,7 @@ fn a_sheet_reads_the_same_however_it_was_saved() {
     let saved = [
         format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")),
         CLEAN.replace('\n', "\r"),
+        format!("[job],{}", CLEAN.replace('\n', "\n,")),
         CLEAN.replace(',', ";").replace('.', ","),
         format!("sep=;\n{}", CLEAN.replace(',', ";")),
         CLEAN.replace(',', "\t"),
@@ -58,12 +59,20 @@ fn a_mistake_is_named_with_its_row() {
         ("04/01/2027 10:00,5", "with the year first"),
         ("2027-01-04T00:00:00Z,5", "not like the rows above"),
         ("5,5,\"a note\n6,6", "never closes"),
+        ("5,5,\"a note\n6,6,\n7,7,\"another", "takes in the rows below"),
+        ("5,1,234", "more cells than the header"),
+        ("1.75729E+09,5", "has been rounded"),
     ];
     for (row, cause) in rows {
         for ending in ["\n", "\r\n", "\r"] {
             assert_refused(&format!("{CLEAN}\n{row}\n").replace('\n', ending), &["row 7: ", cause]);
         }
     }
+    for grouped in ["0;90\n60;1.234", "0;90\n60;1,234", "0;90\n3.600;7"] {
+        assert_refused(&format!("queued_at;duration\n{grouped}"), &["row 3: ", "thousands separator"]);
+    }
+    assert_eq!(jobs_of("queued_at;duration\n0;1,234\n0;2,5")[0].duration, 1234);
+    assert_refused("queued_at,duration\n45908,5\n45908.07,5", &["row 3: ", "count of days"]);
     assert_refused("0,90\n60,7", &["row 1: ", "no column queued_at"]);
     assert_refused("queued_at;length\n0;1", &["no column duration_seconds", "queued_at, length"]);
     assert_refused("queued_at,duration_seconds,queued_at\n0,1,2", &["two columns are named queued_at"]);

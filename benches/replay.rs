@@ -32,6 +32,10 @@ IdleTime = 600
 type Job = (u64, u64);
 
 fn main() -> anyhow::Result<()> {
+    if !env::args_os().any(|argument| argument == "--bench") {
+        println!("replay: skipped without --bench");
+        return Ok(());
+    }
     let given = env::args_os().skip(1).find(|argument| argument != "--bench").map(PathBuf::from);
     let jobs = given.as_deref().map_or_else(|| Ok(generate(36_511, 5, 300.0)), read)?;
     let folder = tempfile::tempdir()?;

@@ -27,6 +27,7 @@ pub fn idle(program: &Path) -> anyhow::Result<Vec<Figure>> {
     let world = World::new();
     let session = Session::start(&world, program, "", "shell", "")?;
     session.await_long_poll()?;
+    hold(2 * SETTLING)?;
     Ok(vec![
         ("idle: runner's memory, MB", session.process().resident_bytes()? / MB),
         ("idle: process tree's PSS, MB", session.tree_bytes() / MB),
@@ -40,10 +41,11 @@ pub fn load(program: &Path, jobs: u32) -> anyhow::Result<Vec<Figure>> {
     mkfifo(&silence, Mode::S_IRWXU)?;
     let line = ".".repeat(LINE_BYTES - 1);
     // Waiting on a pipe starts no process, as `sleep` would.
-    let second = format!("echo -n \"$text\"; read -t 1 <>{silence:?} || true; lines=$((lines + {LINES_A_SECOND}))");
+    let pause = 1.0 / LINES_A_SECOND as f64;
+    let turn = format!("echo $text; read -t {pause} <>{silence:?} || true; lines=$((lines + 1))");
     let script = [
-        format!("echo >>{starts:?}; text=$'{}'", format!("{line}\\n").repeat(LINES_A_SECOND)),
-        format!("until [ -e {stop:?} ]; do {second}; done"),
+        format!("echo >>{starts:?}; text={line}"),
+        format!("until [ -e {stop:?} ]; do {turn}; done"),
         "echo \"printed $lines\"".into(),
     ];
     let session = Session::start(&world, program, &format!("concurrent = {jobs}"), "shell", "")?;

@@ -11,15 +11,17 @@ trap 'quit=yes; echo Starting graceful shutdown' QUIT
 setting() {
     sed -n "s/^ *$1 = \"\(.*\)\"/\1/p" "$config" | head -n 1 | sed "s/^.RUNNER_TOKEN$/${RUNNER_TOKEN:-}/"
 }
+# Read once, since a test may be rewriting the file later.
+url=$(setting url) token=$(setting token)
 call() {
-    curl --silent --request "$1" --header 'Content-Type: application/json' --data "$3" "$(setting url)/api/v4/jobs/$2"
+    curl --silent --request "$1" --header 'Content-Type: application/json' --data "$3" "$url/api/v4/jobs/$2"
 }
 field() {
     echo "$job" | perl -MJSON::PP -0e "print decode_json(<>)->{$1}"
 }
 
 until [ -n "$quit" ]; do
-    job=$(call POST request "{\"token\": \"$(setting token)\", \"system_id\": \"s_0123456789ab\"}")
+    job=$(call POST request "{\"token\": \"$token\", \"system_id\": \"s_0123456789ab\"}")
     case $job in *job_info*)
         until [ -e /run/released ]; do sleep 0.1; done
         call PUT "$(field id)" "{\"token\": \"$(field token)\", \"state\": \"success\", \"output\": {\"checksum\": \"crc32:00000000\", \"bytesize\": 0}}"

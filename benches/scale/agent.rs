@@ -76,6 +76,6 @@ impl Attachment<'_> {
             self.due = Instant::now() + LOG_PAUSE;
         }
         let is_over = self.script.all_lines().is_some_and(|all| end >= all);
-        (log, is_over.then_some(FromAgent::Finished { run: self.run, outcome: Outcome::Success }))
+        (log, is_over.then_some(FromAgent::Finished { run: self.run, outcome: Outcome::Success, setback: None }))
     }
 }

@@ -68,6 +68,8 @@ pub struct Assignment {
     pub manager_roots: String,
     /// For the job's log.
     pub warnings: Vec<String>,
+    /// Another builder can be tried if this one fails the job before its script.
+    pub may_move: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -100,6 +100,10 @@ pub enum FromAgent {
     Finished {
         run: RunId,
         outcome: Outcome,
+        /// Set only under `Assignment::may_move`: the failure came before the script, and another builder might not
+        /// meet it. The log then lacks its last line, and nothing was uploaded. Masked, as in "cannot pull alpine".
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        setback: Option<String>,
     },
     NoSuchRun {
         run: RunId,

@@ -116,7 +116,7 @@ async fn follow(run: Arc<Run>, mut offset: u64, notice: Notice, outbox: Outbox) 
             say(&outbox, FromAgent::Progress { progress }).await;
         }
         if let Some(outcome) = ending {
-            return say(&outbox, FromAgent::Finished { run: run.id, outcome }).await;
+            return say(&outbox, FromAgent::Finished { run: run.id, outcome, setback: None }).await;
         }
         if let Some(grant) = ask.filter(|_| ask != last_asked) {
             say(&outbox, FromAgent::Ask { run: run.id, grant }).await;

@@ -208,7 +208,7 @@ impl Supervisor<'_> {
             {
                 Err(violation("it claims success for a script that was never allowed to start"))
             }
-            Frame::Message(FromAgent::Finished { run, outcome }) if run == self.run_id() => Ok(Some(outcome)),
+            Frame::Message(FromAgent::Finished { run, outcome, .. }) if run == self.run_id() => Ok(Some(outcome)),
             Frame::Message(FromAgent::Progress { progress }) => {
                 self.job.progress.send_replace(progress);
                 Ok(None)

@@ -104,6 +104,7 @@ async fn attack(
             Hostility::OtherJob => Frame::Message(FromAgent::Finished {
                 run: RunId { job: run.job + 1000, ..run },
                 outcome: Outcome::Success,
+                setback: None,
             }),
             Hostility::Flood => Frame::Message(FromAgent::Heartbeat),
             Hostility::EndlessLog => {
@@ -187,7 +188,7 @@ impl State {
         if let Some(outcome) =
             held.outcome.clone().filter(|outcome| is_reportable(outcome) && is_news(&mut told.finished))
         {
-            news.push(Frame::Message(FromAgent::Finished { run: *run, outcome }));
+            news.push(Frame::Message(FromAgent::Finished { run: *run, outcome, setback: None }));
         }
         news
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Pool, mismatches, node, options::Options, pool::sample_name, schedule, shape, table::Table};
+use super::{Pool, mismatches, node, options::Options, pool::sample_name, schedule, shape, table::Table, takeover};
 use crate::{
     cloud::Survey,
     pool::{Maintenance, Policy, Reuse},
@@ -53,11 +53,8 @@ pub(super) fn read(
     if !shape.spot && shape.template.is_none() {
         own.without_effect(&["on_demand_limit"], "without google-preemptible every VM is a standard one");
     }
-    let mounts_docker_socket = docker.volumes.iter().any(|volume| {
-        let source = volume.split_once(':').map(|(source, _)| source.trim_end_matches('/'));
-        source
-            .is_some_and(|source| source.ends_with("docker.sock") || ["", "/run", "/var", "/var/run"].contains(&source))
-    });
+    let engine = node::engine(&options);
+    let takeover_keys = takeover::keys(docker, &engine);
     let policy = Policy {
         schedule: schedule::read(machine),
         limit: if shape.static_address.is_some() { Some(1) } else { limit },
@@ -69,12 +66,21 @@ pub(super) fn read(
         max_age,
         maintenance: maintenance(own),
         reuse: own.choice("reuse", &REUSE).unwrap_or_default(),
-        privileged: docker.privileged || docker.services_privileged == Some(true) || mounts_docker_socket,
+        privileged: !takeover_keys.is_empty(),
     };
-    let (engine, setup) = (node::engine(&options), node::setup(own, &options, &shape, docker, max_wait));
+    let setup = node::setup(own, &options, &shape, docker, max_wait);
     let prepull_images = own.count("prepull_images").unwrap_or(DEFAULT_PREPULL_IMAGES);
-    let pool =
-        Pool { policy, shape, engine, setup, jump: node::jump(own), prepull_images, name_template, survey: None };
+    let pool = Pool {
+        policy,
+        shape,
+        engine,
+        setup,
+        jump: node::jump(own),
+        prepull_images,
+        name_template,
+        takeover_keys,
+        survey: None,
+    };
     mismatches::report(&pool, own, &options, docker);
     options.report_the_rest();
     pool

@@ -29,6 +29,7 @@ mod selections;
 mod settings;
 mod shape;
 mod table;
+mod takeover;
 #[cfg(test)]
 mod tests;
 mod vocabulary;

@@ -23,6 +23,8 @@ pub struct Pool {
     pub prepull_images: u32,
     /// `MachineName`: at most 44 characters of `[a-z0-9-]` around one `%s`, which becomes 19 more.
     pub name_template: String,
+    /// The settings for which `policy.privileged` is set.
+    pub takeover_keys: Vec<&'static str>,
     pub survey: Option<Arc<Survey>>,
 }
 

@@ -80,3 +80,11 @@ fn a_broken_config_is_refused_whole_before_anything_starts() {
     assert!(!world.path("state").exists());
     assert_has(&check(world.path("absent.toml"), &[]).1, &["absent.toml", "--config"]);
 }
+
+#[test]
+fn the_settings_that_make_jobs_privileged_are_named() {
+    let world = World::new();
+    world.write_config(&world.pool(&[], "[runners.docker]\ncap_add = ['SYS_ADMIN']\nvolumes = ['/etc:/host']"));
+    let report = check(world.path("config.toml"), &[]).1;
+    assert_has(&report, &["never follows an unprotected ref's", "count as privileged because of cap_add, volumes"]);
+}

@@ -34,6 +34,7 @@ pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<
     entry["accelerator"] = json!(shape.accelerator.as_ref().map(|gpu| json!({ "type": gpu.kind, "count": gpu.count })));
     entry["jump_host"] = json!(pool.jump.as_ref().map(ToString::to_string));
     entry["sysctls"] = json!(setup.sysctls);
+    entry["privileged_by"] = json!(pool.takeover_keys);
     // The command itself may hold a secret.
     entry["has_ready_command"] = json!(setup.ready_command.is_some());
 }
@@ -44,7 +45,7 @@ pub fn rows(pool: &Pool, settings: &Settings, at: DateTime<Utc>) -> Vec<(&'stati
         ("Builders", builders(pool)),
         ("Set-up", setup(&pool.setup)),
         ("Lifetime", lifetime(policy)),
-        ("Reuse", reuse(policy).into()),
+        ("Reuse", reuse(pool)),
         ("Week", week::lines(&policy.schedule, at, idle).join("\n")),
         ("Now", format!("{} (at {})", idle(policy.schedule.at(at)), at.format("%Y-%m-%d %H:%M:%S UTC"))),
         ("Floor", floor(policy)),
@@ -139,7 +140,15 @@ fn ceiling(Pool { policy, shape, .. }: &Pool, settings: &Settings) -> String {
     format!("{most} ({why}){rate}")
 }
 
-fn reuse(policy: &Policy) -> &'static str {
+fn reuse(Pool { policy, takeover_keys, .. }: &Pool) -> String {
+    let rule = reuse_rule(policy);
+    match takeover_keys.is_empty() || policy.max_builds == Some(1) {
+        true => rule.into(),
+        false => format!("{rule}\njobs count as privileged because of {}", takeover_keys.join(", ")),
+    }
+}
+
+fn reuse_rule(policy: &Policy) -> &'static str {
     match (policy.reuse, policy.privileged) {
         _ if policy.max_builds == Some(1) => "none: each job gets a new builder",
         (Reuse::Any, true) => "any job may follow any other, though a privileged job can take over its builder",

@@ -12,7 +12,7 @@ pub(super) fn settings_path(job: &Job) -> String {
 }
 
 /// The repository's address, without credentials.
-pub(super) fn remote(job: &Job) -> Result<Url, Refusal> {
+pub fn remote(job: &Job) -> Result<Url, Refusal> {
     let url = match clone_url(job) {
         Some(base) => format!("{}/{}.git", base.as_str().trim_end_matches('/'), job.variables.get("CI_PROJECT_PATH")),
         None => job.payload.git_info.repo_url.expose().into(),

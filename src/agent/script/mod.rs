@@ -7,7 +7,7 @@ mod submodules;
 mod tests;
 
 pub use git::get_sources;
-pub use git_config::git_config_files;
+pub use git_config::{git_config_files, remote};
 
 use super::log::{CLEAR_LINE, GREEN, RESET, warning};
 use crate::{job::payload::Step, protocol::Job};
@@ -127,12 +127,15 @@ impl<'a> Script<'a> {
     fn finish(self) -> String {
         let trace = if self.job.debugs("CI_DEBUG_TRACE") { "set -o xtrace; " } else { "" };
         // Tracing starts inside the `eval`: a trace of its quoted argument would get secrets past the masker.
-        let body = quote(&format!("{trace}{}", self.body));
+        let body = quote(&format!("unset _script; {trace}{}", self.body));
+        // Bash prints the command of a subshell that dies of a signal, so the command only names the body.
         format!(
             "trap 'exit 1' TERM\n\
              if (set -o pipefail) 2>/dev/null; then set -o pipefail; fi\n\
              set -o errexit +o noclobber\n\
-             (trap 'exit 1' TERM; eval {body}) < /dev/null\n\
+             _script={body}\n\
+             (trap 'exit 1' TERM; eval \"$_script\") < /dev/null\n\
+             unset _script\n\
              exit 0\n"
         )
     }

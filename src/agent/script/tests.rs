@@ -100,3 +100,35 @@ fn only_the_last_entrys_status_counts_unless_the_flag_checks_each() {
         assert_eq!(code(&checked, &["false && true", "true"]), 1, "{shell:?}");
     }
 }
+
+#[test]
+fn a_shell_that_dies_of_a_signal_shows_no_variable() {
+    let folder = tempfile::tempdir().unwrap();
+    for crash in ["exec sh -c 'kill -SEGV $$'", "sh -c 'kill -KILL $PPID'; sleep 5", "sh -c 'kill -ABRT $$'"] {
+        let crash = format!("ulimit -c 0; {crash}");
+        let payload = json!({
+            "variables": [{"key": "KEY", "value": "it's\nSECRET"}, {"key": "FILE", "value": "SECRET", "file": true}],
+            "git_info": {"repo_url": "http://gitlab.invalid/a/b.git"},
+            "hooks": [{"name": "pre_get_sources_script", "script": [crash]}],
+        });
+        let (job, step) = (job_in(&folder, payload), step(&[&crash]));
+        for script in [main_step(&job, &step), after_script(&job, &step, "failed"), get_sources(&job, false).unwrap()] {
+            for shell in SHELLS {
+                let output = run(shell, &script);
+                assert!(output.status.code() > Some(128), "{shell:?}: {output:?}");
+                assert!(!format!("{output:?}").contains("SECRET"), "{shell:?}: {output:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_script_cannot_list_its_own_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = job_in(&folder, json!({"variables": [{"key": "FILE", "value": "hunter2", "file": true}]}));
+    for shell in SHELLS {
+        let output = run(shell, &main_step(&job, &step(&["set"])));
+        let listed = String::from_utf8_lossy(&output.stdout);
+        assert!(listed.contains("FILE=") && !listed.contains("hunter2"), "{shell:?}");
+    }
+}

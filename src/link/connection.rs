@@ -12,7 +12,7 @@ use tokio::{
 use tokio_util::codec::{Encoder, FramedRead};
 
 use super::{Link, LinkError, Stream};
-use crate::protocol::{Frame, FromAgent, HEARTBEAT, ToAgent, Wire, WireError};
+use crate::protocol::{Frame, FromAgent, HEARTBEAT, ToAgent, VERSION, Wire, WireError};
 
 /// Three missed heartbeats.
 const SILENCE: Duration = Duration::from_secs(3 * HEARTBEAT.as_secs() + 1);
@@ -37,7 +37,10 @@ impl Connection {
         let frames = FramedRead::with_capacity(link.open().await?, Wire::for_manager(), FIRST_BUFFER_BYTES);
         let mut connection = Self { frames, opened: Instant::now(), last_heard: Instant::now(), messages: 0 };
         match connection.frame().await? {
-            Some(Frame::Message(FromAgent::Hello { .. })) => Ok(connection),
+            Some(Frame::Message(FromAgent::Hello { protocol: VERSION })) => Ok(connection),
+            Some(Frame::Message(FromAgent::Hello { protocol })) => Err(LinkError::Violation(format!(
+                "it speaks version {protocol}, and this manager {VERSION}. Install both programs from one release"
+            ))),
             Some(_) => Err(LinkError::Violation("it did not begin with a greeting".into())),
             None => Err(LinkError::NoAgent),
         }
@@ -91,5 +94,34 @@ impl From<WireError> for LinkError {
             WireError::Io(error) => error.into(),
             malformed => Self::Violation(malformed.to_string()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use async_trait::async_trait;
+
+    use super::*;
+
+    struct Greeter(u32);
+
+    #[async_trait]
+    impl Link for Greeter {
+        async fn install(&self) -> Result<(), LinkError> {
+            Ok(())
+        }
+
+        async fn open(&self) -> Result<Box<dyn Stream>, LinkError> {
+            let mut bytes = BytesMut::new();
+            Wire::for_agent().encode(Frame::Message(FromAgent::Hello { protocol: self.0 }), &mut bytes)?;
+            Ok(Box::new(std::io::Cursor::new(bytes.to_vec())))
+        }
+    }
+
+    #[tokio::test]
+    async fn an_agent_of_another_protocol_is_refused_by_name() {
+        assert!(Connection::open(&Greeter(1)).await.is_ok());
+        let refusal = Connection::open(&Greeter(2)).await.err().unwrap();
+        assert!(matches!(refusal, LinkError::Violation(why) if why.contains("speaks version 2")));
     }
 }

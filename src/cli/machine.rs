@@ -2,6 +2,7 @@
 
 mod fleet;
 mod inspection;
+mod labelled;
 mod legacy;
 mod listing;
 mod removal;
@@ -15,7 +16,7 @@ use fleet::{Fleet, Source, State};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List this manager's builders, or the VMs that docker-machine left behind
+    /// List this manager's builders, every manager's, or the VMs that docker-machine left behind
     Ls(listing::Arguments),
     /// Log in to a builder, or run a command there
     Ssh(ssh::Arguments),

@@ -15,7 +15,7 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 pub use bucket::{Bucket, S3, S3Server, Service, SigningKey};
 use chrono::{DateTime, Utc};
-pub use gce::Gce;
+pub use gce::{Gce, Labelled};
 pub use paced::Paced;
 pub use series::{accepts_platform, architecture, includes_gpus};
 pub use shape::{Accelerator, Interface, Location, Selection, Shape, project_in, region_in, region_of};
@@ -40,8 +40,8 @@ pub trait Cloud: Send + Sync {
     async fn list(&self, project: &str, manager_id: &str) -> Result<Vec<Vm>, CloudError>;
     /// In OpenSSH's form; empty until the VM has published them.
     async fn host_keys(&self, vm: &VmName) -> Result<Vec<String>, CloudError>;
-    /// False only if it is certain that no agent ever started on the VM.
-    async fn may_have_agent(&self, vm: &VmName) -> Result<bool, CloudError>;
+    /// Uses one of the ten reads of its guest attributes that a VM is allowed in a minute.
+    async fn agent_mark(&self, vm: &VmName) -> Result<AgentMark, CloudError>;
     async fn console(&self, vm: &VmName) -> Result<String, CloudError>;
     async fn preempted_at(&self, vm: &VmName, instance_id: u64) -> Result<Option<DateTime<Utc>>, CloudError>;
     /// Fails with `Rejected` if no VM can be made in this shape.
@@ -100,6 +100,17 @@ pub enum Power {
     /// Its processes may still run, now or later.
     Stopping,
     Stopped,
+}
+
+/// What a VM's agent has made known through the cloud.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AgentMark {
+    /// It is certain that no agent ever started.
+    None,
+    /// Or it cannot be ruled out.
+    Started,
+    /// No manager came for too long. It runs no job, and takes none.
+    Abandoned,
 }
 
 /// Typed by what the caller should do next.

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
+use super::{AgentMark, Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
 use crate::{backoff::Backoff, metrics::Metrics};
 
 /// 1,200 calls a minute, below Compute Engine's usual quota of 1,500.
@@ -136,8 +136,8 @@ impl Cloud for Paced {
         self.call("host_keys", &vm.project, self.cloud.host_keys(vm)).await
     }
 
-    async fn may_have_agent(&self, vm: &VmName) -> Result<bool, CloudError> {
-        self.call("agent_mark", &vm.project, self.cloud.may_have_agent(vm)).await
+    async fn agent_mark(&self, vm: &VmName) -> Result<AgentMark, CloudError> {
+        self.call("agent_mark", &vm.project, self.cloud.agent_mark(vm)).await
     }
 
     async fn console(&self, vm: &VmName) -> Result<String, CloudError> {

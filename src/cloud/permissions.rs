@@ -83,7 +83,7 @@ permissions! {
     Required "compute.instances.list" on Project if Pool: "finding stray builders";
     Required "compute.instances.delete" on Project if Pool: "deleting a builder";
     Required "compute.zoneOperations.get" on Project if Pool: "following a create or delete";
-    Required "compute.instances.getGuestAttributes" on Project if Pool: "reading a builder's SSH host key";
+    Required "compute.instances.getGuestAttributes" on Project if Pool: "reading a builder's SSH host key and its agent's marks";
     Required "compute.instances.getSerialPortOutput" on Project if Pool: "reading its console, and its host key there";
     Required "compute.subnetworks.use" on Subnetwork if Pool: "attaching a builder to the network";
     Required "compute.subnetworks.useExternalIp" on Subnetwork if ExternalAddress: "giving it an external address";

@@ -1,16 +1,20 @@
 //! VMs that carry this manager's id but are not in its store.
 //!
 //! Either the state folder was lost, or a second manager has the same id and is using them. So one is
-//! deleted only when no job can be running on it. An abandoned agent powers its VM off by itself.
+//! deleted only when no job can be running on it. An agent that no manager visits marks its VM as abandoned.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::{Manager, Services};
 use crate::{
-    cloud::{Cloud, CloudError, Power, Vm},
+    cloud::{AgentMark, Cloud, CloudError, Power, Vm},
     status::ProblemKind,
     store::{BuilderRecord, Table},
 };
@@ -18,7 +22,10 @@ use crate::{
 const LIST_INTERVAL: Duration = Duration::from_secs(30);
 /// While there are strays, one of which may stop at any moment.
 const WATCHFUL_INTERVAL: Duration = Duration::from_secs(10);
+/// No younger VM can have been abandoned, either.
 const LONGEST_WITHOUT_AGENT: Duration = Duration::from_secs(30 * 60);
+/// Between reads of the mark of a stray that has an agent. The strays may be a twin's whole fleet.
+const MARK_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 impl Manager {
     pub(super) fn watch_project(&mut self, project: String) {
@@ -27,7 +34,7 @@ impl Manager {
                 services: self.services.clone(),
                 project,
                 reported: BTreeSet::new(),
-                with_agent: BTreeSet::new(),
+                with_agent: BTreeMap::new(),
             };
             self.tasks.spawn(sweeper.run());
         }
@@ -38,7 +45,8 @@ struct Sweeper {
     services: Arc<Services>,
     project: String,
     reported: BTreeSet<String>,
-    with_agent: BTreeSet<String>,
+    /// With when that was last seen.
+    with_agent: BTreeMap<String, Instant>,
 }
 
 impl Sweeper {
@@ -62,7 +70,7 @@ impl Sweeper {
             _ if !names.is_empty() => problems.raise(ProblemKind::Stray.about(
                 project,
                 format!("VMs ({}) carry this manager's id but are not in its store: {}", self.reported.len(), names.join(", ")),
-                "If another manager is using them, give it its own [spotrunner] manager_id. Otherwise they power off within 30 minutes of their last job, and are then deleted",
+                "If another manager is using them, give it its own [spotrunner] manager_id. Otherwise they are deleted about 35 minutes after their last job; `spotrunner machine rm` deletes one now",
             )),
             Some(error) => problems.raise(ProblemKind::Stray.about(
                 project,
@@ -77,9 +85,9 @@ impl Sweeper {
         let services = self.services.clone();
         let mut strays = services.cloud.list(&self.project, &services.identity.manager_id).await?;
         strays.retain(|vm| matches!(services.store.get::<BuilderRecord>(Table::Builders, &vm.name.name), Ok(None)));
-        for names in [&mut self.reported, &mut self.with_agent] {
-            names.retain(|name| strays.iter().any(|vm| vm.name.name == *name));
-        }
+        let names: BTreeSet<_> = strays.iter().map(|vm| &vm.name.name).collect();
+        self.reported.retain(|name| names.contains(name));
+        self.with_agent.retain(|name, seen| names.contains(name) && seen.elapsed() < MARK_INTERVAL);
         let mut result = Ok(());
         for vm in &strays {
             result = self.judge(vm).await.and(result);
@@ -91,7 +99,7 @@ impl Sweeper {
     async fn judge(&mut self, listed: &Vm) -> Result<(), CloudError> {
         let (cloud, name) = (&self.services.cloud, &listed.name.name);
         let is_old = listed.created_at.is_some_and(|created| self.services.since(created) >= LONGEST_WITHOUT_AGENT);
-        let is_suspect = is_old && !self.with_agent.contains(name);
+        let is_suspect = is_old && !self.with_agent.contains_key(name);
         if self.reported.contains(name) && listed.power != Power::Stopped && !is_suspect {
             return Ok(());
         }
@@ -100,18 +108,19 @@ impl Sweeper {
         if self.reported.insert(name.clone()) {
             warn!(
                 builder = name,
-                "A VM has this manager's id but is not in its store. It is deleted once it stops. If another manager is using it, give that one its own [spotrunner] manager_id"
+                "A VM has this manager's id but is not in its store. It is deleted once it stops or is abandoned. If another manager is using it, give that one its own [spotrunner] manager_id"
             );
         }
         let reason = match vm.power {
             Power::Stopped => "it is a stray, and has stopped",
-            Power::Running if is_suspect && !cloud.may_have_agent(&vm.name).await? => {
-                "it is a stray that never got an agent"
-            }
-            Power::Running if is_suspect => {
-                self.with_agent.insert(name.clone());
-                return Ok(());
-            }
+            Power::Running if is_suspect => match cloud.agent_mark(&vm.name).await? {
+                AgentMark::None => "it is a stray that never got an agent",
+                AgentMark::Abandoned => "it is a stray, and its agent has marked it as abandoned",
+                AgentMark::Started => {
+                    self.with_agent.insert(name.clone(), Instant::now());
+                    return Ok(());
+                }
+            },
             _ => return Ok(()),
         };
         info!(builder = name, reason, "Removing machine");

@@ -224,10 +224,11 @@ fn docker_machines_leftovers_are_found_by_name_and_deleted_only_when_asked() {
         &format!("gcloud compute ssh {earlier} --project=builds --zone=us-east1-b"),
     );
 
-    for name in strangers {
+    // The first is another manager's builder, which may be named.
+    for name in &strangers[1..] {
         world.machine_refuses(&["rm", "-y", name], "does not exist");
     }
-    assert!(!world.machine_prints(&[&["rm", "-f"][..], &strangers].concat()).contains("Successfully"));
+    assert!(!world.machine_prints(&[&["rm", "-f"][..], &strangers[1..]].concat()).contains("Successfully"));
     assert_eq!(world.google.compute.calls(Call::Delete), 0);
     world.machine_prints(&["rm", "-y", current, earlier, current]);
     let left: Vec<_> = world.google.compute.vms().into_iter().map(|vm| vm.name).collect();

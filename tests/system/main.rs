@@ -3,6 +3,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod abandoned;
 mod admin;
 mod buckets;
 mod builders;

@@ -1,14 +1,14 @@
-//! The machines that the commands know: the state folder's builders, and docker-machine's leftovers.
+//! The machines that the commands know: the state folder's builders, other managers', and docker-machine's leftovers.
 
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use tokio::{sync::OnceCell, time::timeout};
 
-use super::legacy;
+use super::{labelled, legacy};
 use crate::{
     cli::{ConfigPath, StateDir},
-    cloud::{Cloud, Gce, Power, Vm, VmName},
+    cloud::{AgentMark, Cloud, Gce, Power, Vm, VmName},
     config::{self, Pool, Settings},
     pool::Placement,
     store::{self, BuilderRecord},
@@ -31,12 +31,15 @@ pub struct Fleet {
     config: PathBuf,
     settings: std::sync::OnceLock<Result<Settings, String>>,
     legacy: OnceCell<Vec<Machine>>,
+    labelled: OnceCell<Vec<Machine>>,
 }
 
 #[derive(Clone)]
 pub struct Machine {
     pub name: VmName,
     pub pool: String,
+    /// From its label, if it was found by that.
+    pub manager_id: Option<String>,
     pub placement: Placement,
     pub origin: Origin,
     pub state: State,
@@ -48,7 +51,13 @@ pub struct Machine {
 #[derive(Clone)]
 pub enum Origin {
     Builder(Box<BuilderRecord>),
-    Legacy { has_current_token: bool },
+    /// A builder that the state folder lacks: another manager's, or a stray.
+    Labelled {
+        is_abandoned: bool,
+    },
+    Legacy {
+        has_current_token: bool,
+    },
 }
 
 #[derive(Clone, PartialEq)]
@@ -70,6 +79,7 @@ impl Fleet {
             config: source.config.path,
             settings: Default::default(),
             legacy: OnceCell::new(),
+            labelled: OnceCell::new(),
         }
     }
 
@@ -101,6 +111,7 @@ impl Fleet {
                 name: record.name.clone(),
             },
             pool: record.pool.clone(),
+            manager_id: None,
             placement: record.placement.clone(),
             state: State::Unasked,
             vm: None,
@@ -118,18 +129,44 @@ impl Fleet {
         self.legacy.get_or_try_init(find).await
     }
 
-    pub async fn named(&self, name: &str) -> anyhow::Result<Machine> {
-        let is_meant = |machine: &Machine| machine.name.name == name;
-        if let Some(builder) = self.builders()?.into_iter().find(is_meant) {
-            return Ok(builder);
-        }
-        let leftovers = match legacy::could_be(name) {
-            true => self.legacy(6 * PATIENCE).await.with_context(|| format!("{name} is no builder of this manager"))?,
-            false => &Vec::new(),
+    async fn labelled(&self, patience: Duration) -> anyhow::Result<&Vec<Machine>> {
+        let find = async || {
+            let late = || format!("Compute Engine did not list the VMs within {} s", patience.as_secs());
+            timeout(patience, labelled::find(&self.cloud, self.settings()?)).await.with_context(late)?
         };
-        leftovers.iter().find(|machine| is_meant(machine)).cloned().with_context(|| {
-            format!("the machine {name:?} does not exist. `spotrunner machine ls [--legacy]` lists those that do")
-        })
+        self.labelled.get_or_try_init(find).await
+    }
+
+    /// Those that the state folder holds come with their records.
+    pub async fn of_all_managers(&self, patience: Duration) -> anyhow::Result<Vec<Machine>> {
+        let (mut machines, own) = (self.labelled(patience).await?.clone(), self.builders()?);
+        for machine in &mut machines {
+            if let Some(builder) = own.iter().find(|builder| builder.name == machine.name) {
+                *machine = Machine { manager_id: machine.manager_id.take(), ..builder.clone() };
+            }
+        }
+        Ok(machines)
+    }
+
+    pub async fn named(&self, name: &str) -> anyhow::Result<Machine> {
+        let is_meant = |machine: &&Machine| machine.name.name == name;
+        if let Some(builder) = self.builders()?.iter().find(is_meant) {
+            return Ok(builder.clone());
+        }
+        let elsewhere =
+            || format!("the machine {name:?} does not exist in the state folder, and cannot be looked for elsewhere");
+        let mut found: Vec<_> =
+            self.labelled(6 * PATIENCE).await.with_context(elsewhere)?.iter().filter(is_meant).collect();
+        if legacy::could_be(name) {
+            found.extend(self.legacy(6 * PATIENCE).await.with_context(elsewhere)?.iter().filter(is_meant));
+        }
+        match found[..] {
+            [machine] => Ok(machine.clone()),
+            [] => bail!(
+                "the machine {name:?} does not exist. `spotrunner machine ls [--all-managers|--legacy]` lists those that do"
+            ),
+            _ => bail!("VMs in several zones are named {name:?}. Use gcloud, which takes a zone"),
+        }
     }
 
     pub async fn observed(&self, name: &str) -> anyhow::Result<Machine> {
@@ -137,6 +174,11 @@ impl Fleet {
     }
 
     pub async fn observe(&self, mut machine: Machine, patience: Duration) -> Machine {
+        if matches!(machine.origin, Origin::Labelled { .. }) && machine.state == State::Running {
+            // Without an answer it is not known to be abandoned, which is the safe side.
+            let mark = timeout(patience, self.cloud.agent_mark(&machine.name)).await;
+            machine.origin = Origin::Labelled { is_abandoned: matches!(mark, Ok(Ok(AgentMark::Abandoned))) };
+        }
         let Some(record) = machine.record() else { return machine };
         let is_on_order = record.access.is_none() && record.loss.is_none();
         match timeout(patience, self.cloud.get(&machine.name)).await {
@@ -160,12 +202,17 @@ impl Machine {
     pub fn record(&self) -> Option<&BuilderRecord> {
         match &self.origin {
             Origin::Builder(record) => Some(record),
-            Origin::Legacy { .. } => None,
+            Origin::Labelled { .. } | Origin::Legacy { .. } => None,
         }
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.record().is_some_and(|record| record.claim.is_some())
+    /// `None` if only another manager could tell.
+    pub fn is_busy(&self) -> Option<bool> {
+        match &self.origin {
+            Origin::Builder(record) => Some(record.claim.is_some()),
+            Origin::Labelled { is_abandoned: false } if self.state != State::Stopped => None,
+            Origin::Labelled { .. } | Origin::Legacy { .. } => Some(false),
+        }
     }
 
     /// With the cloud out of reach the record must do, since that is when a builder needs looking at.

@@ -5,7 +5,7 @@ use std::io::Write;
 use serde_json::json;
 
 use super::{
-    fleet::{Fleet, Source},
+    fleet::{Fleet, Origin, Source},
     template::{Template, indented},
 };
 
@@ -41,7 +41,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         },
         "State": machine.state.name(),
         "Pool": machine.pool,
-        "Legacy": record.is_none(),
+        "Legacy": matches!(machine.origin, Origin::Legacy { .. }),
         "Busy": machine.is_busy(),
         "Uses": record.map(|record| record.uses),
         "CreatedAt": record.map(|record| record.created_at).or(machine.vm.as_ref().and_then(|vm| vm.created_at)),

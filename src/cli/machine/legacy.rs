@@ -32,6 +32,7 @@ pub async fn find(cloud: &Gce, settings: &Settings) -> anyhow::Result<Vec<Machin
                 machines.push(Machine {
                     name: vm.name.clone(),
                     pool: runner.id.clone(),
+                    manager_id: None,
                     origin: Origin::Legacy { has_current_token },
                     state: vm.power.into(),
                     address: pool.access_to(&vm, &placement.machine_type).map(|access| access.address),

@@ -17,6 +17,8 @@ use crate::link::printable;
 
 const DEFAULT_FORMAT: &str =
     r"table {{.Name}}\t{{.Active}}\t{{.DriverName}}\t{{.State}}\t{{.URL}}\t{{.Swarm}}\t{{.DockerVersion}}\t{{.Error}}";
+const ALL_MANAGERS_FORMAT: &str =
+    r"table {{.Name}}\t{{.Manager}}\t{{.Pool}}\t{{.Zone}}\t{{.State}}\t{{.Created}}\t{{.Error}}";
 const CALLS_AT_ONCE: usize = 32;
 
 #[derive(clap::Args)]
@@ -26,10 +28,13 @@ pub struct Arguments {
     /// List the VMs that docker-machine made from this config, in place of the builders
     #[arg(long)]
     legacy: bool,
+    /// List the builders of every manager in this config's projects, and say which are abandoned
+    #[arg(long, conflicts_with = "legacy")]
+    all_managers: bool,
     /// Print only names
     #[arg(short, long)]
     quiet: bool,
-    /// name=REGEX, state=, driver=, label=KEY=VALUE, pool=, busy=true|false or token=current|other. Repeat a key for either value
+    /// name=REGEX, state=, driver=, label=KEY=VALUE, pool=, manager=, busy=true|false or token=current|other. Repeat a key for either value
     #[arg(long = "filter", value_name = "KEY=VALUE", value_parser = Filter::parse)]
     filters: Vec<Filter>,
     /// A Go template for each row; begin it with "table" for aligned columns under headings
@@ -49,17 +54,28 @@ enum Filter {
     Label(String),
     Swarm,
     Pool(String),
+    Manager(String),
     Busy(bool),
     HasCurrentToken(bool),
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let format = arguments.format.as_deref().filter(|format| !format.is_empty()).unwrap_or(DEFAULT_FORMAT);
+    let usual = if arguments.all_managers { ALL_MANAGERS_FORMAT } else { DEFAULT_FORMAT };
+    let format = arguments.format.as_deref().filter(|format| !format.is_empty()).unwrap_or(usual);
     let (row_format, is_table) = format.strip_prefix("table").map_or((format, false), |rest| (rest, true));
     let template = Template::parse(&row_format.trim_matches(' ').replace(r"\t", "\t").replace(r"\n", "\n"))?;
     let (fleet, patience) = (Fleet::new(arguments.source), Duration::from_secs(arguments.timeout.into()));
-    let mut machines = if arguments.legacy { fleet.legacy(patience).await?.clone() } else { fleet.builders()? };
-    if !arguments.quiet || arguments.filters.iter().any(|filter| matches!(filter, Filter::State(_))) {
+    let mut machines = if arguments.legacy {
+        fleet.legacy(patience).await?.clone()
+    } else if arguments.all_managers {
+        fleet.of_all_managers(patience).await?
+    } else {
+        fleet.builders()?
+    };
+    let needs_state = |filter: &Filter| {
+        matches!(filter, Filter::State(_)) || arguments.all_managers && matches!(filter, Filter::Busy(_))
+    };
+    if !arguments.quiet || arguments.filters.iter().any(needs_state) {
         let deadline = Instant::now() + patience;
         let observed = stream::iter(machines).map(|machine| fleet.observe(machine, deadline - Instant::now()));
         machines = observed.buffered(CALLS_AT_ONCE).collect().await;
@@ -91,6 +107,7 @@ fn headings() -> Value {
         "Name": "NAME", "Active": "ACTIVE", "ActiveHost": "ACTIVE_HOST", "ActiveSwarm": "ACTIVE_SWARM",
         "DriverName": "DRIVER", "State": "STATE", "URL": "URL", "Swarm": "SWARM", "DockerVersion": "DOCKER",
         "Error": "ERRORS", "IP": "IP", "Pool": "POOL", "Zone": "ZONE", "MachineType": "TYPE", "Busy": "BUSY",
+        "Manager": "MANAGER", "Created": "CREATED",
     })
 }
 
@@ -102,8 +119,11 @@ fn row(machine: &Machine) -> Value {
             let loss = record.loss.as_ref().map(|loss| format!("being deleted: it {}", loss.cause));
             loss.or_else(|| record.unfit.clone())
         }
+        _ if matches!(machine.origin, Origin::Labelled { is_abandoned: true }) => Some("abandoned".into()),
+        (State::Stopped, None) if machine.manager_id.is_some() => Some("stopped, so it has no run limit".into()),
         _ => None,
     };
+    let created = machine.vm.as_ref().and_then(|vm| vm.created_at);
     json!({
         "Name": machine.name.name,
         "Active": "-",
@@ -120,7 +140,9 @@ fn row(machine: &Machine) -> Value {
         "Pool": machine.pool,
         "Zone": machine.name.zone,
         "MachineType": machine.placement.machine_type,
-        "Busy": machine.is_busy(),
+        "Busy": machine.is_busy().map_or(json!("unknown"), Value::from),
+        "Manager": machine.manager_id.as_deref().unwrap_or_default(),
+        "Created": created.map(|at| at.format("%Y-%m-%dT%H:%M:%SZ").to_string()).unwrap_or_default(),
     })
 }
 
@@ -160,10 +182,11 @@ impl Filter {
             ("label", _) => bail!("write label=KEY=VALUE"),
             ("swarm", _) => Self::Swarm,
             ("pool", _) => Self::Pool(value.into()),
+            ("manager", _) => Self::Manager(value.into()),
             ("busy", _) => Self::Busy(value.parse().ok().context("write busy=true or busy=false")?),
             ("token", "current" | "other") => Self::HasCurrentToken(value == "current"),
             ("token", _) => bail!("write token=current or token=other"),
-            _ => bail!("the keys are name, state, driver, label, swarm, pool, busy and token"),
+            _ => bail!("the keys are name, state, driver, label, swarm, pool, manager, busy and token"),
         })
     }
 
@@ -177,7 +200,8 @@ impl Filter {
                 .is_some_and(|pool| pool.engine.flags.iter().any(|flag| flag.eq_ignore_ascii_case(wanted))),
             Self::Swarm => false,
             Self::Pool(id) => *id == machine.pool,
-            Self::Busy(is_busy) => *is_busy == machine.is_busy(),
+            Self::Manager(id) => Some(id) == machine.manager_id.as_ref(),
+            Self::Busy(is_busy) => Some(*is_busy) == machine.is_busy(),
             Self::HasCurrentToken(is_current) => *is_current == has_current_token(machine),
         })
     }

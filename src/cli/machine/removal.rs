@@ -11,7 +11,7 @@ use chrono::Utc;
 use futures::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
-use super::fleet::{Fleet, Source};
+use super::fleet::{Fleet, PATIENCE, Source};
 use crate::{
     backoff::Backoff,
     cli::admin::client::{Client, Failure, Method},
@@ -33,7 +33,7 @@ pub struct Arguments {
     /// Do not ask, delete a builder even in mid-job, and exit with 0 whatever happens
     #[arg(short, long)]
     force: bool,
-    /// Builders, or VMs that docker-machine left behind
+    /// Builders of any manager, or VMs that docker-machine left behind
     #[arg(required = true, value_name = "NAME")]
     names: Vec<String>,
 }
@@ -73,6 +73,10 @@ fn is_confirmed() -> io::Result<bool> {
 async fn remove(fleet: &Fleet, name: &str, force: bool) -> anyhow::Result<()> {
     let machine = fleet.named(name).await?;
     if machine.record().is_none() {
+        let machine = fleet.observe(machine, PATIENCE).await;
+        if let Some(id) = machine.manager_id.as_ref().filter(|_| machine.is_busy().is_none()) {
+            eprintln!("warning: {name} is a builder of the manager {id} and is not abandoned, so it may have a job");
+        }
         return Ok(delete(fleet, &machine.name).await?);
     }
     // The lock may be another `rm`'s, or that of a manager which is about to listen or to exit.

@@ -63,8 +63,9 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
 async fn access_to(fleet: &Fleet, machine: &Machine) -> anyhow::Result<Access> {
     let name = &machine.name;
     let record = machine.record().with_context(|| {
+        let maker = machine.manager_id.as_ref().map_or("docker-machine".into(), |id| format!("the manager {id}"));
         format!(
-            "only docker-machine has the key to {0}. Try: gcloud compute ssh {0} --project={1} --zone={2}",
+            "only {maker} has the key to {0}. Try: gcloud compute ssh {0} --project={1} --zone={2}",
             name.name, name.project, name.zone
         )
     })?;

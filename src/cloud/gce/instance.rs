@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::cloud::{Order, Power, Vm, VmName, accepts_platform, includes_gpus};
 
 pub const MANAGER_LABEL: &str = "spotrunner-manager";
-const POOL_LABEL: &str = "spotrunner-pool";
+pub const POOL_LABEL: &str = "spotrunner-pool";
 const STARTUP_SCRIPT: &str = include_str!("startup.sh");
 
 /// With a template, a field that is sent replaces the template's, so it carries what the template had in it.

@@ -2,7 +2,7 @@
 
 mod errors;
 mod instance;
-mod legacy;
+mod inventory;
 mod lookup;
 
 use std::env;
@@ -16,14 +16,16 @@ use google_cloud_compute_v1::{
     model::{self, GuestAttributesEntry, SerialPortOutput, operation::Status},
 };
 use google_cloud_gax::{error::Error, paginator::ItemPaginator, retry_policy::NeverRetry};
+pub use inventory::Labelled;
 use tokio::sync::OnceCell;
 
-use super::{Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
+use super::{AgentMark, Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
 
 const ENDPOINT_VARIABLE: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
 /// What `startup.sh` and the agent write to the serial console.
 const HOST_KEY_MARK: &str = "spotrunner-host-key ";
 const AGENT_MARK: &str = "spotrunner: agent started";
+const ABANDONED_MARK: &str = "spotrunner: builder abandoned";
 
 /// Looks for credentials at its first call, so that a manager without pools needs none.
 #[derive(Default)]
@@ -152,12 +154,23 @@ impl Cloud for Gce {
         Ok(console.lines().filter_map(key_in).collect())
     }
 
-    async fn may_have_agent(&self, vm: &VmName) -> Result<bool, CloudError> {
-        if self.attributes(vm, "spotrunner/").await?.is_some_and(|entries| !entries.is_empty()) {
-            return Ok(true);
+    async fn agent_mark(&self, vm: &VmName) -> Result<AgentMark, CloudError> {
+        let entries = self.attributes(vm, "spotrunner/").await?.unwrap_or_default();
+        if entries.iter().any(|entry| entry.key.as_deref() == Some("abandoned")) {
+            return Ok(AgentMark::Abandoned);
+        }
+        if !entries.is_empty() {
+            return Ok(AgentMark::Started);
         }
         let console = self.serial_port(vm).await?;
-        Ok(console.start.unwrap_or(0) > 0 || console.contents.unwrap_or_default().contains(AGENT_MARK))
+        let (is_whole, text) = (console.start.unwrap_or(0) == 0, console.contents.unwrap_or_default());
+        Ok(if text.contains(ABANDONED_MARK) {
+            AgentMark::Abandoned
+        } else if is_whole && !text.contains(AGENT_MARK) {
+            AgentMark::None
+        } else {
+            AgentMark::Started
+        })
     }
 
     async fn console(&self, vm: &VmName) -> Result<String, CloudError> {

@@ -11,7 +11,7 @@ use super::{
     hosts::Host,
     world::{Reach, Spell, State, World},
 };
-use crate::cloud::{Cloud, CloudError, Operation, Order, Power, Progress, Shape, Survey, Vm, VmName};
+use crate::cloud::{AgentMark, Cloud, CloudError, Operation, Order, Power, Progress, Shape, Survey, Vm, VmName};
 
 #[derive(Default)]
 pub struct CloudState {
@@ -234,8 +234,10 @@ impl Cloud for Reach {
         self.read(vm, |state, name| state.hosts.get(name).and_then(Host::published_key).into_iter().collect()).await
     }
 
-    async fn may_have_agent(&self, vm: &VmName) -> Result<bool, CloudError> {
-        self.read(vm, |state, name| state.cloud.machines.get(name).is_some_and(|machine| machine.is_foreign)).await
+    async fn agent_mark(&self, vm: &VmName) -> Result<AgentMark, CloudError> {
+        let has_agent =
+            self.read(vm, |state, name| state.cloud.machines.get(name).is_some_and(|machine| machine.is_foreign));
+        Ok(if has_agent.await? { AgentMark::Started } else { AgentMark::None })
     }
 
     async fn console(&self, vm: &VmName) -> Result<String, CloudError> {

@@ -67,7 +67,18 @@ pub(super) fn boot(shared: &Arc<Shared>, vm: &Vm, boot_time: Duration, operation
             advance(project, index, if failure.is_some() { Power::Deleted } else { Power::Running });
             project.operations[operation].finish(failure.as_ref());
         });
+        tokio::spawn(enforce_run_limit(shared, index));
     });
+}
+
+async fn enforce_run_limit(shared: Arc<Shared>, index: usize) {
+    loop {
+        let Some(ends_at) = shared.project().vms[index].ends_at else { return };
+        let Ok(left) = (ends_at - Utc::now()).to_std() else { break };
+        shared.wait_until(left, |project| project.vms[index].ends_at != Some(ends_at)).await;
+    }
+    let is_deleted = shared.project().vms[index].is_deleted_at_its_end();
+    end(&shared, index, if is_deleted { Ending::Delete } else { Ending::Stop }, None);
 }
 
 pub(super) fn end(shared: &Arc<Shared>, index: usize, ending: Ending, operation: Option<usize>) {
@@ -87,7 +98,7 @@ pub(super) fn end(shared: &Arc<Shared>, index: usize, ending: Ending, operation:
         let is_deleted = match ending {
             Ending::Preempt(notice) => {
                 sleep(notice).await;
-                vm.body["scheduling"]["instanceTerminationAction"] == "DELETE"
+                vm.is_deleted_at_its_end()
             }
             other => other == Ending::Delete,
         };
@@ -104,4 +115,6 @@ pub(super) fn end(shared: &Arc<Shared>, index: usize, ending: Ending, operation:
 fn advance(project: &mut Project, index: usize, power: Power) {
     let vm = &mut project.vms[index];
     vm.power = vm.power.max(power);
+    // The limit counts from the start, and a stop clears it.
+    vm.ends_at = vm.run_limit().filter(|_| vm.power == Power::Running).map(|limit| Utc::now() + limit);
 }

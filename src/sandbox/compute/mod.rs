@@ -121,6 +121,23 @@ impl Compute {
         state.vms.push(vm);
     }
 
+    /// Makes every VM this much older, and so brings its run limit nearer.
+    pub fn pass_time(&self, span: TimeDelta) {
+        self.shared.update(|project| {
+            for vm in &mut project.vms {
+                (vm.created_at, vm.ends_at) = (vm.created_at - span, vm.ends_at.map(|at| at - span));
+            }
+        });
+    }
+
+    /// As a program on the VM would: sets the guest attribute `namespace/key`, and writes to the console.
+    pub fn mark(&self, name: &str, attribute: Option<&str>, console: &str) {
+        for vm in self.shared.project().vms.iter_mut().filter(|vm| vm.name == name) {
+            vm.guest_attributes.extend(attribute.map(|attribute| (attribute.into(), "true".into())));
+            vm.console += console;
+        }
+    }
+
     /// The guest gets the notice, and loses power after `notice`. With zero it learns nothing.
     pub fn preempt(&self, name: &str, notice: Duration) {
         self.end(name, Ending::Preempt(notice));

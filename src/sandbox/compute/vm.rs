@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Instant};
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::{Value, json};
 
 /// Beyond what a float holds exactly, as real ids are.
@@ -21,6 +21,8 @@ pub struct Vm {
     pub image: String,
     pub power: Power,
     pub created_at: DateTime<Utc>,
+    /// When its run limit ends it. Set only while it runs.
+    pub ends_at: Option<DateTime<Utc>>,
     pub preempted: bool,
     /// By `namespace/key`.
     pub guest_attributes: BTreeMap<String, String>,
@@ -55,6 +57,7 @@ impl Vm {
             body,
             power: Power::Staging,
             created_at: Utc::now(),
+            ends_at: None,
             preempted: false,
             guest_attributes: BTreeMap::new(),
             console: String::new(),
@@ -79,6 +82,15 @@ impl Vm {
 
     pub fn reserved_address(&self) -> Option<&str> {
         self.body["networkInterfaces"][0]["accessConfigs"][0]["natIP"].as_str()
+    }
+
+    pub(super) fn run_limit(&self) -> Option<TimeDelta> {
+        TimeDelta::try_seconds(self.body["scheduling"]["maxRunDuration"]["seconds"].as_str()?.parse().ok()?)
+    }
+
+    /// Whether a preemption or the run limit deletes it, rather than stops it.
+    pub(super) fn is_deleted_at_its_end(&self) -> bool {
+        self.body["scheduling"]["instanceTerminationAction"] == "DELETE"
     }
 
     pub(super) fn zone_link(&self) -> String {

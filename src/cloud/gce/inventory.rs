@@ -1,4 +1,4 @@
-//! VMs that docker-machine may have made.
+//! A project's VMs beyond this manager's own: other managers', and those that docker-machine may have made.
 
 use google_cloud_compute_v1::model::{Instance, scheduling::ProvisioningModel};
 use google_cloud_gax::paginator::ItemPaginator;
@@ -9,15 +9,37 @@ use crate::{
     pool::Placement,
 };
 
+/// A builder of any manager.
+pub struct Labelled {
+    pub vm: Vm,
+    pub placement: Placement,
+    pub manager_id: String,
+    pub pool: String,
+}
+
 impl Gce {
     /// Those with the tag that docker-machine gives to all of its VMs, and without any spotrunner's label.
     pub async fn legacy_vms(&self, project: &str) -> Result<Vec<(Vm, Placement)>, CloudError> {
+        self.select(project, |found| is_legacy(&found).then(|| placed(project, found))).await
+    }
+
+    pub async fn labelled_vms(&self, project: &str) -> Result<Vec<Labelled>, CloudError> {
+        let labelled = |mut found: Instance| {
+            let manager_id = found.labels.remove(instance::MANAGER_LABEL)?;
+            let pool = found.labels.remove(instance::POOL_LABEL).unwrap_or_default();
+            let (vm, placement) = placed(project, found);
+            Some(Labelled { vm, placement, manager_id, pool })
+        };
+        self.select(project, labelled).await
+    }
+
+    async fn select<T>(&self, project: &str, pick: impl Fn(Instance) -> Option<T>) -> Result<Vec<T>, CloudError> {
         let mut zones = self.clients().await?.instances.aggregated_list().set_project(project).by_item();
-        let mut vms = Vec::new();
+        let mut picked = Vec::new();
         while let Some((_, zone)) = zones.next().await.transpose().map_err(refused)? {
-            vms.extend(zone.instances.into_iter().filter(is_legacy).map(|found| placed(project, found)));
+            picked.extend(zone.instances.into_iter().filter_map(&pick));
         }
-        Ok(vms)
+        Ok(picked)
     }
 }
 

@@ -50,7 +50,7 @@ pub async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, scripts: Arc<
 
 fn obey<'a>(message: ToAgent, scripts: &'a [Script], attached: &mut Option<Attachment<'a>>) -> Option<FromAgent> {
     match message {
-        ToAgent::Prepare { .. } | ToAgent::Release => Some(FromAgent::Ready),
+        ToAgent::Prepare { .. } | ToAgent::Release { .. } => Some(FromAgent::Ready),
         ToAgent::Attach { run, offset } => {
             let script = &scripts[run.job as usize - 1];
             *attached = Some(Attachment { run, script, offset, due: Instant::now() });

@@ -8,18 +8,22 @@ pub struct Fault {
     pub reason: Failure,
     pub exit_code: Option<i32>,
     pub message: String,
+    /// No other builder would fare better.
+    pub is_jobs_own: bool,
 }
 
 impl Fault {
     pub fn new(reason: Failure, message: impl Into<String>) -> Self {
-        Self { reason, exit_code: None, message: message.into() }
+        let is_jobs_own = matches!(reason, Failure::Configuration | Failure::Canceled);
+        Self { reason, exit_code: None, message: message.into(), is_jobs_own }
+    }
+
+    pub fn exit(code: i32) -> Self {
+        Self { exit_code: Some(code), ..Self::new(Failure::Script, format!("exit code {code}")) }
     }
 
     pub fn unless_zero(code: i32) -> Result<(), Self> {
-        if code == 0 {
-            return Ok(());
-        }
-        Err(Self { reason: Failure::Script, exit_code: Some(code), message: format!("exit code {code}") })
+        if code == 0 { Ok(()) } else { Err(Self::exit(code)) }
     }
 
     pub fn outcome(&self) -> Outcome {
@@ -34,7 +38,7 @@ impl Fault {
 
 impl From<Refusal> for Fault {
     fn from(refusal: Refusal) -> Self {
-        Self::new(refusal.reason, refusal.message)
+        Self { is_jobs_own: true, ..Self::new(refusal.reason, refusal.message) }
     }
 }
 

@@ -37,6 +37,14 @@ enum Command {
     Tasks,
     #[command(hide = true)]
     Fetch { url: String },
+    #[command(hide = true)]
+    Sweep {
+        job: String,
+        #[arg(long)]
+        host: Option<String>,
+        #[arg(long)]
+        keep_volumes: bool,
+    },
 }
 
 /// `args` leaves out the program's name.
@@ -48,6 +56,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Attach { dir } => daemon::attach(&dir),
         Command::Serve(options) => block_on(daemon::serve(options, program)),
         Command::Fetch { url } => block_on(host::fetch(&url)),
+        Command::Sweep { job, host, keep_volumes } => block_on(executor::docker::sweep(job, host, keep_volumes)),
         Command::Task => return task::main(),
         Command::Tasks => block_on(task::relay::serve(&program)),
     };

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Assignment, Preparation, Progress, WantedImage};
 use crate::job::Outcome;
 
+/// Raised only by a change that the other side could not skip. A manager refuses any other.
 pub const VERSION: u32 = 1;
 /// The agent sends something on every connection at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
@@ -66,7 +67,11 @@ pub enum ToAgent {
     },
     /// Abort the run that the agent holds, if any, clean up after it and wipe its spool.
     /// Answered by `Ready` or `NotReady`; an agent started with `--once` then exits.
-    Release,
+    Release {
+        /// The run that is meant. Once that is released, a copy that was delayed leaves a later run alone.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        run: Option<RunId>,
+    },
     /// Pull these images, in order, until a job comes. Has no answer.
     Warm {
         images: Vec<WantedImage>,

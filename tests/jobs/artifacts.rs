@@ -160,5 +160,5 @@ fn the_helper_resolves_names_obeys_proxies_and_trusts_a_mounted_authority() {
     };
     let [working, broken] = ["http://proxy:3128", "http://proxy:9"].map(|address| runner.enqueue(job(address)));
     assert_eq!(runner.succeeded(working).shows(&["mounted authority"]).artifacts.len(), 1);
-    runner.finished(broken).failed_as("script_failure").says(&["Connection refused"]);
+    runner.finished(broken).failed_as("runner_external_dependency_failure").says(&["Connection refused"]);
 }

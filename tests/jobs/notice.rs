@@ -1,6 +1,9 @@
 //! The agent's promises to the manager: grants, repeats, and news of the VM's end.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use axum::{Router, extract::RawQuery, routing::get};
 use nix::{
@@ -12,10 +15,8 @@ use spotrunner::sandbox::Server;
 
 use crate::{
     harness::{wait_for, wait_until},
-    wire::{Agent, assignment, run_id},
+    wire::{Agent, NO_METADATA, assignment, run_id},
 };
-
-const NO_METADATA: &str = "127.0.0.1:9";
 
 /// Says that the VM is preempted once `flag` exists, but never answers a long poll.
 fn slow_metadata(flag: &Path) -> Server {
@@ -30,11 +31,11 @@ fn slow_metadata(flag: &Path) -> Server {
         .unwrap()
 }
 
-fn pid_in(file: &Path) -> Pid {
+pub fn pid_in(file: &Path) -> Pid {
     Pid::from_raw(wait_for("the script to start", || fs::read_to_string(file).ok()?.trim().parse().ok()))
 }
 
-fn is_alive(pid: Pid) -> bool {
+pub fn is_alive(pid: Pid) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
@@ -124,4 +125,68 @@ fn a_docker_that_falls_silent_makes_the_builder_sick() {
     assert_eq!(agent.until("sick")["cause"], "Docker has not answered for 5 s");
     agent.send(json!({"type": "release"}));
     assert_eq!(agent.until("not_ready")["step"], "checking Docker");
+}
+
+#[test]
+fn an_agent_that_is_killed_takes_its_script_along() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut agent = Agent::start(folder.path(), &["--once"], NO_METADATA);
+    let script = ["trap '' TERM HUP", "sleep 600 & echo $PPID >~/agent-pid; echo $! >~/job-pid", "wait"];
+    agent.begin(assignment(folder.path(), "", &script, json!({})));
+    let job = pid_in(&folder.path().join("job-pid"));
+    kill(pid_in(&folder.path().join("agent-pid")), Signal::SIGKILL).unwrap();
+    wait_until("the script's child to end", || !is_alive(job));
+}
+
+#[test]
+fn a_delayed_release_leaves_the_next_job_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut agent = Agent::start(folder.path(), &[], NO_METADATA);
+    let release = json!({"type": "release", "run": {"job": 7, "attempt": 0}});
+    agent.send(release.clone());
+    agent.until("ready");
+    agent.begin(assignment(folder.path(), "", &["until [ -e ~/go ]; do sleep 0.05; done"], json!({})));
+    agent.send(release);
+    agent.until("ready");
+    fs::write(folder.path().join("go"), "").unwrap();
+    assert_eq!(agent.until("finished")["outcome"], "success", "{}", agent.log);
+
+    agent.send(json!({"type": "release", "run": run_id()}));
+    agent.until("ready");
+    agent.send(json!({"type": "attach", "run": run_id(), "offset": 0}));
+    agent.until("no_such_run");
+}
+
+#[test]
+fn a_message_that_cannot_be_read_is_reported_without_its_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut agent = Agent::start(folder.path(), &[], NO_METADATA);
+    agent.send_text(r#"{"type": "start", "run": "SECRET"}"#);
+    let told = agent.until("sick")["cause"].to_string();
+    assert_eq!(agent.next(), None);
+    for text in [told, fs::read_to_string(folder.path().join("agent/agent.log")).unwrap()] {
+        assert!(text.contains("cannot read what the manager sent") && !text.contains("SECRET"), "{text}");
+    }
+}
+
+#[test]
+fn a_log_that_cannot_be_read_back_holds_up_no_result() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || Agent::start(folder.path(), &[], NO_METADATA);
+    let mut first = start();
+    first.begin(assignment(folder.path(), "", &["echo $PPID >~/agent-pid"], json!({})));
+    first.until("finished");
+    let open_files = fs::read_dir(format!("/proc/{}/fd", pid_in(&folder.path().join("agent-pid")))).unwrap();
+    let is_spool = |path: &PathBuf| {
+        fs::read_link(path)
+            .is_ok_and(|file| file.starts_with(folder.path()) && file.to_string_lossy().ends_with("(deleted)"))
+    };
+    fs::write(open_files.map(|entry| entry.unwrap().path()).find(is_spool).unwrap(), "").unwrap();
+
+    let mut second = start();
+    second.send(json!({"type": "attach", "run": run_id(), "offset": 0}));
+    let mut kinds = [(); 2].map(|()| second.next().unwrap()["type"].to_string());
+    kinds.sort();
+    assert_eq!(kinds, [r#""finished""#, r#""sick""#]);
+    assert!(second.log.contains("This part of the log was lost") && second.log.len() == first.log.len());
 }

@@ -44,7 +44,8 @@ impl Runner {
         let head = self.world.runner(if self.in_docker { "docker" } else { "shell" });
         self.world.write_config(&format!("concurrent = 3\n[spotrunner]\nmanager_id = {:?}\n{head}{tables}", self.id));
         let mut command = self.world.command(Path::new(PROGRAM));
-        change(&mut command);
+        // A server that is away gets its three tries, and no more time.
+        change(command.env("SPOTRUNNER_OUTAGE_SECONDS", "0"));
         self.manager = Some(self.world.spawn(&mut command));
         self
     }

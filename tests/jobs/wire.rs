@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::harness::docker::output_of;
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_spotrunner-agent");
+pub const NO_METADATA: &str = "127.0.0.1:9";
 
 /// One connection. The agent itself ends when its folder is removed.
 pub struct Agent {
@@ -32,6 +33,22 @@ pub fn assignment(folder: &Path, gitlab: &str, script: &[&str], mut payload: Val
     json!({"payload": payload.to_string(), "seat": seat, "time_left": {"secs": 80, "nanos": 0}})
 }
 
+/// Changes the payload inside an assignment.
+pub fn with_payload(mut assignment: Value, change: impl FnOnce(&mut Value)) -> Value {
+    let mut payload = serde_json::from_str(assignment["payload"].as_str().unwrap()).unwrap();
+    change(&mut payload);
+    assignment["payload"] = payload.to_string().into();
+    assignment
+}
+
+/// Gives the job a checkout from that address.
+pub fn cloning(assignment: Value, url: &str) -> Value {
+    with_payload(assignment, |payload| {
+        payload["variables"] = json!([{"key": "GIT_CHECKOUT", "value": "false"}]);
+        payload["git_info"] = json!({"repo_url": url, "refspecs": ["+refs/heads/*:refs/remotes/origin/*"]});
+    })
+}
+
 impl Agent {
     pub fn start(folder: &Path, options: &[&str], metadata: &str) -> Self {
         let mut start = Command::new(AGENT);
@@ -45,7 +62,10 @@ impl Agent {
     }
 
     pub fn send(&mut self, message: Value) {
-        let body = message.to_string();
+        self.send_text(&message.to_string());
+    }
+
+    pub fn send_text(&mut self, body: &str) {
         let frame = [&(body.len() as u32 + 1).to_be_bytes()[..], &[0], body.as_bytes()].concat();
         self.bridge.stdin.as_mut().unwrap().write_all(&frame).unwrap();
     }
@@ -78,6 +98,16 @@ impl Agent {
             heartbeats += 1;
             assert!(heartbeats < 45, "the agent has nothing more to say. Its log:\n{}", self.log);
         }
+    }
+
+    /// The `finished` of an agent of its own for this job.
+    pub fn run(folder: &Path, options: &[&str], assignment: Value) -> (Value, String) {
+        let mut agent = Self::start(folder, options, NO_METADATA);
+        agent.begin(assignment);
+        let finished = agent.until("finished");
+        agent.send(json!({"type": "release"}));
+        agent.until("ready");
+        (finished, std::mem::take(&mut agent.log))
     }
 
     /// Skips only requests for grants, which may cross with the grants themselves.

@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use spotrunner::sandbox::compute::{Call, Power, Vm};
 
 use crate::{
-    harness::{Job, Status, World, docker, wait_until},
+    harness::{Job, Status, World, docker, wait_for, wait_until},
     host::{Image, with_hosts},
     scene::assert_has,
 };
@@ -14,6 +14,9 @@ use crate::{
 const HOME: &str = "/var/lib/google/spotrunner";
 const ONE_WARM: &str = "IdleCount = 1\nIdleTime = 600";
 const REUSED: &str = "IdleTime = 600";
+const PUBLISH_KEY: &str = "\
+    systemd-run --quiet sh -c 'curl -sf -H \"Metadata-Flavor: Google\" -X PUT --data \"$$(cut -d \" \" -f 2 /etc/ssh/ssh_host_ed25519_key.pub)\" \
+    http://$$GCE_METADATA_HOST/computeMetadata/v1/instance/guest-attributes/hostkeys/ssh-ed25519'";
 
 /// Runs until [`release`].
 fn held_job() -> Job {
@@ -109,14 +112,11 @@ fn only_the_key_that_google_vouched_for_before_the_first_job_is_trusted() {
         wait_until("the key to be read, refused and read again", || compute.calls(Call::GuestAttributes) >= reads + 2);
         assert_eq!(logins(world, &vm), 0);
 
-        let publish = "\
-            systemd-run --quiet sh -c 'curl -sf -H \"Metadata-Flavor: Google\" -X PUT --data \"$$(cut -d \" \" -f 2 /etc/ssh/ssh_host_ed25519_key.pub)\" \
-            http://$$GCE_METADATA_HOST/computeMetadata/v1/instance/guest-attributes/hostkeys/ssh-ed25519'";
-        world.on_host(&vm, publish);
+        world.on_host(&vm, PUBLISH_KEY);
         world.prints(id, "started");
 
         let swap = "cd /etc/ssh; cp another_key ssh_host_ed25519_key; cp another_key.pub ssh_host_ed25519_key.pub";
-        world.on_host(&vm, &format!("{swap}; {publish}; systemctl restart login.service"));
+        world.on_host(&vm, &format!("{swap}; {PUBLISH_KEY}; systemctl restart login.service"));
         let job = world.finished(id);
         assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"));
         assert_has(&job.log(), &["host key"]);
@@ -145,27 +145,61 @@ fn an_orderly_shutdown_and_a_power_cut_are_never_script_failures() {
 }
 
 #[test]
-fn an_abandoned_agent_powers_off_its_own_vm_and_no_other() {
+fn an_agent_changes_no_vm_but_its_own() {
     with_hosts(Image::PLAIN, |world| {
-        let manager = world.start_over_ssh(&[], REUSED);
+        let _manager = world.start_over_ssh(&[], REUSED);
         let vm = world.vm_of(world.passes_a_job());
-        // The same agent again, with none of its half hour of patience.
-        let abandon = |id: u64| {
-            let agent =
-                format!("{HOME}/spotrunner-agent serve --dir /run/{id} --abandoned-after-seconds 0 --own-host {id}");
-            world.on_host(&vm, &format!("mkdir /run/{id}; systemd-run --quiet {agent}"));
-        };
-        abandon(vm.id + 1);
+        let agent = format!("{HOME}/spotrunner-agent serve --dir /run/other --abandoned-after-seconds 0 --own-host 1");
+        world.on_host(&vm, &format!("mkdir /run/other; systemd-run --quiet {agent}"));
         wait_until("it to see that the VM is not its own", || {
             world.on_host(&vm, "journalctl").contains("left unchanged")
         });
-        assert_eq!(world.vm_of(world.passes_a_job()).id, vm.id);
+        let vm_now = world.vm_of(world.passes_a_job());
+        assert_eq!((vm_now.id, vm_now.guest_attributes.get("spotrunner/abandoned")), (vm.id, None));
+    });
+}
 
+#[test]
+fn an_abandoned_builder_is_wiped_and_marked_and_still_tells_its_jobs_result() {
+    // The wrong key keeps the agent off the VM until its patience is set.
+    with_hosts(Image { published_key: "another", ..Image::PLAIN }, |world| {
+        let manager = world.start_over_ssh(&[], REUSED);
+        let id = world.enqueue(held_job());
+        let vm =
+            wait_for("a key", || world.google.compute.vms().into_iter().find(|vm| !vm.guest_attributes.is_empty()));
+        world.on_host(&vm, &format!("systemctl set-environment SPOTRUNNER_ABANDONED_AFTER_SECONDS=5; {PUBLISH_KEY}"));
+        world.prints(id, "started");
+        world.on_host(&vm, "tar c -T /dev/null | docker import - made-by-a-job");
         manager.stop(Signal::SIGKILL);
-        abandon(vm.id);
-        wait_until("the VM to stop", || world.google.compute.vms()[0].power == Power::Terminated);
+        release(world, &vm);
+        wait_until("the mark", || world.google.compute.vms()[0].guest_attributes.contains_key("spotrunner/abandoned"));
+        let held = "docker ps --all --quiet; docker volume ls --quiet; docker images --format {{.Repository}}:{{.Tag}}";
+        assert_eq!(world.on_host(&vm, held), docker::TOOLS);
+        let now = world.google.compute.vms().remove(0);
+        assert!(now.power == Power::Running && now.ends_at.is_some() && now.console.contains("builder abandoned"));
+
         let _manager = world.restart_over_ssh();
+        assert_eq!(world.succeeded(id).lines_equal_to("released"), 1);
         world.loses(&vm);
+    });
+}
+
+#[test]
+fn a_restart_of_docker_fails_a_job_only_if_it_kills_its_container() {
+    with_hosts(Image::PLAIN, |world| {
+        let _manager = world.start_over_ssh(&["engine-opt=live-restore"], REUSED);
+        let id = world.begin(held_job().artifacts(&["README.md"]));
+        let vm = world.vm_of(id);
+        world.on_host(&vm, "systemctl restart docker.service");
+        release(world, &vm);
+        assert_eq!(world.succeeded(id).artifacts.len(), 1);
+
+        let id = world.begin(held_job());
+        let without = "sed -i s/--live-restore/--debug/ /etc/systemd/system/docker.service.d/spotrunner.conf";
+        world.on_host(&vm, &format!("{without}; systemctl daemon-reload; systemctl restart docker.service"));
+        let job = world.finished(id);
+        assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"));
+        assert_has(&job.log(), &["Docker was restarted"]);
     });
 }
 
@@ -185,15 +219,26 @@ fn a_builder_whose_docker_has_stopped_is_replaced() {
 #[test]
 fn a_filling_disk_is_pruned_and_a_full_one_retired() {
     with_hosts(Image { docker_disk: "200m", ..Image::PLAIN }, |world| {
-        let manager = world.start_over_ssh(&[], REUSED);
+        let bake =
+            "docker image inspect baked || tar c -T /dev/null | docker import - baked; docker volume create baked";
+        let manager = world.start_over_ssh(&[], &format!("{REUSED}\n[runners.spotrunner]\nready_command = {bake:?}"));
         let vm = world.vm_of(world.passes_a_job());
         manager.has_builders("idle", 1);
+        world.on_host(&vm, "tar c /etc/passwd | docker import - brought");
         let fill = "fallocate --length $(($(df --output=avail /var/lib/docker | tail -n 1) - 20000))K";
         world.on_host(&vm, &format!("docker volume create junk; {fill} /var/lib/docker/volumes/junk/_data/file"));
         assert_eq!(world.vm_of(world.passes_a_job()).id, vm.id);
         manager.has_builders("idle", 1);
-        assert!(!world.on_host(&vm, "docker volume ls").contains("junk"));
-        assert_has(&world.on_host(&vm, "docker images --format {{.Repository}}:{{.Tag}}"), &[docker::TOOLS]);
+        let images = || world.on_host(&vm, "docker images --format {{.Repository}}:{{.Tag}}");
+        assert_eq!(world.on_host(&vm, "docker volume ls --quiet"), "baked");
+        assert_has(&images(), &[docker::TOOLS, "baked", "brought"]);
+
+        world.on_host(&vm, "head -c 40000000 /dev/zero >/tmp/large; tar c /tmp/large | docker import - large");
+        world.on_host(&vm, &format!("{fill} /var/lib/docker/first-beyond-pruning"));
+        assert_eq!(world.vm_of(world.passes_a_job()).id, vm.id);
+        manager.has_builders("idle", 1);
+        assert!(!images().contains("large"));
+        assert_has(&images(), &[docker::TOOLS, "baked"]);
 
         world.on_host(&vm, &format!("{fill} /var/lib/docker/beyond-pruning"));
         world.passes_a_job();

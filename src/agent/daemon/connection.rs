@@ -15,8 +15,8 @@ use tokio_util::{
 
 use super::{Agent, Run};
 use crate::{
-    agent::host::{Notice, Unfit},
-    protocol::{Frame, FromAgent, HEARTBEAT, LARGEST_LOG_FRAME, LOG_PAUSE, ToAgent, VERSION, Wire},
+    agent::host::Unfit,
+    protocol::{Frame, FromAgent, HEARTBEAT, LARGEST_LOG_FRAME, LOG_PAUSE, RunId, ToAgent, VERSION, Wire, WireError},
 };
 
 /// A manager that reads nothing for this long is taken to be gone.
@@ -27,7 +27,7 @@ type Outbox = mpsc::Sender<Outgoing>;
 
 enum Outgoing {
     Frame(Frame<FromAgent>),
-    /// The agent's work is done once all before this has been sent.
+    /// The connection ends once all before this has been sent.
     Exit,
 }
 
@@ -38,15 +38,27 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     say(&outbox, FromAgent::Hello { protocol: VERSION }).await;
     let listen = async {
         let (mut frames, mut _following) = (FramedRead::new(reader, Wire::for_agent()), None);
-        while let Some(Ok(frame)) = frames.next().await {
-            if let Frame::Message(message) = frame
-                && let Some(following) = obey(&agent, message, &outbox).await
-            {
-                _following = Some(following);
+        while let Some(frame) = frames.next().await {
+            match frame {
+                Ok(Frame::Message(message)) => {
+                    if let Some(following) = obey(&agent, message, &outbox).await {
+                        _following = Some(following);
+                    }
+                }
+                Ok(Frame::Log { .. }) => {}
+                Err(WireError::Io(error)) => return eprintln!("reading from the manager: {error}"),
+                // Told why, the manager does not send the same again until the job's time is up.
+                Err(malformed) => {
+                    let cause = format!("the agent cannot read what the manager sent: {malformed}");
+                    eprintln!("{cause}");
+                    say(&outbox, FromAgent::Sick { cause }).await;
+                    outbox.send(Outgoing::Exit).await.ok();
+                    return outbox.closed().await;
+                }
             }
         }
     };
-    let sick = announce(agent.sick.subscribe(), &outbox, |cause| FromAgent::Sick { cause });
+    let sick = announce(agent.sick.subscribe(), &outbox, |unfit| FromAgent::Sick { cause: unfit.cause });
     let going_down =
         announce(agent.notice.subscribe(), &outbox, |it| FromAgent::GoingDown { at: it.at, preempted: it.preempted });
     tokio::select! {
@@ -64,7 +76,7 @@ async fn obey(agent: &Arc<Agent>, message: ToAgent, outbox: &Outbox) -> Option<A
         ToAgent::Start { run, assignment } => agent.start(run, *assignment),
         ToAgent::Attach { run, offset } => match agent.held(run) {
             Some(run) => {
-                let following = follow(run, offset, agent.notice.clone(), outbox.clone());
+                let following = follow(agent.clone(), run, offset, outbox.clone());
                 return Some(AbortOnDropHandle::new(tokio::spawn(following)));
             }
             None => say(outbox, FromAgent::NoSuchRun { run }).await,
@@ -76,15 +88,15 @@ async fn obey(agent: &Arc<Agent>, message: ToAgent, outbox: &Outbox) -> Option<A
             let (agent, outbox) = (agent.clone(), outbox.clone());
             tokio::spawn(async move { say(&outbox, verdict(agent.prepare(&preparation).await)).await });
         }
-        ToAgent::Release => drop(tokio::spawn(release(agent.clone(), outbox.clone()))),
+        ToAgent::Release { run } => drop(tokio::spawn(release(agent.clone(), run, outbox.clone()))),
         ToAgent::Warm { images } => agent.warm(images),
         ToAgent::Unknown => {}
     }
     None
 }
 
-async fn release(agent: Arc<Agent>, outbox: Outbox) {
-    say(&outbox, verdict(agent.release().await)).await;
+async fn release(agent: Arc<Agent>, run: Option<RunId>, outbox: Outbox) {
+    say(&outbox, verdict(agent.release(run).await)).await;
     if agent.options.once {
         outbox.send(Outgoing::Exit).await.ok();
         outbox.closed().await;
@@ -96,16 +108,19 @@ fn verdict(result: Result<(), Unfit>) -> FromAgent {
     result.map_or_else(|Unfit { step, cause }| FromAgent::NotReady { step, cause }, |()| FromAgent::Ready)
 }
 
-async fn follow(run: Arc<Run>, mut offset: u64, notice: Notice, outbox: Outbox) {
+async fn follow(agent: Arc<Agent>, run: Arc<Run>, mut offset: u64, outbox: Outbox) {
     let (mut length, mut asked, mut outcome) =
         (run.spool.length(), run.orders.asked.subscribe(), run.outcome.subscribe());
-    let (mut last_asked, mut last_progress, mut going_down) = (None, None, notice.subscribe());
+    let (mut last_asked, mut last_progress, mut going_down) = (None, None, agent.notice.subscribe());
     loop {
         // Read before the length, so that each is sent after the log that precedes it.
         let (ask, ending) = (*asked.borrow_and_update(), outcome.borrow_and_update().clone());
         let end = *length.borrow_and_update();
         while offset < end {
-            let Ok(bytes) = run.spool.read(offset, LARGEST_LOG_FRAME) else { return };
+            let bytes = run.spool.read(offset, LARGEST_LOG_FRAME).unwrap_or_else(|error| {
+                agent.fall_sick(Unfit::new("keeping a job's log", format_args!("its disk cannot be read: {error}")));
+                stand_in_for_lost_log((end - offset).min(LARGEST_LOG_FRAME as u64) as usize)
+            });
             let sent = bytes.len() as u64;
             outbox.send(Outgoing::Frame(Frame::Log { offset, bytes: bytes.into() })).await.ok();
             offset += sent;
@@ -115,8 +130,8 @@ async fn follow(run: Arc<Run>, mut offset: u64, notice: Notice, outbox: Outbox) 
         if last_progress.replace(progress) != Some(progress) {
             say(&outbox, FromAgent::Progress { progress }).await;
         }
-        if let Some(outcome) = ending {
-            return say(&outbox, FromAgent::Finished { run: run.id, outcome, setback: None }).await;
+        if let Some((outcome, setback)) = ending {
+            return say(&outbox, FromAgent::Finished { run: run.id, outcome, setback }).await;
         }
         if let Some(grant) = ask.filter(|_| ask != last_asked) {
             say(&outbox, FromAgent::Ask { run: run.id, grant }).await;
@@ -137,6 +152,14 @@ async fn follow(run: Arc<Run>, mut offset: u64, notice: Notice, outbox: Outbox) 
             _ = outcome.changed() => {}
         }
     }
+}
+
+/// As long as what was lost, so that the rest of the log and the result can follow.
+fn stand_in_for_lost_log(length: usize) -> Vec<u8> {
+    let mut bytes = b"\n[This part of the log was lost: the builder's disk cannot be read]".to_vec();
+    bytes.resize(length - 1, b' ');
+    bytes.push(b'\n');
+    bytes
 }
 
 /// Sends each value that `news` takes. Never returns.

@@ -7,9 +7,10 @@ mod socket;
 mod warming;
 
 use std::{
+    collections::VecDeque,
     path::PathBuf,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -30,6 +31,8 @@ use warming::Warming;
 use super::{
     Program,
     host::{self, Notice, OwnHost, Unfit},
+    log::Masks,
+    task::OUTAGE_SECONDS,
 };
 use crate::protocol::{Assignment, Cancel, DockerSettings, Preparation, RunId};
 
@@ -38,6 +41,9 @@ const PATIENCE_ON_MANAGERS_HOST: Duration = Duration::from_secs(86_400);
 /// Long enough to tell the manager, and short enough not to hold up the shutdown.
 const FAREWELL: Duration = Duration::from_secs(5);
 const TEAR_DOWN_LIMIT: Duration = Duration::from_secs(180);
+const WIPE_LIMIT: Duration = Duration::from_secs(600);
+/// Far more jobs than can pass while one message is delayed.
+const RELEASES_REMEMBERED: usize = 256;
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
@@ -50,11 +56,13 @@ pub struct Options {
     /// Tell the manager when this VM is preempted or shut down
     #[arg(long)]
     watch_preemption: bool,
-    /// Install Docker, prune the disk and power off as needed, if this is the VM with that id
+    /// Install Docker, and prune and wipe the disk as needed, if this is the VM with that id
     #[arg(long, value_name = "INSTANCE_ID")]
     own_host: Option<String>,
-    #[arg(long, hide = true, default_value_t = 1800)]
+    #[arg(long, hide = true, env = "SPOTRUNNER_ABANDONED_AFTER_SECONDS", default_value_t = 1800)]
     abandoned_after_seconds: u64,
+    #[arg(long, hide = true, env = "SPOTRUNNER_OUTAGE_SECONDS", default_value_t = OUTAGE_SECONDS)]
+    outage_seconds: u64,
     #[arg(long, hide = true, default_value_t = 120)]
     sick_after_seconds: u64,
 }
@@ -64,10 +72,14 @@ struct Agent {
     program: Program,
     notice: Notice,
     own_host: Option<OwnHost>,
-    sick: watch::Sender<Option<String>>,
+    sick: watch::Sender<Option<Unfit>>,
+    /// For the secrets of the builder's own settings.
+    masks: Mutex<Masks>,
+    /// The first job's, by which a relative `cache_dir` is found.
+    working_directory: OnceLock<PathBuf>,
     run: watch::Sender<Option<Arc<Run>>>,
-    /// A late `Start` must not bring this one back.
-    released: Mutex<Option<RunId>>,
+    /// A late `Start` must not bring one of these back, nor a late `Release` end a later run.
+    released: Mutex<VecDeque<RunId>>,
     /// Set once Docker was made ready, and from then on it is watched.
     docker: watch::Sender<Option<DockerSettings>>,
     /// One `Prepare` or `Release` at a time.
@@ -94,7 +106,9 @@ pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
         own_host,
         sick: watch::Sender::new(None),
         run: watch::Sender::new(None),
-        released: Mutex::new(None),
+        masks: Mutex::default(),
+        working_directory: OnceLock::new(),
+        released: Mutex::default(),
         docker: watch::Sender::new(None),
         upkeep: tokio::sync::Mutex::new(()),
         managers: watch::Sender::new(0),
@@ -127,11 +141,10 @@ pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
 impl Agent {
     fn start(self: &Arc<Self>, id: RunId, assignment: Assignment) {
         let earlier = self.run.borrow().clone();
-        if earlier.as_ref().is_some_and(|run| run.id == id)
-            || *self.released.lock().expect("never poisoned") == Some(id)
-        {
+        if earlier.as_ref().is_some_and(|run| run.id == id) || self.was_released(id) {
             return;
         }
+        self.working_directory.get_or_init(|| assignment.seat.working_directory.clone());
         self.run.send_replace(Some(Run::start(self.clone(), id, assignment, earlier)));
     }
 
@@ -144,45 +157,105 @@ impl Agent {
         if self.options.own_host.is_some() && self.own_host.is_none() {
             eprintln!("preparing without changing this machine, which is not confirmed to be the manager's VM");
         }
-        host::prepare(self.own_host.as_ref(), preparation).await?;
+        *self.masks.lock().expect("never poisoned") = host::masks_for(preparation);
+        host::prepare(self.own_host.as_ref(), preparation).await.map_err(|unfit| self.masked(unfit))?;
         self.docker.send_replace(preparation.docker.clone());
         Ok(())
     }
 
-    async fn release(&self) -> Result<(), Unfit> {
+    async fn release(&self, meant: Option<RunId>) -> Result<(), Unfit> {
         let _upkeep = self.upkeep.lock().await;
-        let ended = timeout(TEAR_DOWN_LIMIT, self.end_run()).await;
-        if ended.is_err() || self.untidy.load(Ordering::Relaxed) {
-            return Err(Unfit::new("cleaning up", "the last job's containers could not all be removed"));
+        if let Some(meant) = meant {
+            let holds_another = self.run.borrow().as_ref().is_some_and(|run| run.id != meant);
+            if holds_another && self.was_released(meant) {
+                return Ok(());
+            }
+            self.note_release(meant);
         }
-        if let Some(cause) = self.sick.borrow().clone() {
-            return Err(Unfit::new("checking Docker", cause));
+        // Without Docker, the cleaning up would only use up its time.
+        let mut sick = self.sick.subscribe();
+        let has_ended = tokio::select! {
+            biased;
+            ended = timeout(TEAR_DOWN_LIMIT, self.end_run()) => ended.is_ok(),
+            _ = sick.wait_for(Option::is_some) => false,
+        };
+        if let Some(unfit) = self.sick.borrow().clone() {
+            return Err(unfit);
+        }
+        if !has_ended || self.untidy.load(Ordering::Relaxed) {
+            return Err(Unfit::new("cleaning up", "the last job's containers could not all be removed"));
         }
         let docker = self.docker.borrow().clone();
         match self.own_host.as_ref().zip(docker) {
-            Some((host, docker)) => host.make_room(&docker).await,
+            Some((host, docker)) => host.make_room(&docker).await.map_err(|unfit| self.masked(unfit)),
             None => Ok(()),
         }
+    }
+
+    fn was_released(&self, id: RunId) -> bool {
+        self.released.lock().expect("never poisoned").contains(&id)
+    }
+
+    fn note_release(&self, id: RunId) {
+        let mut released = self.released.lock().expect("never poisoned");
+        released.retain(|known| *known != id);
+        released.push_front(id);
+        released.truncate(RELEASES_REMEMBERED);
     }
 
     async fn end_run(&self) {
         let Some(run) = self.run.borrow().clone() else { return };
         run.orders.cancel(Cancel::Abort);
         run.torn_down.cancelled().await;
-        *self.released.lock().expect("never poisoned") = Some(run.id);
+        self.note_release(run.id);
         self.run.send_if_modified(|held| held.take_if(|held| held.id == run.id).is_some());
     }
 
     async fn watch_docker(self: Arc<Self>) {
         let mut prepared = self.docker.subscribe();
         let Ok(Some(settings)) = prepared.wait_for(Option::is_some).await.map(|it| it.clone()) else { return };
-        let cause = host::until_docker_fails(&settings, Duration::from_secs(self.options.sick_after_seconds)).await;
-        self.sick.send_replace(Some(cause));
+        let cause = host::until_docker_fails(&settings, self.docker_patience(), || false).await;
+        self.fall_sick(Unfit::new("checking Docker", cause));
     }
 
-    /// Returns when the agent's folder has gone, or no manager will be back. Powers an own host off instead.
+    fn docker_patience(&self) -> Duration {
+        Duration::from_secs(self.options.sick_after_seconds)
+    }
+
+    /// The first cause stands.
+    fn fall_sick(&self, unfit: Unfit) {
+        let unfit = self.masked(unfit);
+        eprintln!("{}: {}", unfit.step, unfit.cause);
+        self.sick.send_if_modified(|sick| sick.is_none() && sick.replace(unfit).is_none());
+    }
+
+    fn masked(&self, unfit: Unfit) -> Unfit {
+        unfit.masked(&self.masks.lock().expect("never poisoned"))
+    }
+
+    /// A job's masked log and its result are kept, for a manager that comes back after all.
+    async fn abandon(&self, host: &OwnHost) {
+        let cause = format!("the builder was wiped after {} s without a manager", self.options.abandoned_after_seconds);
+        self.fall_sick(Unfit::new("waiting for its manager", &cause));
+        let (run, docker) = (self.run.borrow().clone(), self.docker.borrow().clone());
+        if let Some(run) = run {
+            run.orders.give_up(&cause);
+            timeout(TEAR_DOWN_LIMIT, run.torn_down.cancelled()).await.ok();
+        }
+        if let Some(docker) = docker {
+            let folder = self.working_directory.get().cloned().unwrap_or_default();
+            let wiped = timeout(WIPE_LIMIT, host.wipe(&docker, &folder.to_string_lossy())).await;
+            if let Err(error) = wiped.unwrap_or_else(|late| Err(late.into())) {
+                eprintln!("wiping the builder: {error:#}");
+            }
+        }
+        host.mark_abandoned().await;
+    }
+
+    /// Returns when the agent's folder has gone, or no manager will be back. An own host is abandoned instead.
     async fn until_unwanted(&self, home: &Home) {
-        let (mut managers, mut wanted) = (self.managers.subscribe(), Instant::now());
+        let (mut managers, mut wanted, mut own_host) =
+            (self.managers.subscribe(), Instant::now(), self.own_host.as_ref());
         while home.exists() {
             sleep(TICK).await;
             let visited = managers.has_changed().unwrap_or(false) | (*managers.borrow_and_update() > 0);
@@ -190,10 +263,10 @@ impl Agent {
             if visited || self.run.borrow().as_ref().is_some_and(|run| run.is_working()) {
                 wanted = Instant::now();
             }
-            match &self.own_host {
+            match own_host {
                 Some(host) if wanted.elapsed().as_secs() >= self.options.abandoned_after_seconds => {
-                    host.power_off().await;
-                    wanted = Instant::now();
+                    self.abandon(host).await;
+                    own_host = None;
                 }
                 _ if self.options.once && wanted.elapsed() >= PATIENCE_ON_MANAGERS_HOST => return,
                 _ => {}

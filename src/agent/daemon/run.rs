@@ -3,6 +3,7 @@
 use std::{
     panic::AssertUnwindSafe,
     sync::{Arc, OnceLock, atomic::Ordering},
+    time::Duration,
 };
 
 use futures::FutureExt;
@@ -14,7 +15,7 @@ use crate::{
     agent::{
         executor::Context,
         fault::Fault,
-        log::{Log, Spool},
+        log::{Log, Spool, Voice},
         stages::{Orders, Stages},
     },
     job::{Failure, Outcome},
@@ -28,8 +29,8 @@ pub struct Run {
     pub spool: Arc<Spool>,
     pub orders: Arc<Orders>,
     pub progress: watch::Sender<Progress>,
-    /// Set after the whole log is in the spool.
-    pub outcome: watch::Sender<Option<Outcome>>,
+    /// With the setback, if it is one. Set after the whole log is in the spool.
+    pub outcome: watch::Sender<Option<(Outcome, Option<String>)>>,
     pub torn_down: CancellationToken,
 }
 
@@ -67,7 +68,11 @@ impl Run {
     async fn perform(&self, agent: &Agent, assignment: Assignment) {
         let job = match Job::new(&assignment) {
             Ok(job) => job,
-            Err(refusal) => return self.finish(agent, &Log::plain(self.spool.clone()), Err(refusal.into())).await,
+            Err(refusal) => {
+                return self
+                    .finish(agent, &Log::for_refusal(self.spool.clone(), &assignment), Err(refusal.into()), None)
+                    .await;
+            }
         };
         agent.warming.make_way_for(&job);
         let log = Log::for_job(self.spool.clone(), self.progress.clone(), &job, &assignment);
@@ -79,13 +84,16 @@ impl Run {
             log: log.clone(),
             program: agent.program.clone(),
             helper_is_fresh,
+            outage: Duration::from_secs(agent.options.outage_seconds),
+            docker_patience: agent.docker_patience(),
             status: OnceLock::new(),
         };
         let mut stages = Stages::new(context, self.orders.clone(), agent.notice.clone());
         let result = AssertUnwindSafe(stages.run()).catch_unwind().await;
+        let setback = result.as_ref().ok().and_then(|result| stages.setback(result.as_ref().err()?));
         let panicked =
             |_| Err(Fault::new(Failure::System, "spotrunner's agent has a bug. Its agent.log has the details."));
-        self.finish(agent, &log, result.unwrap_or_else(panicked)).await;
+        self.finish(agent, &log, result.unwrap_or_else(panicked), setback).await;
         if let Err(error) = stages.tear_down().await {
             eprintln!("job {}: {error:#}", self.id.job);
             agent.untidy.store(true, Ordering::Relaxed);
@@ -93,19 +101,22 @@ impl Run {
         agent.warming.job_has_left();
     }
 
-    async fn finish(&self, agent: &Agent, log: &Log, result: Result<(), Fault>) {
+    async fn finish(&self, agent: &Agent, log: &Log, result: Result<(), Fault>, setback: Option<String>) {
         let outcome = match result {
             Ok(()) => {
-                log.last_line(true, "Job succeeded");
+                log.last_line(|log| log.notice("Job succeeded"));
                 Outcome::Success
             }
             // The shutdown is the likely cause, and the manager may run the job again.
             Err(_) if agent.notice.is_going_down().await => return,
             Err(fault) => {
-                log.last_line(false, &fault.last_line());
+                log.last_line(|log| match setback {
+                    Some(_) => log.warning(format_args!("The job cannot start on this builder: {}", fault.message)),
+                    None => log.error(fault.last_line()),
+                });
                 fault.outcome()
             }
         };
-        self.outcome.send_replace(Some(outcome));
+        self.outcome.send_replace(Some((outcome, setback)));
     }
 }

@@ -1,6 +1,7 @@
 //! Where a job's stages run: in containers, or in a shell of this host.
 
 pub mod docker;
+mod lifeline;
 mod process;
 mod shell;
 mod task_output;
@@ -11,6 +12,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use lifeline::Lifeline;
 pub use process::{Printed, Process, exit_code};
 use task_output::TaskOutput;
 use tokio_util::sync::CancellationToken;
@@ -34,6 +36,10 @@ pub struct Context {
     pub program: Program,
     /// The helper image was pulled when the builder was prepared.
     pub helper_is_fresh: bool,
+    /// How long a transfer waits for a server that is away.
+    pub outage: Duration,
+    /// How long Docker may stay silent.
+    pub docker_patience: Duration,
     /// `CI_JOB_STATUS`, once the script has ended.
     pub status: OnceLock<&'static str>,
 }
@@ -59,6 +65,11 @@ pub trait Executor: Send {
     /// The user who must be given the job's files, if they are not writable by all.
     fn files_owner(&self) -> Option<(u32, u32)> {
         None
+    }
+
+    /// Waits for what `prepare` began in the background, and fails if the builder could not do it.
+    async fn confirm_start(&mut self) -> Result<(), Fault> {
+        Ok(())
     }
 
     /// Runs the author's commands, and gives the exit code.

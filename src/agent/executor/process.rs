@@ -93,6 +93,11 @@ impl Process {
 }
 
 impl Group {
+    /// The shell's command that kills it.
+    pub fn kill_command(self) -> [String; 3] {
+        ["kill".into(), "-9".into(), format!("-{}", self.0)]
+    }
+
     pub fn signal(self, signal: Signal) {
         // The group may be empty by now.
         killpg(self.0, signal).ok();

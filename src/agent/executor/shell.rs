@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use nix::{sys::signal::Signal, unistd};
 use tokio::time::sleep;
 
-use super::{Context, Executor, GRACE, Printed, Process, Stop, TaskOutput};
+use super::{Context, Executor, GRACE, Lifeline, Printed, Process, Stop, TaskOutput};
 use crate::{
     agent::{fault::Fault, log::Voice, task::Work},
     name_service::Account,
@@ -48,11 +48,16 @@ impl Shell {
     }
 
     async fn relay(process: &mut Process, mut output: TaskOutput<'_>) -> anyhow::Result<i32> {
+        // No script has been fed yet, since the agent has one thread.
+        let lifeline = Lifeline::new(process.group().kill_command()).context("starting /bin/sh")?;
         loop {
             match process.next().await? {
                 Printed::Out(bytes) => output.out(&bytes),
                 Printed::Err(bytes) => output.err(&bytes),
-                Printed::Exit(code) => return Ok(code),
+                Printed::Exit(code) => {
+                    lifeline.dismiss();
+                    return Ok(code);
+                }
             }
         }
     }

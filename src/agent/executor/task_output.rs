@@ -20,7 +20,7 @@ pub struct TaskOutput<'a> {
 impl<'a> TaskOutput<'a> {
     /// `None` for a script.
     pub fn new(context: &'a Context, work: Option<&Work>) -> Self {
-        let report = matches!(work, Some(Work::RestoreCaches(_) | Work::SaveCaches(_))).then(Vec::new);
+        let report = matches!(work, Some(Work::RestoreCaches(..) | Work::SaveCaches(..))).then(Vec::new);
         Self { context, log: context.log.output(Source::Script), report }
     }
 

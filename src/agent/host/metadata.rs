@@ -24,7 +24,7 @@ impl Metadata {
     }
 
     pub async fn put(&self, path: &str, value: &'static str) -> reqwest::Result<()> {
-        self.request(Method::PUT, path).body(value).send().await.map(drop)
+        self.request(Method::PUT, path).body(value).send().await?.error_for_status().map(drop)
     }
 
     /// The value and its tag: at once without `last_tag`, else when it has changed or a minute has passed.

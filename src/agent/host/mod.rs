@@ -6,11 +6,16 @@ mod install;
 mod metadata;
 mod notice;
 mod readiness;
+mod unfit;
 
-use std::{fs::File, io::Write, os::unix::fs::OpenOptionsExt, path::Path, process::Stdio, time::Duration};
+use std::{
+    fs::File, io::Write, os::unix::fs::OpenOptionsExt, path::Path, pin::pin, process::Stdio, sync::OnceLock,
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 use bollard::Docker;
+use disk::Stock;
 use metadata::Metadata;
 pub use notice::Notice;
 pub use readiness::fetch;
@@ -18,6 +23,7 @@ use tokio::{
     process::Command,
     time::{Instant, sleep, timeout},
 };
+pub use unfit::{Unfit, masks_for};
 
 use super::executor::docker::{Pull, connect, runner_policies};
 use crate::protocol::{DockerSettings, Preparation};
@@ -25,20 +31,17 @@ use crate::protocol::{DockerSettings, Preparation};
 /// Docker may still be starting, on a machine that is busy booting.
 const DOCKER_START_DEADLINE: Duration = Duration::from_secs(180);
 const COMMAND_DEADLINE: Duration = Duration::from_secs(600);
-const LONGEST_CAUSE: usize = 2000;
+const AGENT_ATTRIBUTE: &str = "instance/guest-attributes/spotrunner/agent";
+const ABANDONED_ATTRIBUTE: &str = "instance/guest-attributes/spotrunner/abandoned";
+/// Google allows ten uses of a VM's guest attributes a minute, the manager's among them.
+const MARK_PAUSE: Duration = Duration::from_secs(60);
+const MARK_TRIES: u32 = 30;
+/// Patience with Docker is counted in this many steps, so that a stall of the agent itself uses up only one.
+const STEPS: u32 = 24;
 
-/// Why the builder can take no job.
-pub struct Unfit {
-    pub step: String,
-    pub cause: String,
-}
-
-pub struct OwnHost(());
-
-impl Unfit {
-    pub fn new(step: &str, cause: impl std::fmt::Display) -> Self {
-        Self { step: step.into(), cause: format!("{cause:#}").chars().take(LONGEST_CAUSE).collect() }
-    }
+pub struct OwnHost {
+    /// Set when the builder is first ready.
+    stock: OnceLock<Stock>,
 }
 
 impl OwnHost {
@@ -58,21 +61,27 @@ impl OwnHost {
             return None;
         }
         // A manager that has lost its state learns from these that the VM once got an agent.
-        tokio::spawn(async move { metadata.put("instance/guest-attributes/spotrunner/agent", "started").await });
-        if let Ok(mut console) =
-            File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open("/dev/ttyS0")
-        {
-            console.write_all(b"spotrunner: agent started\n").ok();
-        }
-        Some(Self(()))
+        tokio::spawn(async move { metadata.put(AGENT_ATTRIBUTE, "started").await });
+        tell_console("spotrunner: agent started\n");
+        Some(Self { stock: OnceLock::new() })
     }
 
-    pub async fn power_off(&self) {
-        eprintln!("no manager has been here for too long: powering off");
-        if let Err(error) = shell("poweroff", &[]).await {
-            eprintln!("{error:#}");
+    /// Tells any manager that the VM may be deleted. To power it off would clear its run limit.
+    pub async fn mark_abandoned(&self) {
+        // The console serves where guest attributes are turned off.
+        tell_console("spotrunner: builder abandoned\n");
+        let metadata = Metadata::new();
+        for _ in 0..MARK_TRIES {
+            let Err(error) = metadata.put(ABANDONED_ATTRIBUTE, "true").await else { return };
+            eprintln!("marking the VM as abandoned: {error}");
+            sleep(MARK_PAUSE).await;
         }
     }
+}
+
+fn tell_console(line: &str) {
+    let console = File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open("/dev/ttyS0");
+    console.and_then(|mut console| console.write_all(line.as_bytes())).ok();
 }
 
 pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> Result<(), Unfit> {
@@ -110,6 +119,9 @@ pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> R
     if let Some((host, url)) = own_host.zip(setup.network_check_url.as_ref()) {
         host.await_container_network(url, &name, setup).await.map_err(at("waiting for the containers' network"))?;
     }
+    if let Some(host) = own_host {
+        host.take_stock(&docker).await.map_err(at("listing what Docker holds"))?;
+    }
     Ok(())
 }
 
@@ -125,15 +137,29 @@ async fn await_docker(settings: &DockerSettings) -> Result<Docker, Unfit> {
 }
 
 /// Returns the cause, once Docker has been silent for `patience` or has refused for a quarter of that.
-pub async fn until_docker_fails(settings: &DockerSettings, patience: Duration) -> String {
-    let mut answered = Instant::now();
+/// `is_heard` says whether Docker has given another sign of life since it was last called.
+pub async fn until_docker_fails(
+    settings: &DockerSettings,
+    patience: Duration,
+    mut is_heard: impl FnMut() -> bool,
+) -> String {
+    let (step, mut refusals) = (patience / STEPS, 0);
     loop {
-        sleep(patience / 24).await;
-        match timeout(patience, connect(settings)).await {
-            Ok(Ok(_)) => answered = Instant::now(),
-            Ok(Err(_)) if answered.elapsed() < patience / 4 => {}
-            Ok(Err(error)) => return format!("Docker has stopped: {}", error.root_cause()),
-            Err(_) => return format!("Docker has not answered for {} s", patience.as_secs()),
+        sleep(step).await;
+        let (mut question, mut silent_steps) = (pin!(connect(settings)), 0);
+        let answer = loop {
+            match timeout(step, &mut question).await {
+                Ok(answer) => break answer,
+                Err(_) if is_heard() => silent_steps = 0,
+                Err(_) => silent_steps += 1,
+            }
+            if silent_steps == STEPS {
+                return format!("Docker has not answered for {} s", patience.as_secs());
+            }
+        };
+        refusals = if answer.is_ok() || is_heard() { 0 } else { refusals + 1 };
+        if let Some(error) = answer.err().filter(|_| refusals >= STEPS / 4) {
+            return format!("Docker has stopped: {}", error.root_cause());
         }
     }
 }
@@ -158,7 +184,11 @@ async fn shell_with(environment: &[(String, String)], code: &str, arguments: &[&
     let output = timeout(COMMAND_DEADLINE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
     let output = output.context("it took more than 10 minutes")??;
     let printed = String::from_utf8_lossy(&output.stdout).trim().to_owned();
-    let tail = &printed[printed.ceil_char_boundary(printed.len().saturating_sub(1000))..];
+    let tail = match printed.len().checked_sub(1000) {
+        // From a word's start, since half a secret would not be masked.
+        Some(cut) => printed[printed.ceil_char_boundary(cut)..].trim_start_matches(|c: char| !c.is_whitespace()),
+        None => &printed,
+    };
     ensure!(output.status.success(), "{}: {tail}", output.status);
     Ok(printed)
 }

@@ -11,13 +11,16 @@ use std::{
 };
 
 use chrono::Utc;
-use secret_mask::Secrets;
+use secret_mask::{SecretMask, Secrets};
 pub use spool::Spool;
 pub use stream::Stream;
-use token_mask::TokenRules;
+use token_mask::{TokenMask, TokenRules};
 use tokio::sync::watch;
 
-use crate::protocol::{Assignment, Job, JobStage, Progress};
+use crate::{
+    job::payload::Payload,
+    protocol::{Assignment, Job, JobStage, Progress},
+};
 
 pub const GREEN: &str = "\x1b[32;1m";
 pub const RESET: &str = "\x1b[0;m";
@@ -36,9 +39,22 @@ pub enum Source {
 
 /// What must not be shown.
 #[derive(Default)]
-struct Masks {
+pub struct Masks {
     secrets: Secrets,
     tokens: TokenRules,
+}
+
+impl Masks {
+    pub fn of<'a>(secrets: impl Iterator<Item = &'a str>) -> Self {
+        Self { secrets: Secrets::new(secrets), tokens: TokenRules::new(&[], true) }
+    }
+
+    /// For text that goes to the manager past the log. It is cut only afterwards, since half a secret is not found.
+    pub fn excerpt(&self, text: &str, most_characters: usize) -> String {
+        let shown = SecretMask::default().mask(&self.secrets, text.as_bytes(), true);
+        let shown = TokenMask::default().mask(&self.tokens, shown);
+        String::from_utf8_lossy(&shown).chars().take(most_characters).collect()
+    }
 }
 
 #[derive(Clone)]
@@ -94,9 +110,13 @@ impl Log {
         Self { sections: job.payload.features.trace_sections, progress, ..Self::with_masks(spool, masks) }
     }
 
-    /// For a job that could not be read, so that nothing of it is shown either.
-    pub fn plain(spool: Arc<Spool>) -> Self {
-        Self::with_masks(spool, Masks::default())
+    /// For a job that was refused, in words that may quote its variables.
+    pub fn for_refusal(spool: Arc<Spool>, assignment: &Assignment) -> Self {
+        let payload = Payload::read(assignment.payload.expose()).ok();
+        let variables = payload.iter().flat_map(|payload| &payload.variables).chain(&assignment.secrets);
+        let values = variables.filter(|variable| variable.masked).map(|variable| &variable.value);
+        let secrets = values.chain(payload.iter().map(|payload| &payload.token));
+        Self::with_masks(spool, Masks::of(secrets.map(|secret| secret.expose())))
     }
 
     fn with_masks(spool: Arc<Spool>, masks: Masks) -> Self {
@@ -108,6 +128,14 @@ impl Log {
     pub fn output(&self, source: Source) -> Output {
         let stream = |kind| Stream::new(self.spool.clone(), self.masks.clone(), source, kind);
         Output { out: stream('O'), err: stream('E') }
+    }
+
+    pub fn masks(&self) -> &Masks {
+        &self.masks
+    }
+
+    pub fn length(&self) -> watch::Receiver<u64> {
+        self.spool.length()
     }
 
     pub fn progress(&self) -> &watch::Sender<Progress> {
@@ -124,13 +152,9 @@ impl Log {
     }
 
     /// Shown even past `output_limit`.
-    pub fn last_line(&self, succeeded: bool, text: &str) {
+    pub fn last_line(&self, say: impl FnOnce(&Self)) {
         self.spool.make_room_for_last_line();
-        if succeeded {
-            self.notice(text)
-        } else {
-            self.error(text)
-        }
+        say(self);
         self.own.lock().expect("no panic under this lock").flush();
     }
 

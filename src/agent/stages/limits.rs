@@ -1,4 +1,4 @@
-//! All that can end a stage early: the job's timeout, the stage's own, and a cancel.
+//! All that can end a stage early: the job's timeout, the stage's own, a cancel, and a breakdown.
 
 use std::{sync::Arc, time::Duration};
 
@@ -59,6 +59,7 @@ impl Limits {
         let (deadline, message) = limit.as_ref().map_or((self.deadline, &self.timeout), |(at, text)| (*at, text));
         tokio::select! {
             biased;
+            fault = self.orders.broken_down() => fault,
             () = self.orders.canceled(by) => Fault::new(Failure::Canceled, "canceled"),
             () = sleep_until(deadline) => Fault::new(Failure::Timeout, message),
         }

@@ -1,11 +1,13 @@
 //! A job from start to finish, stage by stage.
 
+mod docker_watch;
 mod limits;
 mod orders;
 mod transfers;
 
 use std::{sync::Arc, time::Duration};
 
+use docker_watch::DockerWatch;
 use limits::Limits;
 pub use orders::Orders;
 use tokio::time::{sleep, timeout};
@@ -16,7 +18,7 @@ use super::{
     host::Notice,
     log::{Log, Voice},
     script,
-    task::Work,
+    task::{Repository, Work, exit},
 };
 use crate::{
     job::Failure,
@@ -26,6 +28,9 @@ use crate::{
 const AFTER_SCRIPT_LIMIT: Duration = Duration::from_secs(300);
 /// For the small tasks that run even when the job's time is up.
 const CHORE_LIMIT: Duration = Duration::from_secs(60);
+const LONGEST_SETBACK: usize = 300;
+/// What git exits with when it gives up.
+const GIT_FATAL: i32 = 128;
 
 pub struct Stages {
     context: Arc<Context>,
@@ -36,6 +41,9 @@ pub struct Stages {
     notice: Notice,
     /// Until then, a graceful cancel has nothing to be gentle with.
     script_began: bool,
+    /// What is under way before the script, as a setback names it.
+    step: &'static str,
+    docker: DockerWatch,
 }
 
 impl Stages {
@@ -43,7 +51,8 @@ impl Stages {
         let context = Arc::new(context);
         let limits = Limits::new(context.assignment.time_left, &context.job, orders.clone());
         let (log, executor) = (context.log.clone(), executor::for_job(&context));
-        Self { context, log, executor, limits, orders, notice, script_began: false }
+        let docker = DockerWatch::start(context.clone(), orders.clone());
+        Self { context, log, executor, limits, orders, notice, script_began: false, step: "preparing", docker }
     }
 
     pub async fn run(&mut self) -> Result<(), Fault> {
@@ -51,8 +60,21 @@ impl Stages {
             Ok(()) => self.build().await,
             failed => failed,
         };
+        // A breakdown while cleaning up is no cause of an earlier failure, but it is why a stop took so long.
+        let was_stopped = result.as_ref().is_err_and(|fault| fault.reason == Failure::Canceled);
+        let breakdown = self.orders.breakdown();
         self.clean_up().await;
-        result
+        self.docker.end();
+        let breakdown = if was_stopped { self.orders.breakdown() } else { breakdown };
+        result.map_err(|fault| breakdown.unwrap_or(fault))
+    }
+
+    /// The masked cause, if the job that ended with this fault should try another builder.
+    pub fn setback(&self, fault: &Fault) -> Option<String> {
+        let may_move = self.context.assignment.may_move && !self.script_began;
+        let is_setback = may_move && !fault.is_jobs_own && !self.limits.has_ended(Cancel::Graceful);
+        is_setback
+            .then(|| self.log.masks().excerpt(&format!("{} failed: {}", self.step, fault.message), LONGEST_SETBACK))
     }
 
     /// Slow, and so done after the result is sent.
@@ -72,6 +94,9 @@ impl Stages {
             }
             if fault.reason == Failure::Script {
                 self.chore(Work::ReportFullDisk).await;
+            }
+            if self.setback(fault).is_some() {
+                return result;
             }
         }
         let saved = self.save_caches(result.is_ok()).await;
@@ -109,21 +134,44 @@ impl Stages {
     }
 
     async fn get_inputs(&mut self) -> Result<(), Fault> {
+        self.step = "getting the sources";
         self.get_sources().await?;
+        self.step = "restoring the cache";
         self.restore_caches().await?;
+        self.step = "downloading artifacts";
         self.download_artifacts().await?;
-        match self.executor.files_owner() {
-            Some((uid, gid)) => self.work(Work::HandOver { uid, gid }).await,
-            None => Ok(()),
+        self.step = "starting the job's container";
+        if let Some((uid, gid)) = self.executor.files_owner() {
+            self.work(Work::HandOver { uid, gid }).await?;
         }
+        // After the grant it is too late to move.
+        if self.context.assignment.may_move {
+            self.limits.bound(&None, Cancel::Graceful, self.executor.confirm_start()).await?;
+        }
+        Ok(())
     }
 
     async fn get_sources(&mut self) -> Result<(), Fault> {
         let _section = self.log.section("get_sources", "Getting source from Git repository");
-        let job = &self.context.job;
+        let context = self.context.clone();
+        let job = &context.job;
         let (first, later) = (script::get_sources(job, false)?, script::get_sources(job, true)?);
         let limit = self.limits.stage("get_sources_timeout", job.settings.get_sources_timeout);
-        self.attempt("GET_SOURCES_ATTEMPTS", &limit, Work::Script(first), Work::Script(later)).await
+        let (first, later) = (Work::Script(first), Work::Script(later));
+        let result = self.attempt("GET_SOURCES_ATTEMPTS", &limit, first, later.clone()).await;
+        // A job that may move does not wait, since it may be only this builder that cannot get through.
+        let git_gave_up = result.as_ref().is_err_and(|fault| fault.exit_code == Some(GIT_FATAL));
+        let remote = script::remote(job).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let Some(url) = remote.filter(|_| git_gave_up && !context.assignment.may_move) else { return result };
+        let repository =
+            Repository { url: url.into(), tls: context.assignment.builder_tls(), patience: context.outage };
+        let code =
+            self.limits.bound(&limit, Cancel::Graceful, self.executor.work(Work::AwaitServer(repository))).await?;
+        match u8::try_from(code) {
+            Ok(exit::OUTAGE_IS_OVER) => self.attempt("GET_SOURCES_ATTEMPTS", &limit, later.clone(), later).await,
+            Ok(exit::OUTAGE) => Err(transfers::outage()),
+            _ => result,
+        }
     }
 
     async fn run_scripts(&mut self) -> Result<(), Fault> {
@@ -189,6 +237,9 @@ impl Stages {
             cause = self.limits.interruption(limit, stopped_by) => cause,
             code = &mut running => return Fault::unless_zero(code?),
         };
+        if self.docker.lost.is_cancelled() {
+            return Err(cause);
+        }
         self.log.warning(format_args!("Stopping the script: {}", cause.message));
         stop.asked.cancel();
         let hurry = async {
@@ -199,6 +250,7 @@ impl Stages {
         tokio::select! {
             _ = running => {}
             () = hurry => {}
+            () = self.docker.lost.cancelled() => {}
         }
         Err(cause)
     }
@@ -226,7 +278,8 @@ impl Stages {
     }
 
     async fn chore(&mut self, work: Work) {
-        if let Ok(Err(fault)) = timeout(CHORE_LIMIT, self.executor.work(work)).await {
+        let chore = timeout(CHORE_LIMIT, self.executor.work(work));
+        if let Some(Ok(Err(fault))) = self.docker.lost.run_until_cancelled(chore).await {
             self.log.warning(fault.message);
         }
     }
@@ -236,6 +289,6 @@ impl Stages {
     }
 
     fn is_over(&self) -> bool {
-        self.limits.has_ended(self.ended_by())
+        self.limits.has_ended(self.ended_by()) || self.orders.breakdown().is_some()
     }
 }

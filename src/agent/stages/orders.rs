@@ -4,6 +4,7 @@ use tokio::sync::watch;
 
 use crate::{
     agent::fault::Fault,
+    job::Failure,
     protocol::{Cancel, Grant},
 };
 
@@ -12,6 +13,8 @@ pub struct Orders {
     pub asked: watch::Sender<Option<Grant>>,
     granted: watch::Sender<Vec<Grant>>,
     canceled: watch::Sender<Option<Cancel>>,
+    /// Why the job cannot go on here, through no fault of its own.
+    breakdown: watch::Sender<Option<String>>,
 }
 
 impl Orders {
@@ -25,6 +28,20 @@ impl Orders {
 
     pub fn cancel(&self, how: Cancel) {
         self.canceled.send_modify(|canceled| *canceled = (*canceled).max(Some(how)));
+    }
+
+    /// Ends the job as a system failure. The first cause stands.
+    pub fn give_up(&self, cause: &str) {
+        self.breakdown.send_modify(|known| _ = known.get_or_insert_with(|| cause.into()));
+    }
+
+    pub(super) fn breakdown(&self) -> Option<Fault> {
+        self.breakdown.borrow().as_ref().map(|cause| Fault::new(Failure::System, cause))
+    }
+
+    pub(super) async fn broken_down(&self) -> Fault {
+        self.breakdown.subscribe().wait_for(Option::is_some).await.ok();
+        self.breakdown().expect("a breakdown is never taken back")
     }
 
     pub(super) async fn permission(&self, grant: Grant) -> Result<(), Fault> {

@@ -7,11 +7,14 @@ use crate::{
     agent::{
         fault::Fault,
         log::Voice,
-        task::{CacheObject, Download, GitLab, Restore, Save, Selection, Upload, Work},
+        task::{CacheObject, Download, GitLab, Restore, Save, Selection, Upload, Work, exit},
     },
     job::Failure,
     protocol::{CacheKey, CachePlan, Grant},
 };
+
+/// A job can do without its cache, so a bucket gets this part of the time that GitLab gets to come back.
+const BUCKETS_SHARE: u32 = 6;
 
 impl Stages {
     pub(super) async fn restore_caches(&mut self) -> Result<(), Fault> {
@@ -30,7 +33,7 @@ impl Stages {
             };
             restores.push(Restore { keys: [own].into_iter().chain(&plan.fallbacks).map(names).collect() });
         }
-        let work = Work::RestoreCaches(restores);
+        let work = Work::RestoreCaches(restores, context.outage / BUCKETS_SHARE);
         unless_only_the_cache_failed(self.attempt("RESTORE_CACHE_ATTEMPTS", &None, work.clone(), work).await)
     }
 
@@ -56,7 +59,7 @@ impl Stages {
             })
         };
         let saves = plans.iter().filter_map(save).collect();
-        unless_only_the_cache_failed(self.work(Work::SaveCaches(saves)).await)
+        unless_only_the_cache_failed(self.work(Work::SaveCaches(saves, context.outage / BUCKETS_SHARE)).await)
     }
 
     pub(super) async fn download_artifacts(&mut self) -> Result<(), Fault> {
@@ -69,7 +72,7 @@ impl Stages {
         }
         let _section = self.log.section("download_artifacts", "Downloading artifacts");
         let work = Work::DownloadArtifacts(self.gitlab(), downloads);
-        self.attempt("ARTIFACT_DOWNLOAD_ATTEMPTS", &None, work.clone(), work).await
+        self.attempt("ARTIFACT_DOWNLOAD_ATTEMPTS", &None, work.clone(), work).await.map_err(interpret)
     }
 
     pub(super) async fn upload_artifacts(&mut self, succeeded: bool) -> Result<(), Fault> {
@@ -93,7 +96,7 @@ impl Stages {
             true => self.log.section("upload_artifacts_on_success", "Uploading artifacts for successful job"),
             false => self.log.section("upload_artifacts_on_failure", "Uploading artifacts for failed job"),
         };
-        self.work(Work::UploadArtifacts(self.gitlab(), uploads)).await
+        self.work(Work::UploadArtifacts(self.gitlab(), uploads)).await.map_err(interpret)
     }
 
     fn key_if<'a>(&self, plan: &'a CachePlan, policy_allows: bool, action: &str) -> Option<&'a CacheKey> {
@@ -129,7 +132,22 @@ impl Stages {
             direct_download: job.flag("FF_USE_DIRECT_DOWNLOAD"),
             upload_timeout: job.settings.artifact_upload_timeout.unwrap_or(Duration::from_secs(3600)),
             response_timeout: job.settings.artifact_response_header_timeout.unwrap_or(Duration::from_secs(600)),
+            patience: self.context.outage,
         }
+    }
+}
+
+pub(super) fn outage() -> Fault {
+    let advice = "Check that it is up, and that no proxy or firewall keeps builders from it.";
+    Fault::new(Failure::ExternalDependency, format!("GitLab could not be reached. {advice}"))
+}
+
+/// Reads the exit code of an artifact's transfer.
+fn interpret(fault: Fault) -> Fault {
+    match fault.exit_code.and_then(|code| u8::try_from(code).ok()) {
+        Some(exit::OUTAGE) => outage(),
+        Some(exit::REFUSED) => Fault { is_jobs_own: true, ..Fault::exit(1) },
+        _ => fault,
     }
 }
 

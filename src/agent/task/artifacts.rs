@@ -1,8 +1,8 @@
 //! Artifacts, between the project's folder and GitLab.
 
-use std::{env, path::Path, time::Duration};
+use std::{env, fs::File, os::unix::fs::FileExt, path::Path, time::Duration};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
 use reqwest::{
     Client, Response, StatusCode, Url,
     header::{LOCATION, RETRY_AFTER},
@@ -17,15 +17,14 @@ use super::{
     Console, Place, Selection,
     archive::{self, Format, Level},
     download,
+    retry::{Kind, Miss, persist},
     shell_expansion::expand_from_environment,
-    transfer::{self, RETRY_PAUSE},
+    transfer,
 };
 use crate::{agent::log::Voice, job::Secret, protocol::TlsPem};
 
-const TRIES: u32 = 3;
-/// For answers that say "later": trouble with object storage, a rate limit, a restart.
-const PATIENT_TRIES: u32 = 6;
 const MOST_REDIRECTS: usize = 5;
+const IN_ITS_PLACE: &str = "a proxy or firewall answered in GitLab's place with";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GitLab {
@@ -36,6 +35,8 @@ pub struct GitLab {
     pub direct_download: bool,
     pub upload_timeout: Duration,
     pub response_timeout: Duration,
+    /// How long an outage is waited out.
+    pub patience: Duration,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -54,28 +55,16 @@ pub struct Upload {
     pub expire_in: String,
 }
 
-/// A failed try, and how many tries such a failure deserves in all.
-struct Setback {
-    error: anyhow::Error,
-    tries: u32,
-    pause: Option<Duration>,
-}
-
-impl<E: Into<anyhow::Error>> From<E> for Setback {
-    fn from(error: E) -> Self {
-        Self { error: error.into(), tries: TRIES, pause: None }
-    }
-}
-
 impl GitLab {
-    pub(super) async fn download_all(&self, place: &Place, downloads: &[Download]) -> anyhow::Result<()> {
-        let client = transfer::client(&self.tls)?;
+    pub(super) async fn download_all(&self, place: &Place, downloads: &[Download]) -> Result<(), Miss> {
+        let client = transfer::client(&self.tls).map_err(other)?;
         for download in downloads {
             Console.notice(format_args!("Downloading artifacts for {} ({})...", download.name, download.job));
             let fetch =
                 async |attempt| self.download(&client, place, download, self.direct_download && attempt == 1).await;
-            let unpacked = persist(fetch).await.and_then(|file| archive::unpack(file.path(), &place.project));
-            unpacked.with_context(|| format!("the artifacts of {} cannot be had", download.name))?;
+            let unpack = |file: NamedTempFile| archive::unpack(file.path(), &place.project).map_err(other);
+            let unpacked = persist(self.patience, fetch).await.and_then(unpack);
+            unpacked.map_err(|miss| miss.context(format!("the artifacts of {} cannot be had", download.name)))?;
         }
         Ok(())
     }
@@ -86,8 +75,9 @@ impl GitLab {
         place: &Place,
         from: &Download,
         direct: bool,
-    ) -> Result<NamedTempFile, Setback> {
-        let mut request = client.get(endpoint(&self.url, from.job)?).header("JOB-TOKEN", from.token.expose());
+    ) -> Result<NamedTempFile, Miss> {
+        let mut request =
+            client.get(endpoint(&self.url, from.job).map_err(other)?).header("JOB-TOKEN", from.token.expose());
         if direct {
             request = request.query(&[("direct_download", "true")]);
         }
@@ -107,7 +97,10 @@ impl GitLab {
                 // GitLab itself would count and audit each part as a download.
                 let url = response.url().clone();
                 download::receive(response, redirected.then_some(|| client.get(url.clone())), file.as_file()).await?;
-                return Ok(file);
+                return match is_archive(file.as_file()) {
+                    true => Ok(file),
+                    false => Err(Kind::Outage.of(anyhow!("{IN_ITS_PLACE} something other than an archive"))),
+                };
             }
             _ if redirected => {
                 return Err(anyhow!("object storage answered {}", transfer::complaint(response).await).into());
@@ -116,21 +109,21 @@ impl GitLab {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Some("This job's token may not read them"),
             _ => None,
         };
-        Err(setback(response, advice).await)
+        Err(miss(response, advice).await)
     }
 
-    pub(super) async fn upload_all(&self, place: &Place, uploads: &[Upload]) -> anyhow::Result<()> {
-        let client = transfer::client(&self.tls)?;
+    pub(super) async fn upload_all(&self, place: &Place, uploads: &[Upload]) -> Result<(), Miss> {
+        let client = transfer::client(&self.tls).map_err(other)?;
         for upload in uploads {
             Console.notice("Uploading artifacts...");
             let uploaded = self.pack_and_upload(&client, place, upload).await;
-            uploaded.with_context(|| format!("the {} artifact was not uploaded", upload.kind))?;
+            uploaded.map_err(|miss| miss.context(format!("the {} artifact was not uploaded", upload.kind)))?;
         }
         Ok(())
     }
 
-    async fn pack_and_upload(&self, client: &Client, place: &Place, upload: &Upload) -> anyhow::Result<()> {
-        let files = upload.selection.find(&place.project)?;
+    async fn pack_and_upload(&self, client: &Client, place: &Place, upload: &Upload) -> Result<(), Miss> {
+        let files = upload.selection.find(&place.project).map_err(other)?;
         if files.is_empty() {
             Console.error("No files to upload");
             return Ok(());
@@ -142,16 +135,16 @@ impl GitLab {
             "zipzstd" => (Format::ZipZstd, format!("{name}.zip")),
             "gzip" => (Format::GzipMembers, format!("{name}.gz")),
             "raw" => (Format::Raw, name.into_owned()),
-            other => bail!("spotrunner does not know the artifact format {other:?}"),
+            format => return Err(other(anyhow!("spotrunner does not know the artifact format {format:?}"))),
         };
         let level = Level::named(&env::var("ARTIFACT_COMPRESSION_LEVEL").unwrap_or_default());
         let archive = NamedTempFile::new_in(&place.temp)?;
-        archive::pack(&place.project, &files, format, level, archive.as_file())?;
-        let mut url = endpoint(&self.url, self.job)?;
+        archive::pack(&place.project, &files, format, level, archive.as_file()).map_err(other)?;
+        let mut url = endpoint(&self.url, self.job).map_err(other)?;
         let query =
             [("artifact_type", &upload.kind), ("artifact_format", &upload.format), ("expire_in", &upload.expire_in)];
         url.query_pairs_mut().extend_pairs(query.iter().filter(|(_, value)| !value.is_empty()));
-        persist(async |_| self.upload(client, &mut url, archive.path(), &name).await).await?;
+        persist(self.patience, async |_| self.upload(client, &mut url, archive.path(), &name).await).await?;
         Console.line(format_args!(
             "Uploaded {name} as {:?}, {} bytes",
             upload.kind,
@@ -160,7 +153,7 @@ impl GitLab {
         Ok(())
     }
 
-    async fn upload(&self, client: &Client, url: &mut Url, archive: &Path, name: &str) -> Result<(), Setback> {
+    async fn upload(&self, client: &Client, url: &mut Url, archive: &Path, name: &str) -> Result<(), Miss> {
         let sent = CancellationToken::new();
         let (body, length) = transfer::body_of(archive, sent.clone().drop_guard()).await?;
         let form = Form::new().part("file", Part::stream_with_length(body, length).file_name(name.to_owned()));
@@ -172,21 +165,25 @@ impl GitLab {
             }
         };
         let advice = match response.status() {
-            status if status.is_success() => return Ok(()),
+            StatusCode::CREATED => return Ok(()),
             StatusCode::TEMPORARY_REDIRECT => {
                 // A Geo secondary names the primary, whose API has the same path.
                 let mut target = location(&response).context("GitLab redirected the upload to nowhere")?;
                 target.set_path(url.path());
                 target.set_query(url.query());
                 *url = target;
-                None
+                return Err(Kind::Other.of(anyhow!("GitLab redirected the upload")));
             }
             StatusCode::PAYLOAD_TOO_LARGE => Some("Upload less, or have the project's maximum artifacts size raised"),
             StatusCode::FORBIDDEN => Some("The job is no longer running"),
             _ => None,
         };
-        Err(setback(response, advice).await)
+        Err(miss(response, advice).await)
     }
+}
+
+fn other(error: anyhow::Error) -> Miss {
+    Kind::Other.of(error)
 }
 
 fn endpoint(base: &str, job: u64) -> anyhow::Result<Url> {
@@ -199,32 +196,36 @@ fn location(response: &Response) -> Option<Url> {
     response.url().join(target.to_str().ok()?).ok()
 }
 
-/// An answer that comes with `advice` is final.
-async fn setback(response: Response, advice: Option<&str>) -> Setback {
-    let later = response.status().is_server_error() || response.status() == StatusCode::TOO_MANY_REQUESTS;
-    let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-    let said = transfer::complaint(response).await;
-    match advice {
-        Some(advice) => Setback { error: anyhow!("GitLab answered {said}. {advice}"), tries: 1, pause: None },
-        None => Setback {
-            error: anyhow!("GitLab answered {said}"),
-            tries: if later { PATIENT_TRIES } else { TRIES },
-            pause: asked.map(|seconds| Duration::from_secs(seconds.min(120))),
-        },
+fn is_archive(file: &File) -> bool {
+    let mut start = [0; 2];
+    // A zip's, and zstd's.
+    file.read_exact_at(&mut start, 0).is_ok() && matches!(&start, b"PK" | b"\x28\xb5")
+}
+
+/// Proxies and firewalls answer too, with the same statuses.
+fn is_gitlabs(status: StatusCode, body: &str) -> bool {
+    let message = transfer::message(body);
+    match status.as_u16() {
+        ..400 => false,
+        // The API begins these with their number, which a gateway's own JSON does not.
+        401 | 403 | 404 => message.is_some_and(|message| message.starts_with(status.as_str())),
+        // Workhorse, which receives the file, refuses it in plain text.
+        400 => message.is_some() || body.trim() == "Bad Request",
+        413 => message.is_some() || body.trim() == "Request Entity Too Large",
+        _ => message.is_some(),
     }
 }
 
-async fn persist<T>(mut attempt: impl AsyncFnMut(u32) -> Result<T, Setback>) -> anyhow::Result<T> {
-    let mut number = 1;
-    loop {
-        match attempt(number).await {
-            Ok(value) => return Ok(value),
-            Err(setback) if number >= setback.tries => return Err(setback.error),
-            Err(setback) => {
-                Console.warning(format_args!("{:#}. Trying again.", setback.error));
-                sleep(setback.pause.unwrap_or(RETRY_PAUSE * number)).await;
-            }
-        }
-        number += 1;
-    }
+/// GitLab's own answer is final if there is `advice` for it.
+async fn miss(response: Response, advice: Option<&str>) -> Miss {
+    let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+    let (status, body) = (response.status(), transfer::opening(response).await);
+    let said = transfer::describe(status, &body);
+    let miss = match advice {
+        _ if transfer::says_later(status) => Kind::Outage.of(anyhow!("GitLab answered {said}")),
+        _ if !is_gitlabs(status, &body) => Kind::Outage.of(anyhow!("{IN_ITS_PLACE} {said}")),
+        Some(advice) => Kind::Refusal.of(anyhow!("GitLab answered {said}. {advice}")),
+        None => Kind::Other.of(anyhow!("GitLab answered {said}")),
+    };
+    Miss { pause: asked.map(|seconds| Duration::from_secs(seconds.clamp(1, 120))), ..miss }
 }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use reqwest::{
     Client, RequestBuilder, Response, StatusCode,
     header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG, LAST_MODIFIED},
@@ -20,15 +20,15 @@ use super::{
     Console, Place, Selection,
     archive::{self, Format, Level},
     download,
+    retry::{Kind, Miss, persist},
     selection::Files,
-    transfer::{self, RETRY_PAUSE, header},
+    transfer::{self, header},
 };
 use crate::{
     agent::{fault::explain, log::Voice},
     protocol::{CacheUrls, CacheUse, TlsPem},
 };
 
-const TRIES: u32 = 3;
 const PARTIAL_PREFIX: &str = ".partial-";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -67,14 +67,15 @@ impl Drop for Bucket {
 }
 
 /// Ends with 1 if a cache exists and could not be restored, which is worth another attempt.
-pub(super) async fn restore_all(place: &Place, caches: &[Restore]) -> u8 {
-    let (mut bucket, mut code) = (Bucket::default(), 0);
+pub(super) async fn restore_all(place: &Place, caches: &[Restore], patience: Duration) -> u8 {
+    let (mut bucket, mut patience, mut code) = (Bucket::default(), Patience(Some(patience)), 0);
     for cache in caches {
         let mut result = CacheUse { misses: 1, ..CacheUse::default() };
         for names in &cache.keys {
             let Some(first) = names.first() else { continue };
             Console.notice(format_args!("Checking cache for {}...", first.label));
-            match persist(async || bucket.fetch_newest(names).await).await.and_then(|found| unpack(place, found)) {
+            let found = patience.persist(async |_| bucket.fetch_newest(names).await).await;
+            match found.and_then(|found| unpack(place, found)) {
                 Ok(true) => {
                     Console.notice("Successfully extracted cache");
                     result = CacheUse { hits: 1, ..CacheUse::default() };
@@ -99,23 +100,23 @@ fn unpack(place: &Place, found: Option<&CacheObject>) -> anyhow::Result<bool> {
     Ok(true)
 }
 
-pub(super) async fn save_all(place: &Place, caches: &[Save]) {
-    let mut bucket = Bucket::default();
+pub(super) async fn save_all(place: &Place, caches: &[Save], patience: Duration) {
+    let (mut bucket, mut patience) = (Bucket::default(), Patience(Some(patience)));
     for cache in caches {
         Console.notice(format_args!("Creating cache {}...", cache.object.label));
-        if let Err(error) = save(&mut bucket, place, cache).await {
+        if let Err(error) = save(&mut bucket, &mut patience, place, cache).await {
             Console.warning(format_args!("Failed to create cache: {}", explain(&error)));
         }
     }
 }
 
-async fn save(bucket: &mut Bucket, place: &Place, cache: &Save) -> anyhow::Result<()> {
+async fn save(bucket: &mut Bucket, patience: &mut Patience, place: &Place, cache: &Save) -> anyhow::Result<()> {
     let (object, files) = (&cache.object, cache.selection.find(&place.project)?);
     if files.is_empty() {
         Console.line("No files to cache");
         return Ok(());
     }
-    if is_unchanged(&files, &object.file) && bucket.holds(object).await {
+    if is_unchanged(&files, &object.file) && patience.0.is_some() && bucket.holds(object).await {
         Console.line("The cache is up to date");
         return Ok(());
     }
@@ -132,7 +133,7 @@ async fn save(bucket: &mut Bucket, place: &Place, cache: &Save) -> anyhow::Resul
         if let Some(most) = cache.most_bytes.filter(|most| size > *most) {
             bail!("it has {size} bytes, and the runner's MaxUploadedArchiveSize is {most}");
         }
-        persist(async || bucket.upload(urls, &object.file).await).await?;
+        patience.persist(async |_| bucket.upload(urls, &object.file).await).await?;
     }
     Console.notice("Created cache");
     Ok(())
@@ -184,18 +185,25 @@ fn request_timeout() -> Duration {
 }
 
 impl Bucket {
-    fn client(&mut self) -> anyhow::Result<&Client> {
-        let client = self.client.take().map_or_else(|| transfer::client(&TlsPem::default()), Ok)?;
-        Ok(self.client.insert(client))
+    fn client(&mut self) -> Result<&Client, Miss> {
+        let client = self.client.take().map_or_else(|| transfer::client(&TlsPem::default()), Ok);
+        Ok(self.client.insert(client.map_err(|error| Kind::Other.of(error))?))
     }
 
-    async fn send(&mut self, request: impl FnOnce(&Client) -> RequestBuilder) -> anyhow::Result<Option<Response>> {
+    async fn send(&mut self, request: impl FnOnce(&Client) -> RequestBuilder) -> Result<Option<Response>, Miss> {
         let response = transfer::send(request(self.client()?).timeout(request_timeout())).await?;
-        match response.status() {
-            status if status.is_success() => Ok(Some(response)),
-            StatusCode::NOT_FOUND => Ok(None),
-            _ => bail!("the bucket answered {}", transfer::complaint(response).await),
-        }
+        let kind = match response.status() {
+            status if transfer::says_later(status) => Kind::Outage,
+            status if transfer::is_page(&response) => {
+                return Err(
+                    Kind::Outage.of(anyhow!("a proxy or firewall answered in the bucket's place with {status}"))
+                );
+            }
+            status if status.is_success() => return Ok(Some(response)),
+            StatusCode::NOT_FOUND => return Ok(None),
+            _ => Kind::Other,
+        };
+        Err(kind.of(anyhow!("the bucket answered {}", transfer::complaint(response).await)))
     }
 
     async fn holds(&mut self, object: &CacheObject) -> bool {
@@ -203,7 +211,7 @@ impl Bucket {
         matches!(self.send(|client| client.get(urls.get.expose())).await, Ok(Some(_)))
     }
 
-    async fn fetch_newest<'a>(&mut self, names: &'a [CacheObject]) -> anyhow::Result<Option<&'a CacheObject>> {
+    async fn fetch_newest<'a>(&mut self, names: &'a [CacheObject]) -> Result<Option<&'a CacheObject>, Miss> {
         let mut found = Vec::new();
         for (rank, object) in names.iter().enumerate().rev() {
             found.extend(match &object.urls {
@@ -236,8 +244,9 @@ impl Bucket {
     }
 
     /// The bucket keeps the old object unless all of the announced length arrives.
-    async fn upload(&mut self, urls: &CacheUrls, archive: &Path) -> anyhow::Result<()> {
-        let url = urls.put.as_ref().context("the runner's manager gave no address to upload to")?;
+    async fn upload(&mut self, urls: &CacheUrls, archive: &Path) -> Result<(), Miss> {
+        let refusal = |why: &'static str| Kind::Refusal.of(anyhow!(why));
+        let url = urls.put.as_ref().ok_or_else(|| refusal("the runner's manager gave no address to upload to"))?;
         let (body, length) = transfer::body_of(archive, ()).await?;
         let request = |client: &Client| {
             let mut request = client.put(url.expose()).header(CONTENT_LENGTH, length).body(body);
@@ -246,20 +255,24 @@ impl Bucket {
             }
             urls.put_headers.iter().fold(request, |request, (name, value)| request.header(name, value.as_bytes()))
         };
-        let response =
-            self.send(request).await?.context("the bucket does not exist. Correct the runner's BucketName")?;
+        let response = self
+            .send(request)
+            .await?
+            .ok_or_else(|| refusal("the bucket does not exist. Correct the runner's BucketName"))?;
         self.used.bytes_uploaded += length;
         Ok(fs::write(tag_file(archive), header(&response, ETAG).unwrap_or_default())?)
     }
 }
 
-async fn persist<T>(mut attempt: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
-    for _ in 1..TRIES {
-        match attempt().await {
-            Err(error) => Console.warning(format_args!("{error:#}. Trying again.")),
-            done => return done,
-        }
-        tokio::time::sleep(RETRY_PAUSE).await;
+/// How long the bucket is waited for. `None` once it has stayed away: a job pays for that once in a stage.
+struct Patience(Option<Duration>);
+
+impl Patience {
+    async fn persist<T>(&mut self, attempt: impl AsyncFnMut(u32) -> Result<T, Miss>) -> anyhow::Result<T> {
+        let patience = self.0.context("the bucket could not be reached a moment ago")?;
+        persist(patience, attempt).await.map_err(|miss| {
+            self.0.take_if(|_| miss.kind == Kind::Outage);
+            miss.error
+        })
     }
-    attempt().await
 }

@@ -7,6 +7,8 @@ mod cache;
 pub mod download;
 mod ports;
 pub mod relay;
+mod repository;
+mod retry;
 mod selection;
 mod shell_expansion;
 pub mod transfer;
@@ -19,6 +21,7 @@ use std::{
     io::{self, BufRead, Write},
     path::PathBuf,
     process::{Command, ExitCode, Stdio},
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -26,12 +29,24 @@ pub use artifacts::{Download, GitLab, Upload};
 pub use cache::{CacheObject, Restore, Save};
 use nix::sys::stat::{Mode, umask};
 pub use ports::{PortWait, UNREADY_SERVICE};
+pub use repository::Repository;
+use retry::{Kind, Miss};
 pub use selection::Selection;
 use serde::{Deserialize, Serialize};
 pub use workspace::DISK_ADVICE;
 
 use super::{block_on, executor::exit_code, fault::explain, log::Voice, script::FIND_SHELL};
 use crate::job::LONGEST_VARIABLE;
+
+/// How long a transfer waits for GitLab: a minute's outage, and the time that it takes to warm up.
+pub const OUTAGE_SECONDS: u64 = 90;
+
+/// What the exit codes of a transfer mean, beside 0 and 1.
+pub mod exit {
+    pub const OUTAGE_IS_OVER: u8 = 74;
+    pub const OUTAGE: u8 = 75;
+    pub const REFUSED: u8 = 77;
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Task {
@@ -56,13 +71,15 @@ pub enum Work {
     /// Starts the temporary folder afresh, with these files.
     Prepare(Vec<(String, String)>),
     Script(String),
-    RestoreCaches(Vec<Restore>),
+    AwaitServer(Repository),
+    /// With how long to wait for a bucket that is away, as also in `SaveCaches`.
+    RestoreCaches(Vec<Restore>, Duration),
     DownloadArtifacts(GitLab, Vec<Download>),
     HandOver {
         uid: u32,
         gid: u32,
     },
-    SaveCaches(Vec<Save>),
+    SaveCaches(Vec<Save>, Duration),
     UploadArtifacts(GitLab, Vec<Upload>),
     ReportFullDisk,
     CleanUp {
@@ -75,7 +92,11 @@ impl Work {
     pub fn needs_environment(&self) -> bool {
         matches!(
             self,
-            Self::RestoreCaches(_) | Self::DownloadArtifacts(..) | Self::SaveCaches(_) | Self::UploadArtifacts(..)
+            Self::AwaitServer(_)
+                | Self::RestoreCaches(..)
+                | Self::DownloadArtifacts(..)
+                | Self::SaveCaches(..)
+                | Self::UploadArtifacts(..)
         )
     }
 }
@@ -133,15 +154,26 @@ async fn perform(work: Work, place: &Place) -> anyhow::Result<u8> {
         Work::AwaitPorts(wait) => return Ok(wait.run().await),
         Work::Prepare(files) => workspace::prepare(place, &files)?,
         Work::Script(text) => return run_script(&text),
-        Work::RestoreCaches(caches) => return Ok(cache::restore_all(place, &caches).await),
-        Work::DownloadArtifacts(gitlab, downloads) => gitlab.download_all(place, &downloads).await?,
+        Work::AwaitServer(repository) => return repository.await_server().await,
+        Work::RestoreCaches(caches, patience) => return Ok(cache::restore_all(place, &caches, patience).await),
+        Work::DownloadArtifacts(gitlab, downloads) => return Ok(report(gitlab.download_all(place, &downloads).await)),
         Work::HandOver { uid, gid } => workspace::hand_over(place, uid, gid)?,
-        Work::SaveCaches(caches) => cache::save_all(place, &caches).await,
-        Work::UploadArtifacts(gitlab, uploads) => gitlab.upload_all(place, &uploads).await?,
+        Work::SaveCaches(caches, patience) => cache::save_all(place, &caches, patience).await,
+        Work::UploadArtifacts(gitlab, uploads) => return Ok(report(gitlab.upload_all(place, &uploads).await)),
         Work::ReportFullDisk => workspace::report_full_disk(place),
         Work::CleanUp { project_too } => workspace::clean_up(place, project_too)?,
     }
     Ok(0)
+}
+
+fn report(transfer: Result<(), Miss>) -> u8 {
+    let Err(miss) = transfer else { return 0 };
+    Console.error(explain(&miss.error));
+    match miss.kind {
+        Kind::Outage => exit::OUTAGE,
+        Kind::Refusal => exit::REFUSED,
+        Kind::Other => 1,
+    }
 }
 
 fn run_script(text: &str) -> anyhow::Result<u8> {

@@ -3,13 +3,17 @@
 use std::{path::Path, time::Duration};
 
 use futures::StreamExt;
-use reqwest::{Body, Client, RequestBuilder, Response, header::HeaderName, redirect::Policy};
+use reqwest::{
+    Body, Client, RequestBuilder, Response, StatusCode,
+    header::{CONTENT_TYPE, HeaderName},
+    redirect::Policy,
+};
 use tokio_util::io::ReaderStream;
 
 use crate::protocol::TlsPem;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
-pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_OPENING: usize = 16 * 1024;
 
 /// Follows no redirect by itself, which would hand the job's token to another host.
 pub fn client(tls: &TlsPem) -> anyhow::Result<Client> {
@@ -38,17 +42,44 @@ pub fn header(response: &Response, name: HeaderName) -> Option<String> {
     Some(response.headers().get(name)?.to_str().ok()?.to_owned())
 }
 
+/// Whether it is a page for people, as proxies and firewalls send. Cloud Storage calls its empty answers HTML.
+pub fn is_page(response: &Response) -> bool {
+    header(response, CONTENT_TYPE).is_some_and(|kind| kind.starts_with("text/html"))
+        && response.content_length() != Some(0)
+}
+
+pub fn says_later(status: StatusCode) -> bool {
+    status.is_server_error() || matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT)
+}
+
+/// The start of an answer's body.
+pub async fn opening(mut response: Response) -> String {
+    let mut bytes = Vec::new();
+    let read = async {
+        while bytes.len() < LONGEST_OPENING
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            bytes.extend(chunk);
+        }
+    };
+    tokio::time::timeout(CONNECT_DEADLINE, read).await.ok();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// What an error of GitLab's API says.
+pub fn message(body: &str) -> Option<String> {
+    let json: serde_json::Value = serde_json::from_str(body).ok()?;
+    json.get("message").or(json.get("error")).map(crate::job::payload::plain_text)
+}
+
 /// The status, and the start of what the server said about it.
-pub async fn complaint(mut response: Response) -> String {
-    let status = response.status();
-    let chunk = tokio::time::timeout(CONNECT_DEADLINE, response.chunk()).await.ok().and_then(|it| it.ok()?);
-    let text = String::from_utf8_lossy(&chunk.unwrap_or_default()).into_owned();
+pub async fn complaint(response: Response) -> String {
+    describe(response.status(), &opening(response).await)
+}
+
+pub fn describe(status: StatusCode, text: &str) -> String {
     // Object storage quotes the signed request after its code, so only the code is shown.
     let storage_code = text.split_once("<Code>").and_then(|(_, rest)| Some(rest.split_once("</Code>")?.0.to_owned()));
-    let message = || {
-        let json: serde_json::Value = serde_json::from_str(&text).ok()?;
-        json.get("message").or(json.get("error")).map(crate::job::payload::plain_text)
-    };
-    let said: String = storage_code.or_else(message).unwrap_or_default().chars().take(300).collect();
+    let said: String = storage_code.or_else(|| message(text)).unwrap_or_default().chars().take(300).collect();
     if said.is_empty() { status.to_string() } else { format!("{status} ({said})") }
 }

@@ -245,7 +245,7 @@ impl<'a> Supervisor<'a> {
             let link = self.local_link();
             let release = async {
                 let mut connection = Connection::open(&*link).await?;
-                connection.send(ToAgent::Release).await?;
+                connection.send(ToAgent::Release { run: None }).await?;
                 connection.next().await
             };
             // An agent that has not answered ends when its folder goes.

@@ -124,7 +124,7 @@ impl State {
                 return Some(FromAgent::NotReady { step: "pulling the helper image".into(), cause: "no route".into() });
             }
             ToAgent::Prepare { .. } => return Some(FromAgent::Ready),
-            ToAgent::Release => {
+            ToAgent::Release { .. } => {
                 host.run = None;
                 return Some(FromAgent::Ready);
             }

@@ -12,7 +12,9 @@ use bollard::{
     Docker,
     container::{AttachContainerResults, LogOutput},
     errors::Error,
-    models::{ContainerCreateBody, NetworkCreateRequest, NetworkDisconnectRequest, VolumeCreateRequest},
+    models::{
+        ContainerCreateBody, ContainerState, NetworkCreateRequest, NetworkDisconnectRequest, VolumeCreateRequest,
+    },
     query_parameters::{
         AttachContainerOptions, CreateContainerOptions, ListContainersOptions, ListNetworksOptions, ListVolumesOptions,
         RemoveContainerOptions, RemoveVolumeOptions,
@@ -22,6 +24,7 @@ use futures::{
     FutureExt, Stream, StreamExt,
     future::{BoxFuture, join_all},
 };
+use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use crate::{
@@ -32,6 +35,9 @@ use crate::{
 const JOB_LABEL: &str = "spotrunner.job";
 /// For an answer to begin. Creating a container can copy gigabytes from its image into a volume.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(600);
+const SWEEP_PAUSE: Duration = Duration::from_secs(2);
+/// Between questions to a Docker that is away.
+pub const RETURN_PAUSE: Duration = Duration::from_millis(250);
 
 pub type Start = BoxFuture<'static, Result<AttachContainerResults, Error>>;
 
@@ -49,6 +55,23 @@ pub async fn connect(settings: &DockerSettings) -> anyhow::Result<Docker> {
     let docker = settings.host.as_deref().map_or_else(Docker::connect_with_defaults, Docker::connect_with_host);
     let docker = async { docker?.with_timeout(REQUEST_DEADLINE).negotiate_version().await };
     docker.await.context("Docker cannot be reached. Check that it runs, and that this user may use its socket")
+}
+
+/// Whether Docker gave no answer, as while it restarts.
+pub fn is_unanswered(error: &Error) -> bool {
+    !matches!(error, Error::DockerResponseServerError { .. })
+}
+
+/// Removes what a job has in Docker, after its agent has gone. Docker may be away too.
+pub async fn sweep(name: String, host: Option<String>, keep_volumes: bool) -> anyhow::Result<()> {
+    let settings = DockerSettings { host, volume_keep: keep_volumes, ..Default::default() };
+    let try_once = async || Engine::named(connect(&settings).await?, name.clone(), true, &settings).remove_all().await;
+    let tries = async {
+        while try_once().await.is_err() {
+            sleep(SWEEP_PAUSE).await;
+        }
+    };
+    timeout(REQUEST_DEADLINE, tries).await.with_context(|| format!("Docker did not remove the containers of {name}"))
 }
 
 pub fn is_missing(error: &Error) -> bool {
@@ -71,14 +94,37 @@ fn unless_missing(result: Result<(), Error>) -> Result<(), Error> {
 
 impl Engine {
     pub fn new(docker: Docker, job: &Job, settings: &DockerSettings) -> Self {
+        Self::named(docker, job.unique_name(), job.has_own_network(), settings)
+    }
+
+    fn named(docker: Docker, name: String, has_network: bool, settings: &DockerSettings) -> Self {
         Self {
             docker,
-            name: job.unique_name(),
+            name,
             made: AtomicU32::new(0),
-            has_network: job.has_own_network(),
+            has_network,
             keep_volumes: settings.volume_keep,
             requests: TaskTracker::new(),
         }
+    }
+
+    /// Waits while Docker is away. The job's watch on Docker is the deadline.
+    pub async fn state(&self, id: &str) -> Result<ContainerState, Error> {
+        loop {
+            match self.docker.inspect_container(id, None).await {
+                Err(error) if is_unanswered(&error) => sleep(RETURN_PAUSE).await,
+                answer => return Ok(answer?.state.unwrap_or_default()),
+            }
+        }
+    }
+
+    pub async fn is_running(&self, id: &str) -> bool {
+        self.state(id).await.is_ok_and(|state| state.running == Some(true))
+    }
+
+    /// Whether containers outlive a restart of Docker.
+    pub async fn restores_live(&self) -> bool {
+        self.docker.info().await.is_ok_and(|info| info.live_restore_enabled == Some(true))
     }
 
     /// Returns the container's id.

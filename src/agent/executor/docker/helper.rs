@@ -19,6 +19,10 @@ use crate::agent::{
 const LONGEST_COMPLAINT: usize = 2000;
 
 pub struct Helper {
+    id: String,
+    spec: ContainerCreateBody,
+    /// The tasks that have readied the container, which its replacement needs too.
+    set_up: Vec<String>,
     streams: AttachContainerResults,
     unsent: BytesMut,
     received: BytesMut,
@@ -30,16 +34,45 @@ pub struct Helper {
 impl Helper {
     pub async fn start(engine: &Engine, spec: ContainerCreateBody) -> anyhow::Result<Self> {
         let advice = "Docker must run on the same machine as spotrunner-agent, which is mounted into the helper";
-        let id = engine.create_container("helper", spec, None).await;
+        let id = engine.create_container("helper", spec.clone(), None).await;
         let id = id.map_err(|it| if format!("{it:#}").contains("bind source") { it.context(advice) } else { it })?;
         let streams = engine.start_attached(&id).await.context("starting the helper container")?;
         Ok(Self {
+            id,
+            spec,
+            set_up: Vec::new(),
             streams,
             unsent: BytesMut::new(),
             received: BytesMut::new(),
             frames: LengthDelimitedCodec::new(),
             number: 0,
         })
+    }
+
+    pub async fn is_running(&mut self, engine: &Engine) -> bool {
+        engine.is_running(&self.id).await
+    }
+
+    /// A restart of Docker cuts the container's input, even where it leaves containers running.
+    pub async fn replace(&mut self, engine: &Engine) -> anyhow::Result<()> {
+        engine.state(&self.id).await.ok();
+        engine.remove_container(&self.id).await.ok();
+        let mut fresh = Self::start(engine, self.spec.clone()).await?;
+        for task_line in self.set_up.clone() {
+            fresh.set_up(task_line).await?;
+        }
+        *self = fresh;
+        Ok(())
+    }
+
+    /// Notes a task that a replacement must do too.
+    pub fn remember(&mut self, task_line: String) {
+        self.set_up.push(task_line);
+    }
+
+    async fn set_up(&mut self, task_line: String) -> anyhow::Result<()> {
+        self.remember(task_line.clone());
+        self.run_with(task_line, |_, _| {}).await.map(drop)
     }
 
     pub async fn run(&mut self, context: &executor::Context, work: Work) -> anyhow::Result<i32> {

@@ -9,14 +9,14 @@ use bollard::{
     errors::Error,
     exec::StartExecOptions,
     models::{ContainerCreateBody, ContainerState, ContainerStateStatusEnum, ExecConfig, ImageInspect},
-    query_parameters::StopContainerOptions,
+    query_parameters::{AttachContainerOptions, StopContainerOptions},
 };
 use futures::{FutureExt, StreamExt, stream};
 use tokio::{io::AsyncWriteExt, time::sleep};
 
 use super::{
     Context, Engine, Stop,
-    engine::{Start, is_missing, relay},
+    engine::{RETURN_PAUSE, Start, is_missing, relay},
 };
 use crate::{
     agent::{
@@ -36,6 +36,8 @@ for pid in $youngest_first; do kill -TERM "$pid"; for pause in 0.02 0.1 0.2 0.7 
   if [ -d "$pid" ]; then sleep $pause || sleep 1; fi; done; done"#;
 /// Past this, a container that Docker could not stop is left to the final removal.
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
+/// How long output is still read after an exit, where its end cannot be waited for.
+const LAST_OUTPUT: Duration = Duration::from_secs(1);
 
 /// A shell that waits prints a warning or two at most.
 const MOST_EARLY_CHUNKS: usize = 16;
@@ -67,6 +69,17 @@ impl JobContainer {
         let id = engine.create_container("build", spec.clone(), platform.clone()).await?;
         let early_start = is_gated.then(|| engine.start_attached(&id)).into();
         Ok(Self { id: Some(id), spec, platform, is_gated, early_start })
+    }
+
+    /// What is wrong with the image itself is left for the script's stage to report.
+    pub async fn confirm_start(&mut self) -> Result<(), Fault> {
+        let early_start = self.early_start.get_mut().expect("it is never locked");
+        let Some(start) = early_start.take() else { return Ok(()) };
+        match start.await {
+            Err(error) if !is_missing(&error) && !is_images_fault(&error) => return Err(start_failure(error)),
+            started => *early_start = Some(std::future::ready(started).boxed()),
+        }
+        Ok(())
     }
 
     pub async fn run(&mut self, engine: &Engine, context: &Context, script: &str, stop: &Stop) -> Result<i32, Fault> {
@@ -210,9 +223,8 @@ async fn converse(
         () = feed => {}
     }
     loop {
-        // A non-zero exit arrives as an error here, so the state is what counts.
-        engine.docker.wait_container(id, None).next().await;
-        let state = engine.docker.inspect_container(id, None).await?.state.unwrap_or_default();
+        // A non-zero exit arrives as an error above, so the state is what counts.
+        let state = engine.state(id).await?;
         if state.status == Some(ContainerStateStatusEnum::REMOVING) {
             return Err(Error::DockerResponseServerError {
                 status_code: 404,
@@ -222,19 +234,41 @@ async fn converse(
         if state.running != Some(true) {
             return Ok(state);
         }
-        sleep(Duration::from_millis(100)).await;
+        follow_again(engine, id, context).await;
+    }
+}
+
+/// Docker has restarted and left the container running, or has yet to record its exit.
+async fn follow_again(engine: &Engine, id: &str, context: &Context) {
+    let options = AttachContainerOptions { stream: true, stdout: true, stderr: true, ..Default::default() };
+    let copy = async {
+        if let Ok(streams) = engine.docker.attach_container(id, Some(options)).await {
+            relay(streams.output, context.log.output(Source::Script)).await;
+        }
+    };
+    // An attachment that comes just after the exit waits for the next start.
+    let exit = async {
+        engine.docker.wait_container(id, None).next().await;
+        sleep(LAST_OUTPUT).await;
+    };
+    tokio::select! {
+        () = copy => sleep(RETURN_PAUSE).await,
+        () = exit => {}
     }
 }
 
 /// An image that lacks its shell, entrypoint or user would fail on any builder.
-fn start_failure(error: Error) -> Fault {
+fn is_images_fault(error: &Error) -> bool {
     let text = error.to_string();
-    if ["executable file not found", "unable to find user", "unable to find group", "exec: "]
+    ["executable file not found", "unable to find user", "unable to find group", "exec: "]
         .iter()
         .any(|it| text.contains(it))
-    {
+}
+
+fn start_failure(error: Error) -> Fault {
+    if is_images_fault(&error) {
         let advice = "The image needs `sh`, and any user or entrypoint that the job names.";
-        return Fault::new(Failure::Configuration, format!("the job's container cannot start: {text}. {advice}"));
+        return Fault::new(Failure::Configuration, format!("the job's container cannot start: {error}. {advice}"));
     }
     anyhow!(error).context("running the job's container").into()
 }

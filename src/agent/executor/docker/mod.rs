@@ -12,6 +12,7 @@ mod volumes;
 
 use std::{
     collections::HashMap,
+    ffi::OsString,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -22,18 +23,22 @@ use async_trait::async_trait;
 use bollard::models::{ImageInspect, NetworkCreateRequest};
 use container_spec::Blueprint;
 use engine::Engine;
-pub use engine::connect;
+pub use engine::{connect, sweep};
 use futures::future::try_join_all;
 use helper::Helper;
 use job_container::JobContainer;
 pub use pull::{Pull, runner_policies};
 use tokio::task::JoinSet;
+pub use volumes::KEPT_VOLUME_PREFIX;
 
-use super::{Context, Executor, Stop};
+use super::{Context, Executor, Lifeline, Stop};
 use crate::{
     agent::{fault::Fault, log::Voice, task::Work},
+    job::Failure,
     protocol::{DockerSettings, PullPolicy},
 };
+
+const RESTARTED: &str = "Docker was restarted, or the job's containers were stopped from outside";
 
 pub struct Containers {
     context: Arc<Context>,
@@ -43,12 +48,39 @@ pub struct Containers {
     job: Option<JobContainer>,
     files_owner: Option<(u32, u32)>,
     service_logs: JoinSet<()>,
+    /// The job has services that a script may yet need.
+    awaits_services: bool,
+    lifeline: Option<Lifeline>,
 }
 
 impl Containers {
     pub fn new(context: Arc<Context>, settings: DockerSettings) -> Self {
         let service_logs = JoinSet::new();
-        Self { context, settings, engine: None, helper: None, job: None, files_owner: None, service_logs }
+        Self {
+            context,
+            settings,
+            engine: None,
+            helper: None,
+            job: None,
+            files_owner: None,
+            service_logs,
+            awaits_services: false,
+            lifeline: None,
+        }
+    }
+
+    /// Not before the script: until then the job may get a new agent, whose containers have the same label.
+    fn tie_to_agent(&mut self) -> anyhow::Result<()> {
+        if self.lifeline.is_none() {
+            let (program, settings) = (&self.context.program, &self.settings);
+            let mut command = vec![OsString::from(&program.path)];
+            command.extend(program.prefix.iter().cloned());
+            command.extend(["sweep".into(), self.context.job.unique_name().into()]);
+            command.extend(settings.host.iter().map(|host| format!("--host={host}").into()));
+            command.extend(settings.volume_keep.then(|| "--keep-volumes".into()));
+            self.lifeline = Some(Lifeline::new(command).context("starting /bin/sh")?);
+        }
+        Ok(())
     }
 }
 
@@ -95,6 +127,7 @@ impl Executor for Containers {
         };
         let (helper, (images, container)) = tokio::try_join!(start_helper, pull_and_create)?;
         let helper = self.helper.insert(helper);
+        helper.remember(context.task_line(Work::SetUp(volumes.provided.clone())));
         helper.run(context, Work::SetUp(volumes.provided)).await?;
 
         let container = match container {
@@ -111,13 +144,26 @@ impl Executor for Containers {
         if job.flag("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR") {
             self.files_owner = Some(container.user_ids(engine).await?);
         }
-        self.job = Some(container);
+        (self.job, self.awaits_services) = (Some(container), !services.is_empty());
         Ok(())
     }
 
     async fn work(&mut self, work: Work) -> Result<i32, Fault> {
-        let helper = self.helper.as_mut().context("the helper container was not started")?;
+        let (engine, helper) = self.engine.as_ref().zip(self.helper.as_mut()).context("the job has no helper")?;
+        match helper.run(&self.context, work.clone()).await {
+            Ok(code) => return Ok(code),
+            Err(error) => self.context.log.warning(format_args!("{error:#}")),
+        }
+        helper.replace(engine).await?;
+        if std::mem::take(&mut self.awaits_services) && !engine.restores_live().await {
+            return Err(Fault::new(Failure::System, RESTARTED));
+        }
+        self.context.log.line("Going on in a new helper container");
         Ok(helper.run(&self.context, work).await?)
+    }
+
+    async fn confirm_start(&mut self) -> Result<(), Fault> {
+        self.job.as_mut().context("the job has no container")?.confirm_start().await
     }
 
     fn files_owner(&self) -> Option<(u32, u32)> {
@@ -125,8 +171,18 @@ impl Executor for Containers {
     }
 
     async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault> {
+        self.tie_to_agent()?;
+        self.awaits_services = false;
         let (engine, container) = self.engine.as_ref().zip(self.job.as_mut()).context("the job has no container")?;
-        container.run(engine, &self.context, text, stop).await
+        let code = container.run(engine, &self.context, text, stop).await?;
+        // A script that Docker's restart has killed exits as any other, but the helper does not end by itself.
+        if let Some(helper) = self.helper.as_mut().filter(|_| code != 0 && !stop.asked.is_cancelled())
+            && !helper.is_running(engine).await
+            && !engine.restores_live().await
+        {
+            return Err(Fault::new(Failure::System, RESTARTED));
+        }
+        Ok(code)
     }
 
     fn can_work(&self) -> bool {
@@ -136,10 +192,11 @@ impl Executor for Containers {
     async fn tear_down(&mut self) -> anyhow::Result<()> {
         self.service_logs.shutdown().await;
         self.helper = None;
-        match &self.engine {
-            Some(engine) => engine.remove_all().await,
-            None => Ok(()),
+        if let Some(engine) = &self.engine {
+            engine.remove_all().await?;
         }
+        self.lifeline.take().into_iter().for_each(Lifeline::dismiss);
+        Ok(())
     }
 }
 

@@ -76,7 +76,7 @@ impl Pull<'_> {
                 Err(error) if !super::engine::is_missing(&error) => return Err(self.explain(&describe(error))),
                 _ if policy == PullPolicy::Never => {
                     let message = format!("the image {name} is not on this builder, and its pull policy is `never`.");
-                    return Err(Fault::new(Failure::Configuration, message));
+                    return Err(Fault { is_jobs_own: false, ..Fault::new(Failure::Configuration, message) });
                 }
                 _ => {}
             }

@@ -168,6 +168,8 @@ pub async fn await_ports(
         hosts: named_addresses(&context.job, services).map(|(name, address)| format!("{address}\t{name}\n")).collect(),
         patience: Duration::from_secs(seconds.unwrap_or(0)),
     };
+    let names_only = PortWait { services: Vec::new(), ..wait.clone() };
+    helper.remember(context.task_line(Work::AwaitPorts(names_only)));
     let mut report = Vec::new();
     helper.run_with(context.task_line(Work::AwaitPorts(wait)), |_, bytes| report.extend_from_slice(bytes)).await?;
     let (Some(seconds), report) = (seconds, String::from_utf8_lossy(&report)) else { return Ok(()) };

@@ -13,6 +13,8 @@ use crate::{
     protocol::{DockerSettings, GitStrategy, Job, VolumeSpec},
 };
 
+pub const KEPT_VOLUME_PREFIX: &str = "spotrunner-project-";
+
 #[derive(Default)]
 pub struct Volumes {
     pub binds: Vec<String>,
@@ -68,7 +70,7 @@ fn volume_name(job: &Job, destination: &str, kept: bool) -> String {
     let (seat, project) = (&job.seat, job.payload.job_info.project_id);
     let user =
         format!("{} {} {} {}", seat.manager_id, seat.short_token, seat.concurrent_project_id, job.is_protected());
-    format!("spotrunner-project-{project}-{}", hash(&format!("{user} {destination}")))
+    format!("{KEPT_VOLUME_PREFIX}{project}-{}", hash(&format!("{user} {destination}")))
 }
 
 fn request(job: &Job, settings: &DockerSettings, name: &str) -> VolumeCreateRequest {

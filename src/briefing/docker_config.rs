@@ -52,12 +52,17 @@ impl DockerConfig {
         self.creds_store.iter().chain(self.cred_helpers.values()).any(|name| name == helper)
     }
 
-    /// The helper to ask about `registry`, and the name that it knows the registry by.
-    pub fn helper_for<'a>(&'a self, registry: &'a str) -> Option<(&'a str, &'a str)> {
-        let own = self.cred_helpers.iter().find(|(address, _)| registry_scope(address) == registry);
+    /// By registry: its own helper, and the name that this knows the registry by.
+    pub fn helpers(&self) -> BTreeMap<String, (String, String)> {
+        let entry =
+            |(address, helper): (&String, &String)| (registry_scope(address), (helper.clone(), address.clone()));
+        self.cred_helpers.iter().rev().map(entry).collect()
+    }
+
+    /// The same, for a registry with no helper of its own.
+    pub fn store_for(&self, registry: &str) -> Option<(&str, String)> {
         let address = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
-        let found = own.map(|(address, helper)| (helper.as_str(), address.as_str()));
-        found.or(self.creds_store.as_deref().map(|store| (store, address))).filter(|(helper, _)| !helper.is_empty())
+        Some((self.creds_store.as_deref()?, address.into()))
     }
 
     /// The logins written in the file itself, by scope.

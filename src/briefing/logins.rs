@@ -1,46 +1,79 @@
 //! Chooses the registry login for each image. A builder gets no login that its job has no use for.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter::successors,
+};
+
+use anyhow::anyhow;
 
 use super::docker_config::{DockerConfig, ask_helper};
 use crate::{
-    job::{ImageName, lexical_path::within, payload::Credential, registry_scope},
+    job::{ImageName, Refusal, payload::Credential, quoted, registry_scope},
     protocol::{DockerSettings, Job, JobSettings, RegistryLogin},
 };
 
 const VARIABLE: &str = "DOCKER_AUTH_CONFIG";
 const MANAGER: &str = "the manager's Docker config";
+const LONGEST_VARIABLE: usize = 1024 * 1024;
+/// Each is a process on the manager.
+const MOST_HELPER_RUNS: usize = 20;
 
-struct Sources<'a> {
-    variable: DockerConfig,
-    manager: DockerConfig,
-    payload: &'a [Credential],
+/// Read once for all of a job's images.
+struct Sources {
+    variable: Source,
+    manager: Source,
+    gitlab: Source,
+    /// Then not even a helper's name is taken from it for a warning.
+    variable_is_secret: bool,
+    /// By source and registry.
+    answers: BTreeMap<(&'static str, String), Option<RegistryLogin>>,
+    helper_runs: usize,
+    warned: BTreeSet<String>,
+}
+
+#[derive(Default)]
+struct Source {
+    name: &'static str,
+    config: DockerConfig,
+    helpers: BTreeMap<String, (String, String)>,
+    /// By scope.
+    logins: BTreeMap<String, RegistryLogin>,
 }
 
 pub async fn for_job(
     job: &Job,
     docker: &DockerSettings,
     warnings: &mut Vec<String>,
-) -> BTreeMap<String, RegistryLogin> {
-    let manager = DockerConfig::of_this_user();
-    let sources = Sources::new(job.variables.content(VARIABLE), manager, &job.payload.credentials, warnings);
+) -> Result<BTreeMap<String, RegistryLogin>, Refusal> {
+    let variable = job.variables.content(VARIABLE);
+    if variable.len() > LONGEST_VARIABLE {
+        return Err(Refusal::configuration(format!(
+            "{VARIABLE} is over the limit of 1 MiB. Keep only the registries that the job uses."
+        )));
+    }
+    let mut sources = Sources::new(variable, DockerConfig::of_this_user(), &job.payload.credentials, warnings);
+    sources.variable_is_secret = job.redactor().finds_in(variable);
     let names = job.images().into_iter().map(|image| image.name);
-    let mut logins = BTreeMap::new();
+    let (mut logins, mut budget) = (BTreeMap::new(), job.budget.clone());
     for name in names.chain([docker.helper_image_name()]).collect::<BTreeSet<_>>() {
-        if let Some(login) = sources.login(&name, warnings).await {
+        if let Some(login) = sources.login(&name, warnings).await? {
+            let secrets = [&login.password].into_iter().chain(&login.identity_token);
+            let bytes = login.username.len() + secrets.map(|secret| secret.expose().len()).sum::<usize>();
+            budget.spend(bytes).map_err(|over| over.at("its images' registry logins"))?;
             logins.insert(name, login);
         }
     }
-    logins
+    Ok(logins)
 }
 
 /// The login that the runner has without any job.
 pub async fn of_runner(settings: &JobSettings, image: &str) -> Option<RegistryLogin> {
     let mut warnings = Vec::new();
-    let sources = Sources::new(runners_variable(settings), DockerConfig::of_this_user(), &[], &mut warnings);
+    let mut sources = Sources::new(runners_variable(settings), DockerConfig::of_this_user(), &[], &mut warnings);
     let login = sources.login(image, &mut warnings).await;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    login
+    login.ok().flatten()
 }
 
 pub fn is_the_runners(login: &RegistryLogin, job: &Job) -> bool {
@@ -52,62 +85,89 @@ fn runners_variable(settings: &JobSettings) -> &str {
     settings.environment.iter().rfind(|(key, _)| key == VARIABLE).map_or("", |(_, value)| value)
 }
 
-impl<'a> Sources<'a> {
+impl Sources {
     fn new(
         variable: &str,
         manager: anyhow::Result<DockerConfig>,
-        payload: &'a [Credential],
+        payload: &[Credential],
         warnings: &mut Vec<String>,
     ) -> Self {
         let variable =
             if variable.trim().is_empty() { Ok(DockerConfig::default()) } else { DockerConfig::parse(variable) };
-        let mut or_empty = |config: anyhow::Result<DockerConfig>, name| {
-            config.inspect_err(|error| warnings.push(format!("Ignoring {name}: {error}"))).unwrap_or_default()
+        let mut source = |config: anyhow::Result<DockerConfig>, name| {
+            let config =
+                config.inspect_err(|error| warnings.push(format!("Ignoring {name}: {error}"))).unwrap_or_default();
+            Source { name, helpers: config.helpers(), logins: by_scope(config.logins()), config }
         };
-        Self { variable: or_empty(variable, VARIABLE), manager: or_empty(manager, MANAGER), payload }
+        let logins = payload.iter().filter(|credential| credential.kind == "registry").map(|credential| {
+            let (username, password) = (credential.username.clone(), credential.password.clone());
+            (registry_scope(&credential.url), RegistryLogin { username, password, ..RegistryLogin::default() })
+        });
+        Self {
+            variable: source(variable, VARIABLE),
+            manager: source(manager, MANAGER),
+            gitlab: Source { name: "GitLab", logins: by_scope(logins), ..Source::default() },
+            variable_is_secret: false,
+            answers: BTreeMap::new(),
+            helper_runs: 0,
+            warned: BTreeSet::new(),
+        }
     }
 
     /// The longest scope that covers the image wins, and among equals the first source.
-    async fn login(&self, image: &str, warnings: &mut Vec<String>) -> Option<RegistryLogin> {
+    async fn login(&mut self, image: &str, warnings: &mut Vec<String>) -> Result<Option<RegistryLogin>, Refusal> {
         let (location, registry) = (ImageName::new(image).location(), ImageName::new(image).registry());
-        let mut found: Vec<(String, RegistryLogin)> = Vec::new();
-        for (config, source) in [(&self.variable, VARIABLE), (&self.manager, MANAGER)] {
-            let answered = found.iter().any(|(scope, _)| *scope == registry);
-            let helped = if answered { None } else { self.ask(config, source, &registry, warnings).await };
-            let logins = helped.map(|login| (registry.clone(), login)).into_iter().chain(config.logins());
-            found.extend(logins.map(|(scope, login)| (scope, RegistryLogin { source: source.into(), ..login })));
+        if !self.ask(VARIABLE, &registry, warnings).await? && !self.variable.logins.contains_key(&registry) {
+            self.ask(MANAGER, &registry, warnings).await?;
         }
-        found.extend(self.payload.iter().filter(|credential| credential.kind == "registry").map(|credential| {
-            let (username, password) = (credential.username.clone(), credential.password.clone());
-            let login = RegistryLogin { username, password, identity_token: None, source: "GitLab".into() };
-            (registry_scope(&credential.url), login)
-        }));
-        let covering = found.into_iter().filter(|(scope, _)| within(scope, &location).is_some());
-        covering.rev().max_by_key(|(scope, _)| scope.len()).map(|(_, login)| login)
+        let find = |source: &Source, scope: &str| {
+            let helped = (scope == registry).then(|| self.answers.get(&(source.name, registry.clone()))?.as_ref());
+            let login = helped.flatten().or(source.logins.get(scope))?;
+            Some(RegistryLogin { source: source.name.into(), ..login.clone() })
+        };
+        let mut scopes = successors(Some(location.as_str()), |scope| Some(scope.rsplit_once('/')?.0));
+        let sources = [&self.variable, &self.manager, &self.gitlab];
+        Ok(scopes.find_map(|scope| sources.iter().find_map(|source| find(source, scope))))
     }
 
-    async fn ask(
-        &self,
-        config: &DockerConfig,
-        source: &str,
-        registry: &str,
-        warnings: &mut Vec<String>,
-    ) -> Option<RegistryLogin> {
-        let (helper, address) = config.helper_for(registry)?;
-        let problem = if self.manager.names_helper(helper) {
-            match ask_helper(helper, address).await {
-                Ok(login) => return login,
-                Err(error) => format!("{error:#}"),
-            }
-        } else {
-            format!("only helpers that {MANAGER} names may run. Ask the runner's owner to add it there")
-        };
-        let warning = format!("Not using the credential helper {helper:?} from {source}: {problem}");
-        if !warnings.contains(&warning) {
-            warnings.push(warning);
+    /// Whether the source's helper has a login for `registry`. It runs once for each.
+    async fn ask(&mut self, name: &'static str, registry: &str, warnings: &mut Vec<String>) -> Result<bool, Refusal> {
+        let (source, key) = (if name == VARIABLE { &self.variable } else { &self.manager }, (name, registry.into()));
+        if let Some(answer) = self.answers.get(&key) {
+            return Ok(answer.is_some());
         }
-        None
+        let own = source.helpers.get(registry).map(|(helper, address)| (helper.as_str(), address.clone()));
+        let helper = own.or_else(|| source.config.store_for(registry)).filter(|(helper, _)| !helper.is_empty());
+        let Some((helper, address)) = helper else { return Ok(false) };
+        let may_run = self.manager.config.names_helper(helper);
+        self.helper_runs += usize::from(may_run);
+        if self.helper_runs > MOST_HELPER_RUNS {
+            return Err(Refusal::configuration(format!(
+                "the job's images need more than the limit of {MOST_HELPER_RUNS} runs of a credential helper. \
+                 Take them from fewer registries."
+            )));
+        }
+        let answer = match may_run {
+            true => ask_helper(helper, &address).await,
+            false => Err(anyhow!("only helpers that {MANAGER} names may run. Ask the runner's owner to add it there")),
+        };
+        let answer = answer.unwrap_or_else(|error| {
+            let helper = if may_run || !self.variable_is_secret { quoted(helper) } else { "[MASKED]" };
+            let warning = format!("Not using the credential helper \"{helper}\" from {name}: {error:#}");
+            if self.warned.insert(warning.clone()) {
+                warnings.push(warning);
+            }
+            None
+        });
+        Ok(self.answers.entry(key).or_insert(answer).is_some())
     }
+}
+
+/// The first of each scope.
+fn by_scope(logins: impl Iterator<Item = (String, RegistryLogin)>) -> BTreeMap<String, RegistryLogin> {
+    let mut first = BTreeMap::new();
+    logins.for_each(|(scope, login)| _ = first.entry(scope).or_insert(login));
+    first
 }
 
 #[cfg(test)]
@@ -131,7 +191,7 @@ mod tests {
             username: "gitlab".into(),
             ..Credential::default()
         });
-        let sources = Sources::new(&variable, DockerConfig::parse(&manager), &payload, &mut Vec::new());
+        let mut sources = Sources::new(&variable, DockerConfig::parse(&manager), &payload, &mut Vec::new());
         for (image, user) in [
             ("redis", Some("job-hub")),
             ("r.example/team/app:1", Some("team")),
@@ -140,9 +200,22 @@ mod tests {
             ("g.example:5050/app", Some("gitlab")),
             ("r.example.evil/app", None),
         ] {
-            let login = sources.login(image, &mut Vec::new()).await;
+            let login = sources.login(image, &mut Vec::new()).await.unwrap();
             assert_eq!(login.map(|login| login.username).as_deref(), user, "{image}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_helper_runs_once_for_each_of_a_few_registries() {
+        let (manager, mut warnings) = (DockerConfig::parse(r#"{"credsStore": "spotrunner-absent"}"#), Vec::new());
+        let mut sources = Sources::new("", manager, &[], &mut warnings);
+        for image in 0..5 * MOST_HELPER_RUNS {
+            let name = format!("r{}.example/{image}", image % MOST_HELPER_RUNS);
+            assert_eq!(sources.login(&name, &mut warnings).await, Ok(None));
+        }
+        assert_eq!((sources.helper_runs, warnings.len()), (MOST_HELPER_RUNS, 1));
+        let refusal = sources.login("another.example/app", &mut warnings).await.unwrap_err();
+        assert!(refusal.message.contains("limit of 20 runs of a credential helper"), "{refusal}");
     }
 
     #[test]

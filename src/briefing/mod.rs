@@ -1,15 +1,18 @@
 //! What the manager works out for a job before a builder sees it: whether it can run at all, its
 //! secrets, and its registry logins.
+//!
+//! All text about a job leaves through [`screen`] and [`complete`], which mask it.
 
 mod docker_config;
 mod logins;
 mod screening;
 mod secrets;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, fs};
 
 use futures::future::join_all;
-pub use screening::screen;
 use serde_json::Value;
 
 pub use crate::job::Refusal;
@@ -32,6 +35,11 @@ pub fn features(settings: &JobSettings) -> Value {
     always.chain(DOCKER_FEATURES.split_whitespace().map(|name| (name, docker))).chain([("shared", !docker)]).collect()
 }
 
+pub fn screen(payload: &str, settings: &JobSettings) -> Result<(), Refusal> {
+    let job = Job::new(&bare_assignment(payload, settings))?;
+    screening::check(&job).map_err(|refusal| job.redactor().mask_refusal(refusal))
+}
+
 pub fn log_style(payload: &str, settings: &JobSettings) -> LogStyle {
     match Job::new(&bare_assignment(payload, settings)) {
         Ok(job) => LogStyle {
@@ -46,29 +54,44 @@ pub fn log_style(payload: &str, settings: &JobSettings) -> LogStyle {
 
 /// Adds all that only the manager can provide. Safe to repeat.
 ///
-/// Returns the job's images that a builder could have pulled without it.
+/// Returns the job's images that a builder could have pulled without it, unless their names hold a secret.
 pub async fn complete(assignment: &mut Assignment) -> Result<Vec<String>, Refusal> {
     assignment.secrets.clear();
     assignment.warnings.clear();
     let mut job = Job::new(assignment)?;
-    screening::check(&job)?;
+    let completed = add_to(assignment, &mut job).await;
+    let redactor = job.redactor_with(&assignment.secrets);
+    assignment.warnings.iter_mut().for_each(|warning| *warning = redactor.mask(warning));
+    completed.map_err(|refusal| redactor.mask_refusal(refusal))?;
+    let is_for_anyone = |image: &Image| {
+        image.docker_option("platform").is_none()
+            && !image.pull_policy.iter().any(|policy| policy == "never")
+            && !redactor.finds_in(&image.name)
+            && assignment.registry_logins.get(&image.name).is_none_or(|login| logins::is_the_runners(login, &job))
+    };
+    Ok(job.images().into_iter().filter(is_for_anyone).map(|image| image.name).collect())
+}
+
+async fn add_to(assignment: &mut Assignment, job: &mut Job) -> Result<(), Refusal> {
+    screening::check(job)?;
     if !job.payload.secrets.is_empty() {
-        assignment.secrets = secrets::resolve(&job, &secrets::Endpoints::of_google(), &mut assignment.warnings).await?;
-        job = Job::new(assignment)?;
+        secrets::resolve(job, &secrets::Endpoints::of_google(), assignment).await?;
+        *job = Job::new(assignment)?;
+        screening::check(job)?;
     }
     if job.seat.gitlab_url.starts_with("https:") {
         assignment.manager_roots = local_roots();
     }
     if let Some(docker) = &job.settings.docker {
         assignment.seccomp_profiles = seccomp_profiles(docker)?;
-        assignment.registry_logins = logins::for_job(&job, docker, &mut assignment.warnings).await;
+        assignment.registry_logins = logins::for_job(job, docker, &mut assignment.warnings).await?;
     }
-    let is_for_anyone = |image: &Image| {
-        image.docker_option("platform").is_none()
-            && !image.pull_policy.iter().any(|policy| policy == "never")
-            && assignment.registry_logins.get(&image.name).is_none_or(|login| logins::is_the_runners(login, &job))
-    };
-    Ok(job.images().into_iter().filter(is_for_anyone).map(|image| image.name).collect())
+    if !assignment.fits_a_frame() {
+        return Err(Refusal::configuration(
+            "with its secrets and logins, the job is over the 60 MiB that a builder takes. Shorten its variables.",
+        ));
+    }
+    Ok(())
 }
 
 pub async fn wanted_images(settings: &JobSettings, names: &[String]) -> Vec<WantedImage> {

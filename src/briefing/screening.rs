@@ -2,18 +2,17 @@
 
 use serde_json::Value;
 
-use super::bare_assignment;
 use crate::{
-    job::{LONGEST_VARIABLE, Refusal, Variable, payload::Image},
-    protocol::{Job, JobSettings},
+    job::{LONGEST_VARIABLE, Refusal, payload::Image, quoted},
+    protocol::Job,
 };
 
+/// Linux gives a program 2 MiB for its environment and arguments together.
+const LARGEST_ENVIRONMENT: usize = 2_000_000;
+/// A variable's `=`, its NUL and the pointer to it.
+const VARIABLE_OVERHEAD: usize = 10;
 const OTHER_SECRET_PROVIDERS: [&str; 5] =
     ["vault", "azure_key_vault", "aws_secrets_manager", "gitlab_secrets_manager", "akeyless"];
-
-pub fn screen(payload: &str, settings: &JobSettings) -> Result<(), Refusal> {
-    check(&Job::new(&bare_assignment(payload, settings))?)
-}
 
 pub(super) fn check(job: &Job) -> Result<(), Refusal> {
     let payload = &job.payload;
@@ -30,18 +29,21 @@ pub(super) fn check(job: &Job) -> Result<(), Refusal> {
     }
     for (name, request) in &payload.secrets {
         if let Some(provider) = OTHER_SECRET_PROVIDERS.iter().find(|it| request.others.contains_key(**it)) {
-            return Err(unsupported(&format!("`secrets:{name}:{provider}`"), "Use `gcp_secret_manager`"));
+            return Err(unsupported(&format!("`secrets:{}:{provider}`", quoted(name)), "Use `gcp_secret_manager`"));
         }
     }
     if payload.main_steps().next().is_none() {
         return Err(Refusal::configuration("GitLab sent this job without a script. Give it a `script:`."));
     }
-    let is_too_long = |it: &&Variable| !it.file && it.key.len() + it.value.expose().len() > LONGEST_VARIABLE;
-    if let Some(variable) = job.variables.in_force().find(is_too_long) {
-        return Err(Refusal::configuration(format!(
-            "the variable {} is over 128 KiB, and Linux would start no program with it. Make it a file variable.",
-            variable.key
-        )));
+    let own = job.variables.in_force().map(|variable| (variable.key.as_str(), job.variables.get(&variable.key)));
+    check_environment(own, 0, "the job's variables", "Make each long one a file variable")?;
+    if !job.services.is_empty() {
+        let (whose, fix) = ("a service's variables", "Shorten them: a service gets even a file variable's content");
+        let shared = check_environment(job.shared_with_services().into_iter(), 0, whose, fix)?;
+        for service in &job.services {
+            let own = service.variables.iter().map(|variable| (variable.key.as_str(), variable.value.expose()));
+            check_environment(own, shared, whose, fix)?;
+        }
     }
     job.caches()?;
     if job.settings.docker.is_some() {
@@ -50,11 +52,36 @@ pub(super) fn check(job: &Job) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Returns how many bytes they take, with those that are `taken` already.
+fn check_environment<'a>(
+    variables: impl Iterator<Item = (&'a str, &'a str)>,
+    mut taken: usize,
+    whose: &str,
+    fix: &str,
+) -> Result<usize, Refusal> {
+    for (key, value) in variables {
+        if key.len() + value.len() > LONGEST_VARIABLE {
+            return Err(Refusal::configuration(format!(
+                "among {whose}, {} is over 128 KiB, and Linux would start no program with it. {fix}.",
+                quoted(key)
+            )));
+        }
+        taken += key.len() + value.len() + VARIABLE_OVERHEAD;
+    }
+    if taken > LARGEST_ENVIRONMENT {
+        return Err(Refusal::configuration(format!(
+            "{whose} are over the limit of 2 MB for the environment, and Linux would start no program with them. {fix}."
+        )));
+    }
+    Ok(taken)
+}
+
 fn check_options(image: &Image) -> Result<(), Refusal> {
     for (executor, options) in &image.executor_opts {
         let known = |key: &str| executor == "kubernetes" || executor == "docker" && matches!(key, "user" | "platform");
         if let Some(key) = options.keys().find(|key| !known(key)) {
-            return Err(unsupported(&format!("the option `{executor}:{key}` of image {}", image.name), "Remove it"));
+            let [executor, key, image] = [executor, key, &image.name].map(|text| quoted(text));
+            return Err(unsupported(&format!("the option `{executor}:{key}` of image {image}"), "Remove it"));
         }
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! `secrets:` from Google Secret Manager, read with the job's own ID token and no right of the manager's.
 
-use std::{env, time::Duration};
+use std::{collections::HashSet, env, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use reqwest::{Client, RequestBuilder, StatusCode};
@@ -9,13 +9,16 @@ use url::Url;
 
 use crate::{
     job::{
-        Failure, Refusal, Variable,
+        Failure, Redactor, Refusal, Variable, is_quotable,
         payload::{GoogleSecret, plain_text},
+        quoted,
     },
-    protocol::{Job, TlsPem},
+    protocol::{Assignment, Job, TlsPem},
 };
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
+/// This many bytes in a row from a token count as showing it.
+const TOKEN_FRAGMENT: usize = 12;
 
 pub struct Endpoints {
     sts: String,
@@ -37,26 +40,35 @@ struct Problem {
     text: String,
 }
 
-pub async fn resolve(job: &Job, endpoints: &Endpoints, warnings: &mut Vec<String>) -> Result<Vec<Variable>, Refusal> {
+/// What Google was sent, which its error may repeat in any shape.
+struct Sent<'a> {
+    settings_hold_a_secret: bool,
+    token: &'a str,
+}
+
+pub async fn resolve(job: &Job, endpoints: &Endpoints, assignment: &mut Assignment) -> Result<(), Refusal> {
+    let Assignment { secrets: variables, warnings, .. } = assignment;
     let client = TlsPem::default().http_client().and_then(|it| Ok(it.timeout(REQUEST_DEADLINE).build()?));
     let client = client.map_err(|error| Refusal::system(format!("no HTTP client for secrets: {error:#}")))?;
-    let mut variables = Vec::new();
-    for (key, request) in &job.payload.secrets {
+    let (mut budget, redactor) = (job.budget.clone(), job.redactor());
+    for (name, request) in &job.payload.secrets {
+        let key = quoted(name);
         let Some(secret) = &request.gcp_secret_manager else {
             warnings.push(format!("The secret {key} names no provider that this runner knows, so it is not set"));
             continue;
         };
         let mut retries = job.retry_pauses("SECRETS_RETRIEVAL_ATTEMPTS");
         let result = loop {
-            match (fetch(&client, endpoints, job, secret).await, retries.next()) {
+            match (fetch(&client, endpoints, job, &redactor, secret).await, retries.next()) {
                 (Err(_), Some(pause)) => tokio::time::sleep(pause).await,
                 (result, _) => break result,
             }
         };
         match result {
             Ok(value) => {
+                budget.spend(value.len()).map_err(|over| over.at(format_args!("the secret {key}")))?;
                 let file = request.file.unwrap_or(true);
-                variables.push(Variable { masked: true, public: false, file, ..Variable::literal(key, value) });
+                variables.push(Variable { masked: true, public: false, file, ..Variable::literal(name, value) });
             }
             Err(Problem { status: Some(StatusCode::NOT_FOUND), .. })
                 if !job.flag("FF_SECRET_RESOLVING_FAILS_IF_MISSING") =>
@@ -70,22 +82,26 @@ pub async fn resolve(job: &Job, endpoints: &Endpoints, warnings: &mut Vec<String
             }
         }
     }
-    Ok(variables)
+    Ok(())
 }
 
-async fn fetch(client: &Client, endpoints: &Endpoints, job: &Job, secret: &GoogleSecret) -> Result<String, Problem> {
-    let expand = |text: &str| job.variables.expand(text);
-    let server = &secret.server;
-    let (project, jwt) = (expand(&plain_text(&server.project_number)), expand(server.jwt.expose()));
+async fn fetch(
+    client: &Client,
+    endpoints: &Endpoints,
+    job: &Job,
+    redactor: &Redactor,
+    secret: &GoogleSecret,
+) -> Result<String, Problem> {
+    let settings = secret.settings().map(|text| job.variables.expand(&text));
+    let settings_hold_a_secret = settings.iter().any(|text| redactor.finds_in(text));
+    let ([project, pool, provider, name, version], jwt) = (settings, job.variables.expand(secret.server.jwt.expose()));
     if jwt.is_empty() {
         let text = "the job has no ID token for it. Add `id_tokens:`, and name one under `token:`.".into();
         return Err(Problem { status: Some(StatusCode::UNAUTHORIZED), text });
     }
     let exchange = json!({
         "audience": format!(
-            "//iam.googleapis.com/projects/{project}/locations/global/workloadIdentityPools/{}/providers/{}",
-            expand(&server.workload_identity_federation_pool_id),
-            expand(&server.workload_identity_federation_provider_id),
+            "//iam.googleapis.com/projects/{project}/locations/global/workloadIdentityPools/{pool}/providers/{provider}"
         ),
         "grantType": "urn:ietf:params:oauth:grant-type:token-exchange",
         "requestedTokenType": "urn:ietf:params:oauth:token-type:access_token",
@@ -95,19 +111,18 @@ async fn fetch(client: &Client, endpoints: &Endpoints, job: &Job, secret: &Googl
     });
     let fix = "Check GCP_PROJECT_NUMBER, the pool and provider ids, and the ID token's audience.";
     let request = client.post(address(&endpoints.sts, &["token"])?).json(&exchange);
-    let granted = call(request, "Google's token service", fix, &jwt).await?;
+    let granted = call(request, "Google's token service", fix, Sent { settings_hold_a_secret, token: &jwt }).await?;
     let token = granted["access_token"].as_str().unwrap_or_default();
 
-    let name = expand(&secret.name);
     let (project, name) = match name.split('/').collect::<Vec<_>>()[..] {
         ["projects", project, "secrets", name] => (project, name),
         _ => (project.as_str(), name.as_str()),
     };
-    let version = expand(&plain_text(&secret.version));
     let version = format!("{}:access", if version.is_empty() { "latest" } else { &version });
     let url = address(&endpoints.secret_manager, &["projects", project, "secrets", name, "versions", &version])?;
     let fix = "Check its name and version, and that the job's identity has roles/secretmanager.secretAccessor on it.";
-    let answer = call(client.get(url).bearer_auth(token), "Secret Manager", fix, &jwt).await?;
+    let answer =
+        call(client.get(url).bearer_auth(token), "Secret Manager", fix, Sent { settings_hold_a_secret, token }).await?;
 
     let bytes = answer["payload"]["data"].as_str().and_then(|data| BASE64_STANDARD.decode(data).ok());
     let checksum = plain_text(&answer["payload"]["dataCrc32c"]);
@@ -126,7 +141,7 @@ fn address(endpoint: &str, segments: &[&str]) -> Result<Url, Problem> {
     Ok(url)
 }
 
-async fn call(request: RequestBuilder, service: &str, fix: &str, jwt: &str) -> Result<Value, Problem> {
+async fn call(request: RequestBuilder, service: &str, fix: &str, sent: Sent<'_>) -> Result<Value, Problem> {
     let response = request.send().await.map_err(|error| Problem {
         status: None,
         text: format!("{service} cannot be reached: {:#}", anyhow::Error::from(error.without_url())),
@@ -137,6 +152,17 @@ async fn call(request: RequestBuilder, service: &str, fix: &str, jwt: &str) -> R
         return Ok(body);
     }
     let said = body["error"]["message"].as_str().or(body["error_description"].as_str()).unwrap_or_default();
-    let text = format!("{service} answered {status}: {} {fix}", said.replace(jwt, "[MASKED]"));
-    Err(Problem { status: Some(status), text })
+    let said = if sent.may_show_in(said) { "(its words are left out, since they may hold a secret)." } else { said };
+    Err(Problem { status: Some(status), text: format!("{service} answered {status}: {said} {fix}") })
+}
+
+impl Sent<'_> {
+    fn may_show_in(&self, said: &str) -> bool {
+        if self.settings_hold_a_secret || !is_quotable(said) {
+            return true;
+        }
+        let length = self.token.len().clamp(1, TOKEN_FRAGMENT);
+        let fragments: HashSet<_> = said.as_bytes().windows(length).collect();
+        self.token.as_bytes().windows(length).any(|fragment| fragments.contains(fragment))
+    }
 }

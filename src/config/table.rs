@@ -9,6 +9,7 @@ use toml::{
 };
 
 use super::findings::{Place, Reading, suggestion};
+use crate::job::parse_duration;
 
 const LONGEST_LIST: usize = 1000;
 const LARGEST_COUNT: i64 = 10_000_000;
@@ -131,13 +132,12 @@ impl<'a> Table<'a> {
     /// A Go duration, or a number of nanoseconds. Zero means "not set".
     pub fn duration(&self, key: &str) -> Option<Duration> {
         let value = self.get(key)?;
-        let nanoseconds = match value.value {
+        let span = match value.value {
             DeValue::String(text) if text.is_empty() => return None,
-            DeValue::String(text) => go_duration(text),
-            DeValue::Integer(_) => Some(value.integer()?),
+            DeValue::String(text) => parse_duration(text),
+            DeValue::Integer(_) => value.integer()?.try_into().ok().map(Duration::from_nanos),
             _ => None,
         };
-        let span = nanoseconds.and_then(|count| count.try_into().ok()).map(Duration::from_nanos);
         let span = value.expect(span.filter(|span| *span <= LONGEST), r#"a duration such as "90s" or "1h30m""#)?;
         if value.value.is_integer() && !span.is_zero() && span < Duration::from_millis(1) {
             value.place.warn(format!(r#"a bare number counts nanoseconds; for seconds, write "{}s""#, span.as_nanos()));
@@ -337,14 +337,7 @@ pub(super) fn choose<T: Clone>(text: &str, choices: &[(&str, T)]) -> Result<T, S
 
 /// In Go's syntax, such as `1h30m`.
 pub fn duration(text: &str) -> Option<Duration> {
-    Some(Duration::from_nanos(go_duration(text)?.try_into().ok()?)).filter(|span| *span <= LONGEST)
-}
-
-fn go_duration(text: &str) -> Option<i64> {
-    // The crate slices by character count and adds without checking, so it gets only short ASCII numbers.
-    let text = text.replace(['µ', 'μ'], "u");
-    let digits = text.bytes().filter(u8::is_ascii_digit).count();
-    (text.is_ascii() && digits <= 12).then(|| go_parse_duration::parse_duration(&text).ok())?
+    parse_duration(text).filter(|span| *span <= LONGEST)
 }
 
 fn same_key(written: &str, key: &str) -> bool {

@@ -4,8 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use serde_path_to_error::{Path, Segment};
 
 use super::{Refusal, Secret, Variable};
+
+/// Once read, a value takes up to 300 times the room of its text. A variable is about six values.
+const MOST_VALUES: usize = 100_000;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -186,12 +190,18 @@ impl Payload {
                  If GitLab was upgraded lately, upgrade spotrunner too."
             ))
         };
+        if count_values(text.as_bytes()) > MOST_VALUES {
+            return Err(Refusal::configuration(format!(
+                "GitLab's description of this job has more than the limit of {MOST_VALUES} values. \
+                 Use fewer variables, paths or script lines."
+            )));
+        }
         let mut json: Value = serde_json::from_str(text)
             .map_err(|error| refuse(format!("it is not JSON from byte {}", error.column())))?;
         drop_nulls(&mut json);
         // Serde's own message would quote the value, which may be a secret.
         serde_path_to_error::deserialize(json)
-            .map_err(|error| refuse(format!("`{}` has an unexpected type or value", error.path())))
+            .map_err(|error| refuse(format!("`{}` has an unexpected type or value", spell(error.path()))))
     }
 
     /// The steps that make up the job proper: `script`, and `release` if there is one.
@@ -215,6 +225,19 @@ impl Image {
     }
 }
 
+impl GoogleSecret {
+    /// As written: the project, pool, provider, name and version.
+    pub fn settings(&self) -> [String; 5] {
+        [
+            plain_text(&self.server.project_number),
+            self.server.workload_identity_federation_pool_id.clone(),
+            self.server.workload_identity_federation_provider_id.clone(),
+            self.name.clone(),
+            plain_text(&self.version),
+        ]
+    }
+}
+
 impl When {
     pub fn applies(self, succeeded: bool) -> bool {
         self == Self::Always || (self == Self::OnSuccess) == succeeded
@@ -228,6 +251,34 @@ pub fn plain_text(value: &Value) -> String {
         Value::String(text) => text.clone(),
         other => other.to_string(),
     }
+}
+
+/// Of JSON, without reading it into memory: each value but the first follows a comma or an opening bracket.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut bytes) = (1, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
+/// Leaves out the keys that the author chose, since the job's secrets are not known yet.
+fn spell(path: &Path) -> String {
+    let (mut text, mut is_authors) = (String::new(), false);
+    for segment in path {
+        match segment {
+            Segment::Seq { index } => text += &format!("[{index}]"),
+            Segment::Map { key } if !is_authors => text.extend([".", key]),
+            _ => text += ".*",
+        }
+        is_authors = text.ends_with(".secrets") || text.ends_with(".executor_opts");
+    }
+    text.trim_start_matches('.').into()
 }
 
 fn drop_nulls(value: &mut Value) {
@@ -266,5 +317,14 @@ mod tests {
         let refusal = Payload::read(r#"{"steps": [{"script": "hunter2"}]}"#).unwrap_err();
         assert!(refusal.message.contains("`steps[0].script`"), "{}", refusal.message);
         assert!(!refusal.message.contains("hunter2"));
+        let refusal = Payload::read(r#"{"secrets": {"hunter2": {"file": 1}}}"#).unwrap_err();
+        assert!(refusal.message.contains("`secrets.*.file`"), "{}", refusal.message);
+    }
+
+    #[test]
+    fn values_are_counted_before_they_are_read() {
+        let with = |entry: &str, count| format!(r#"{{"steps": [{{"script": [{}]}}]}}"#, vec![entry; count].join(","));
+        assert!(Payload::read(&with(r#""\",[{\\""#, MOST_VALUES - 4)).is_ok());
+        assert!(Payload::read(&with(r#""""#, MOST_VALUES - 3)).unwrap_err().message.contains("100000 values"));
     }
 }

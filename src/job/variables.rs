@@ -1,15 +1,13 @@
 //! A job's variables, and the runner's one pass of expansion over them.
 
-use std::{collections::HashMap, time::Duration};
+use std::{borrow::Cow, collections::HashMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Refusal, Secret};
+use super::{Budget, OverBudget, Refusal, Secret, parse_duration, quoted};
 
 /// Linux refuses to start a program with a longer variable.
 pub const LONGEST_VARIABLE: usize = 128 * 1024 - 2;
-/// One pass can square the size of the input, so the result is bounded. GitLab's own limits are far lower.
-const MOST_EXPANDED_BYTES: usize = 32 * 1024 * 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -33,6 +31,10 @@ impl Variable {
         Self { raw: true, ..Self::public(key, value) }
     }
 
+    pub fn fits_an_environment(&self) -> bool {
+        !self.key.is_empty() && !self.key.contains(['=', '\0'])
+    }
+
     /// Whether a shell can hold it, and a file can be named after it.
     pub fn has_shell_name(&self) -> bool {
         !self.key.is_empty()
@@ -51,23 +53,24 @@ pub struct Variables {
 
 impl Variables {
     /// Expands each value once, against the last unexpanded definition of each name.
-    pub fn resolve(list: Vec<Variable>, temp_dir: &str) -> Result<Self, Refusal> {
-        let place = |(index, variable): (usize, &Variable)| {
-            (variable.key.clone(), (index, variable.file.then(|| format!("{temp_dir}/{}", variable.key))))
-        };
-        let unexpanded = Self { winners: list.iter().enumerate().map(place).collect(), list };
-        let (mut list, mut total) = (unexpanded.list.clone(), 0);
-        for variable in list.iter_mut().filter(|variable| !variable.raw) {
-            variable.value = unexpanded.expand(variable.value.expose()).into();
-            total += variable.value.expose().len();
-            if total >= MOST_EXPANDED_BYTES {
-                return Err(Refusal::configuration(format!(
-                    "the job's variables pass 32 MiB once expanded, at {}. Shorten them, or set `expand: false`.",
-                    variable.key
-                )));
-            }
+    pub fn resolve(list: Vec<Variable>, temp_dir: &str, budget: &mut Budget) -> Result<Self, Refusal> {
+        let refuse = |over: OverBudget, key: &str| over.at(format_args!("the variable {}", quoted(key)));
+        let mut winners = HashMap::new();
+        for (index, variable) in list.iter().enumerate() {
+            let path = variable.file.then(|| format!("{temp_dir}/{}", variable.key));
+            budget.spend(path.as_ref().map_or(0, String::len)).map_err(|over| refuse(over, &variable.key))?;
+            winners.insert(variable.key.clone(), (index, path));
         }
-        Ok(Self { list, winners: unexpanded.winners })
+        let (mut variables, mut expanded) = (Self { list, winners }, Vec::new());
+        for (index, variable) in variables.list.iter().enumerate().filter(|(_, variable)| !variable.raw) {
+            let text = variable.value.expose();
+            budget.spend(variables.expanded_length(text)).map_err(|over| refuse(over, &variable.key))?;
+            expanded.push((index, variables.expand(text)));
+        }
+        for (index, value) in expanded {
+            variables.list[index].value = value.into();
+        }
+        Ok(variables)
     }
 
     /// What the environment holds: the path, for a file variable. Empty if there is no such variable.
@@ -90,11 +93,10 @@ impl Variables {
     /// `Err` holds text that is not a positive Go duration.
     pub fn duration(&self, key: &str) -> Result<Option<Duration>, &str> {
         let text = self.get(key).trim();
-        if text.is_empty() || text == "0" {
+        if text.is_empty() {
             return Ok(None);
         }
-        let nanoseconds = go_parse_duration::parse_duration(text).ok().and_then(|n| u64::try_from(n).ok());
-        nanoseconds.map(|n| (n > 0).then(|| Duration::from_nanos(n))).ok_or(text)
+        parse_duration(text).map(|span| Some(span).filter(|span| !span.is_zero())).ok_or(text)
     }
 
     /// Every definition, overridden ones too.
@@ -109,30 +111,62 @@ impl Variables {
 
     /// The variables that a process's environment can hold.
     pub fn environment(&self) -> Vec<(String, String)> {
-        let fits = |variable: &&Variable| !variable.key.is_empty() && !variable.key.contains(['=', '\0']);
-        self.in_force().filter(fits).map(|it| (it.key.clone(), self.get(&it.key).replace('\0', ""))).collect()
+        let fitting = self.in_force().filter(|variable| variable.fits_an_environment());
+        fitting.map(|it| (it.key.clone(), self.get(&it.key).replace('\0', ""))).collect()
     }
 
     /// Replaces `$NAME` and `${NAME}`, and `$$` by `$`. Unknown names and the shell's special ones give nothing.
+    ///
+    /// It has no limit of its own: `protocol/job_limits.rs` pays beforehand for each text of a job that gets here.
     pub fn expand(&self, text: &str) -> String {
-        let (mut result, mut rest) = (String::new(), text);
-        while let Some((before, after)) = rest.split_once('$')
-            && result.len() < MOST_EXPANDED_BYTES
-        {
-            result.push_str(before);
-            let (name, length) = match after.as_bytes().first() {
-                Some(b'{') => after.find('}').map_or(("", 1), |end| (&after[1..end], end + 1)),
-                Some(b'*' | b'#' | b'$' | b'@' | b'!' | b'?' | b'-' | b'0'..=b'9') => (&after[..1], 1),
-                _ => {
-                    let length = after.bytes().take_while(|byte| is_name_byte(*byte)).count();
-                    (if length == 0 { "$" } else { &after[..length] }, length)
-                }
-            };
-            result.push_str(if name == "$" { "$" } else { self.get(name) });
-            rest = &after[length..];
-        }
-        result + rest
+        pieces(text).flat_map(|(plain, name)| [plain, name.map_or("", |name| self.get(name))]).collect()
     }
+
+    /// Takes time for `text` alone, however long the result.
+    pub fn expanded_length(&self, text: &str) -> usize {
+        let lengths = pieces(text).map(|(plain, name)| plain.len() + name.map_or(0, |name| self.get(name).len()));
+        lengths.fold(0, usize::saturating_add)
+    }
+}
+
+/// As [`Variables::expand`], for values that `lookup` works out. Pays for `text` and for each value.
+pub fn expand_with<'a>(
+    text: &str,
+    budget: &mut Budget,
+    lookup: impl Fn(&str, &mut Budget) -> Result<Cow<'a, str>, OverBudget>,
+) -> Result<String, OverBudget> {
+    budget.spend(text.len())?;
+    let mut result = String::new();
+    for (plain, name) in pieces(text) {
+        let value = name.map_or(Ok("".into()), |name| lookup(name, budget))?;
+        budget.spend(value.len())?;
+        result.extend([plain, &value]);
+    }
+    Ok(result)
+}
+
+/// Each run of plain text, and the name in the reference that ends it.
+fn pieces(text: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
+    // Without this, each `${` that never closes would search all the rest.
+    let unclosed = text.len() - text.rfind('}').map_or(0, |last| last + 1);
+    let mut rest = text;
+    std::iter::from_fn(move || {
+        let Some((before, after)) = rest.split_once('$') else {
+            return Some((std::mem::take(&mut rest), None)).filter(|(plain, _)| !plain.is_empty());
+        };
+        let (name, length) = match after.as_bytes().first() {
+            Some(b'{') if after.len() <= unclosed => ("", 1),
+            Some(b'{') => after.find('}').map_or(("", 1), |end| (&after[1..end], end + 1)),
+            Some(b'*' | b'#' | b'$' | b'@' | b'!' | b'?' | b'-' | b'0'..=b'9') => (&after[..1], 1),
+            _ => {
+                let length = after.bytes().take_while(|byte| is_name_byte(*byte)).count();
+                (if length == 0 { "$" } else { &after[..length] }, length)
+            }
+        };
+        let piece = if name == "$" { (&rest[..=before.len()], None) } else { (before, Some(name)) };
+        rest = &after[length..];
+        Some(piece)
+    })
 }
 
 pub fn parse_boolean(text: &str) -> Option<bool> {
@@ -152,7 +186,11 @@ mod tests {
     use super::*;
 
     fn resolve(pairs: &[(&str, &str)]) -> Variables {
-        Variables::resolve(pairs.iter().map(|(key, value)| Variable::public(key, value)).collect(), "/t").unwrap()
+        resolve_list(pairs.iter().map(|(key, value)| Variable::public(key, value)).collect()).unwrap()
+    }
+
+    fn resolve_list(list: Vec<Variable>) -> Result<Variables, Refusal> {
+        Variables::resolve(list, "/t", &mut Budget::for_text_of(0))
     }
 
     #[test]
@@ -164,8 +202,10 @@ mod tests {
             ("[$NONE$1$@$*$#$?$!${A:-b}${}]", "[]"),
             ("$12 100$ $ $(x) $é", "2 100$ $ $(x) $é"),
             ("${A", "A"),
+            ("${A}${A${", "aA"),
         ] {
             assert_eq!(variables.expand(text), expected, "{text}");
+            assert_eq!(variables.expanded_length(text), expected.len(), "{text}");
         }
     }
 
@@ -178,15 +218,20 @@ mod tests {
     #[test]
     fn a_reference_to_a_file_variable_is_its_path() {
         let file = Variable { file: true, ..Variable::public("F", "in $A") };
-        let variables =
-            Variables::resolve(vec![file, Variable::public("A", "$F"), Variable::literal("R", "$A")], "/t").unwrap();
+        let variables = resolve_list(vec![file, Variable::public("A", "$F"), Variable::literal("R", "$A")]).unwrap();
         assert_eq!([variables.get("A"), variables.content("F"), variables.get("R")], ["/t/F", "in $F", "$A"]);
     }
 
     #[test]
     fn runaway_expansion_is_refused() {
         let list = vec![Variable::literal("A", "x".repeat(1 << 20)), Variable::public("B", "$A".repeat(100_000))];
-        assert!(Variables::resolve(list, "/t").unwrap_err().message.contains("32 MiB"));
+        assert!(resolve_list(list).unwrap_err().message.contains("expansion budget at the variable B"));
+    }
+
+    #[test]
+    fn open_braces_do_not_each_search_the_rest() {
+        // That would be 4 × 10¹² steps, so that this test would never end.
+        assert_eq!(resolve(&[]).expanded_length(&"${".repeat(2_000_000)), 0);
     }
 
     #[test]

@@ -5,14 +5,11 @@ use std::collections::BTreeMap;
 use sha2::{Digest, Sha256};
 
 use super::{Assignment, Job};
-use crate::job::{Refusal, lexical_path::rooted, payload::Cache};
-
-/// GitLab allows four caches with five fallback keys each.
-const MOST_KEYS: usize = 64;
+use crate::job::{Redactor, Refusal, lexical_path::rooted, payload::Cache, quoted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheKey {
-    /// As the log shows it.
+    /// As the log shows it, with no secret in it.
     pub label: String,
     /// The object's name after `project/<id>/`.
     pub object: String,
@@ -33,54 +30,64 @@ pub struct CachePlan<'a> {
 
 impl Job {
     pub fn caches(&self) -> Result<Vec<CachePlan<'_>>, Refusal> {
-        let entries = self.payload.cache.iter().filter(|entry| entry.untracked || !entry.paths.is_empty());
-        if entries.clone().map(|entry| 1 + entry.fallback_keys.len()).sum::<usize>() > MOST_KEYS {
-            return Err(Refusal::configuration(format!(
-                "the job has more than {MOST_KEYS} cache keys, fallback keys included. Use fewer."
-            )));
-        }
-        entries.map(|entry| self.plan_cache(entry)).collect()
+        let redactor = self.redactor();
+        let plans: Result<_, _> = self.cache_entries().map(|entry| self.plan_cache(entry, &redactor)).collect();
+        plans.map_err(|refusal| redactor.mask_refusal(refusal))
     }
 
-    fn plan_cache<'a>(&self, entry: &'a Cache) -> Result<CachePlan<'a>, Refusal> {
+    /// One that names no files is skipped.
+    pub(super) fn cache_entries(&self) -> impl Iterator<Item = &Cache> {
+        self.payload.cache.iter().filter(|entry| entry.untracked || !entry.paths.is_empty())
+    }
+
+    fn default_cache_key(&self) -> String {
+        rooted(&format!("{}/{}", self.payload.job_info.name, self.payload.git_info.ref_name))[1..].into()
+    }
+
+    fn plan_cache<'a>(&self, entry: &'a Cache, redactor: &Redactor) -> Result<CachePlan<'a>, Refusal> {
         let (restores, saves) = match self.variables.expand(&entry.policy).as_str() {
             "" | "pull-push" => (true, true),
             "pull" => (true, false),
             "push" => (false, true),
-            other => {
+            _ => {
                 return Err(Refusal::configuration(format!(
-                    "the cache policy {other:?} is unknown. Use pull-push, pull or push."
+                    "the cache policy \"{}\" is unknown. Use pull-push, pull or push.",
+                    quoted(&entry.policy)
                 )));
             }
         };
         let mut warnings = Vec::new();
         let written = match entry.key.as_str() {
-            "" => rooted(&format!("{}/{}", self.payload.job_info.name, self.payload.git_info.ref_name))[1..].into(),
+            "" => self.default_cache_key(),
             key => self.variables.expand(key),
         };
-        let key = self.cache_key(&written, &mut warnings);
+        let key = self.cache_key(&written, redactor, &mut warnings);
         let fallbacks = entry.fallback_keys.iter().map(|key| self.variables.expand(key)).filter(|key| !key.is_empty());
-        let mut fallbacks: Vec<_> = fallbacks.filter_map(|key| self.cache_key(&key, &mut warnings)).collect();
+        let mut fallbacks: Vec<_> = fallbacks.filter_map(|key| self.cache_key(&key, redactor, &mut warnings)).collect();
         let last_resort = self.variables.expand(self.variables.content("CACHE_FALLBACK_KEY"));
         if sanitise(&last_resort).trim_end_matches(['.', ' ']).ends_with("-protected") {
-            warnings.push(format!("CACHE_FALLBACK_KEY {last_resort:?} is ignored: it may not end in -protected"));
+            let shown = redactor.mask(&last_resort);
+            warnings.push(format!("CACHE_FALLBACK_KEY {shown:?} is ignored: it may not end in -protected"));
         } else if !last_resort.is_empty() {
-            fallbacks.extend(self.cache_key(&last_resort, &mut warnings));
+            fallbacks.extend(self.cache_key(&last_resort, redactor, &mut warnings));
         }
         Ok(CachePlan { entry, key, fallbacks, restores, saves, warnings })
     }
 
-    fn cache_key(&self, written: &str, warnings: &mut Vec<String>) -> Option<CacheKey> {
+    fn cache_key(&self, written: &str, redactor: &Redactor, warnings: &mut Vec<String>) -> Option<CacheKey> {
         let clean = Some(sanitise(written)).filter(|key| !key.is_empty());
+        // Masked first: the log would not know a secret that has been cleaned or quoted.
+        let shown = redactor.mask(written);
         if self.flag("FF_HASH_CACHE_KEYS") && !written.is_empty() {
-            return Some(CacheKey { label: written.into(), object: hashed(written), other_object: clean });
+            return Some(CacheKey { label: shown, object: hashed(written), other_object: clean });
         }
+        let label = sanitise(&shown);
         match &clean {
-            None => warnings.push(format!("The cache key {written:?} names nothing, so it is skipped")),
-            Some(clean) if clean != written => warnings.push(format!("The cache key {written:?} is used as {clean:?}")),
+            None => warnings.push(format!("The cache key {shown:?} names nothing, so it is skipped")),
+            Some(_) if label != shown => warnings.push(format!("The cache key {shown:?} is used as {label:?}")),
             Some(_) => {}
         }
-        clean.map(|key| CacheKey { label: key.clone(), other_object: Some(hashed(&key)), object: key })
+        clean.map(|key| CacheKey { label, other_object: Some(hashed(&key)), object: key })
     }
 }
 
@@ -109,15 +116,20 @@ fn hashed(key: &str) -> String {
 
 fn sanitise(key: &str) -> String {
     let spellings = [("%2f", "/"), ("%2F", "/"), ("%2e", "."), ("%2E", "."), ("\\", "/")];
-    let mut key = spellings.iter().fold(key.to_owned(), |key, (from, to)| key.replace(from, to));
+    let key = rooted(&spellings.iter().fold(key.to_owned(), |key, (from, to)| key.replace(from, to)));
+    let mut parts: Vec<_> = key.split('/').skip(1).collect();
     // Trimming can uncover another `..`.
-    loop {
-        let cleaner = rooted(&key)[1..].trim_end().to_owned();
-        if cleaner == key {
-            return key;
+    while let Some(last) = parts.pop() {
+        match last.trim_end() {
+            "" | "." => {}
+            ".." => _ = parts.pop(),
+            name => {
+                parts.push(name);
+                break;
+            }
         }
-        key = cleaner;
     }
+    parts.join("/")
 }
 
 #[cfg(test)]
@@ -141,9 +153,16 @@ mod tests {
             ("a%2F%2e%2E%2fb", "b"),
             ("/a\\b//c/./ \t", "a/b/c"),
             (".. ", ""),
+            ("a/b /c/.. /. / ", "a/b"),
         ] {
             assert_eq!(sanitise(written), clean);
         }
+    }
+
+    #[test]
+    fn a_tail_of_blank_parts_is_cleaned_in_one_pass() {
+        // A pass for each part would be 10¹¹ steps, so that this test would never end.
+        assert_eq!(sanitise(&format!("x{}", "/ ".repeat(500_000))), "x");
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Assignment, DockerSettings, JobSettings, Seat, VolumeSpec};
 use crate::job::{
-    Payload, Refusal, Variable, Variables, feature_flags,
+    Budget, Payload, Redactor, Refusal, Variable, Variables, feature_flags,
     lexical_path::{absolute, rooted, within},
     parse_boolean,
     payload::Image,
@@ -13,6 +13,9 @@ use crate::job::{
 /// The gitlab-runner release whose behaviour jobs get, and whose helper image is the default.
 const RUNNER_RELEASE: &str = "19.3.0";
 const HELPER_REPOSITORY: &str = "registry.gitlab.com/gitlab-org/gitlab-runner/gitlab-runner-helper";
+/// GitLab masks nothing shorter, and a file variable that holds `1` should not hide every 1.
+const SHORTEST_SECRET_FILE: usize = 8;
+const LONGEST_FOLDER: usize = libc::PATH_MAX as usize;
 
 pub struct Job {
     pub payload: Payload,
@@ -20,6 +23,10 @@ pub struct Job {
     pub seat: Seat,
     pub variables: Variables,
     pub folders: Folders,
+    /// The runner's and then the job's, with names, aliases and variables expanded. None for the shell executor.
+    pub services: Vec<Image>,
+    /// What is left for its secrets and registry logins.
+    pub budget: Budget,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -41,6 +48,7 @@ pub enum GitStrategy {
 }
 
 impl Job {
+    /// Refuses a job that is past a limit, so that nothing done with one later needs a limit of its own.
     pub fn new(assignment: &Assignment) -> Result<Self, Refusal> {
         let mut job = Self {
             payload: Payload::read(assignment.payload.expose())?,
@@ -48,13 +56,47 @@ impl Job {
             seat: assignment.seat.clone(),
             variables: Variables::default(),
             folders: Folders::default(),
+            services: Vec::new(),
+            budget: Budget::default(),
         };
-        // Variables choose the project's folder and also hold it, hence two rounds.
-        job.folders.builds = job.top_folder(&job.settings.builds_dir, "builds");
-        job.variables = Variables::resolve(job.definitions(assignment), "")?;
-        job.folders = job.choose_folders()?;
-        job.variables = Variables::resolve(job.definitions(assignment), &job.folders.temp)?;
-        Ok(job)
+        match job.work_out(assignment) {
+            Ok(()) => Ok(job),
+            Err(refusal) => Err(job.redactor_with(&assignment.secrets).mask_refusal(refusal)),
+        }
+    }
+
+    fn work_out(&mut self, assignment: &Assignment) -> Result<(), Refusal> {
+        let mut budget = Budget::for_text_of(assignment.payload.expose().len());
+        let secret_bytes = assignment.secrets.iter().map(|secret| secret.value.expose().len()).sum();
+        budget.spend(secret_bytes).map_err(|over| over.at("its secrets"))?;
+        // Variables choose the project's folder and also hold it, hence two rounds. The first is thrown away.
+        self.folders.builds = self.top_folder(&self.settings.builds_dir, "builds");
+        self.variables = Variables::resolve(self.definitions(assignment), "", &mut budget.clone())?;
+        self.pay_for_volumes(&mut budget.clone())?;
+        self.folders = self.choose_folders()?;
+        self.variables = Variables::resolve(self.definitions(assignment), &self.folders.temp, &mut budget)?;
+        self.pay_for_expansions(&mut budget)?;
+        self.services = self.expand_services(&mut budget)?;
+        self.budget = budget;
+        Ok(())
+    }
+
+    /// Knows the job's tokens, passwords, and masked and file variables, both as sent and as expanded.
+    pub fn redactor(&self) -> Redactor {
+        self.redactor_with(&[])
+    }
+
+    pub fn redactor_with(&self, more: &[Variable]) -> Redactor {
+        let payload = &self.payload;
+        let of_services = payload.services.iter().chain(&self.services).flat_map(|service| &service.variables);
+        let variables = payload.variables.iter().chain(self.variables.definitions()).chain(of_services).chain(more);
+        let secrets = variables
+            .filter(|it| it.masked || it.file && it.value.expose().trim().len() >= SHORTEST_SECRET_FILE)
+            .map(|variable| &variable.value)
+            .chain([&payload.token])
+            .chain(payload.dependencies.iter().map(|dependency| &dependency.token))
+            .chain(payload.credentials.iter().map(|credential| &credential.password));
+        Redactor::new(secrets.map(|secret| secret.expose()))
     }
 
     pub fn flag(&self, name: &str) -> bool {
@@ -103,8 +145,7 @@ impl Job {
 
     /// The services' and its own; none for the shell executor.
     pub fn images(&self) -> Vec<Image> {
-        let all = |docker| self.services(docker).into_iter().chain([self.image(docker)]);
-        self.settings.docker.iter().flat_map(all).collect()
+        self.services.iter().cloned().chain(self.settings.docker.iter().map(|docker| self.image(docker))).collect()
     }
 
     pub fn has_own_network(&self) -> bool {
@@ -118,24 +159,6 @@ impl Job {
             name = self.variables.expand(docker.image.as_deref().unwrap_or_default());
         }
         Image { name, ..self.payload.image.clone() }
-    }
-
-    /// The runner's services and then the job's, with names and aliases expanded.
-    pub fn services(&self, docker: &DockerSettings) -> Vec<Image> {
-        let configured = docker.services.iter().map(|service| Image {
-            name: service.name.clone(),
-            alias: service.alias.clone().unwrap_or_default(),
-            command: service.command.clone(),
-            entrypoint: service.entrypoint.clone(),
-            variables: service.environment.iter().map(|(key, value)| Variable::public(key, value)).collect(),
-            ..Image::default()
-        });
-        let expand = |service: Image| Image {
-            name: self.variables.expand(&service.name),
-            alias: self.variables.expand(&service.alias),
-            ..service
-        };
-        configured.chain(self.payload.services.iter().cloned()).map(expand).collect()
     }
 
     fn top_folder(&self, configured: &Option<String>, name: &str) -> String {
@@ -158,6 +181,11 @@ impl Job {
             wanted => self.custom_folder(wanted)?,
         };
         let project = rooted(&project);
+        if project.len() > LONGEST_FOLDER {
+            return Err(Refusal::configuration(
+                "the path of the project's folder is over Linux's limit of 4 KiB. Set a shorter GIT_CLONE_PATH.",
+            ));
+        }
         let cache = rooted(&format!("{}{path}{suffix}", self.top_folder(&self.settings.cache_dir, "cache")));
         Ok(Folders { builds, temp: format!("{project}.tmp"), project, cache })
     }
@@ -172,7 +200,7 @@ impl Job {
         }
         if !wanted.starts_with('/') || within(builds, &rooted(wanted)).is_none_or(str::is_empty) {
             return Err(Refusal::configuration(format!(
-                "GIT_CLONE_PATH is {wanted:?}, which is not inside {builds}. Start it with $CI_BUILDS_DIR/."
+                "GIT_CLONE_PATH is not inside {builds}. Start it with $CI_BUILDS_DIR/."
             )));
         }
         Ok(wanted.into())
@@ -252,6 +280,6 @@ impl DockerSettings {
             Variable::literal("CI_RUNNER_VERSION", RUNNER_RELEASE),
             Variable::literal("CI_RUNNER_REVISION", format!("v{RUNNER_RELEASE}")),
         ];
-        Variables::resolve(release, "").unwrap_or_default().expand(name)
+        Variables::resolve(release, "", &mut Budget::default()).unwrap_or_default().expand(name)
     }
 }

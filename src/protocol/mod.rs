@@ -6,8 +6,10 @@
 mod assignment;
 mod cache_plan;
 mod job;
+mod job_limits;
 mod message;
 mod progress;
+mod services;
 mod settings;
 mod tls;
 mod volume_spec;

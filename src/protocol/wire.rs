@@ -2,19 +2,21 @@
 //!
 //! Kind 0 is a JSON message. Kind 1 is log: a 64-bit offset into the attached run's log, then bytes.
 
-use std::marker::PhantomData;
+use std::{io, marker::PhantomData};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
 
-use super::{FromAgent, ToAgent};
+use super::{Assignment, FromAgent, ToAgent};
 
 /// The most log bytes in one frame.
 pub const LARGEST_LOG_FRAME: usize = 60 * 1024;
 /// Builders are untrusted, so this is all the memory that one of their frames can claim.
 const LARGEST_FROM_AGENT: usize = 64 * 1024;
 const LARGEST_TO_AGENT: usize = 64 * 1024 * 1024;
+/// For what joins an assignment after it was measured: its cache URLs, and the message around it.
+const ASSIGNMENT_MARGIN: usize = 4 * 1024 * 1024;
 const MESSAGE: u8 = 0;
 const LOG: u8 = 1;
 
@@ -27,7 +29,7 @@ pub enum Frame<M> {
 #[derive(Debug, thiserror::Error)]
 pub enum WireError {
     #[error(transparent)]
-    Io(#[from] std::io::Error),
+    Io(#[from] io::Error),
     /// Says where but not what, since the text may hold a secret.
     #[error("malformed frame: {0}")]
     Malformed(String),
@@ -83,7 +85,7 @@ impl<In, Out: Serialize> Encoder<Frame<Out>> for Wire<In> {
         match frame {
             Frame::Message(message) => {
                 buffer.put_u8(MESSAGE);
-                serde_json::to_writer(buffer.writer(), &message).map_err(std::io::Error::from)?;
+                serde_json::to_writer(buffer.writer(), &message).map_err(io::Error::from)?;
             }
             Frame::Log { offset, bytes } => {
                 buffer.put_u8(LOG);
@@ -91,8 +93,29 @@ impl<In, Out: Serialize> Encoder<Frame<Out>> for Wire<In> {
                 buffer.put(bytes);
             }
         }
-        let length = u32::try_from(buffer.len() - start - 4).map_err(std::io::Error::other)?;
+        let length = u32::try_from(buffer.len() - start - 4).map_err(io::Error::other)?;
         buffer[start..start + 4].copy_from_slice(&length.to_be_bytes());
+        Ok(())
+    }
+}
+
+impl Assignment {
+    /// An agent drops the connection at a larger frame, which would look like the builder's fault.
+    pub fn fits_a_frame(&self) -> bool {
+        serde_json::to_writer(Room(LARGEST_TO_AGENT - ASSIGNMENT_MARGIN), self).is_ok()
+    }
+}
+
+/// Takes this many bytes, and keeps none.
+struct Room(usize);
+
+impl io::Write for Room {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 = self.0.checked_sub(bytes.len()).ok_or(io::ErrorKind::FileTooLarge)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }

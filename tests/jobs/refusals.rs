@@ -35,6 +35,27 @@ fn features_that_are_not_built_are_named() {
 }
 
 #[test]
+fn a_refusal_shows_no_masked_value() {
+    let runner = Runner::shell("[runners.custom_build_dir]\nenabled = true");
+    let job = || bare(["true"]).variable_with("S", "hunter2-horse", &["masked"]);
+    let policy = |policy| job().with(json!({"cache": [{"paths": ["p"], "policy": policy}]}));
+    for (job, named) in [
+        (policy("$S"), "cache policy \"$S\""),
+        (policy("hunter2-horse"), "cache policy \"[MASKED]\""),
+        (job().variable("GIT_CLONE_PATH", "/src/$S"), "GIT_CLONE_PATH is not inside"),
+    ] {
+        runner.run(job).failed_as(CONFIGURATION).says(&[named]).lacks(&["hunter2"]);
+    }
+}
+
+#[test]
+fn a_path_that_grows_without_end_fails_its_artifact_by_name() {
+    let runner = Runner::shell("");
+    let job = bare(["true"]).variable("A", &"a".repeat(100_000)).artifacts(&["${A//a/${A//a/$A}}"]);
+    runner.run(job).failed_as("script_failure").says(&["expansion budget at the path ${A//a/"]);
+}
+
+#[test]
 fn allow_lists_hold_for_images_services_users_and_policies() {
     let lists = "allowed_images = ['spotrunner-test/busy*', 'other*']\nallowed_services = ['*/web:*']\n\
         allowed_users = ['1000']\nservices_limit = 1\nprivileged = true\nallowed_privileged_images = ['none']\n\

@@ -35,6 +35,9 @@ async fn access(
     if headers["authorization"] != "Bearer federated" || name == "absent" {
         return (StatusCode::NOT_FOUND, Json(json!({"error": {"message": "Secret not found."}})));
     }
+    if name == "echoed" {
+        return (StatusCode::FORBIDDEN, Json(json!({"error": {"message": format!("No right to {project}.")}})));
+    }
     static WAS_ASKED: AtomicBool = AtomicBool::new(false);
     if name == "flaky" && !WAS_ASKED.swap(true, Ordering::Relaxed) {
         return (StatusCode::SERVICE_UNAVAILABLE, Json(json!({})));
@@ -94,4 +97,7 @@ fn secrets_are_read_with_the_jobs_token_and_masked() {
         .run(one("test").variable("ID_TOKEN", "another.token"))
         .says(&["token service", "audience"])
         .lacks(&["another.token"]);
+    let path = "projects/hunter3/secrets/echoed";
+    runner.run(one("$NAME").variable("NAME", path)).says(&["No right to hunter3."]);
+    runner.run(one("$NAME").variable_with("NAME", path, &["masked"])).says(&["403", "left out"]).lacks(&["hunter3"]);
 }

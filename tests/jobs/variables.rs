@@ -80,3 +80,24 @@ fn a_variable_too_long_for_the_environment_is_named() {
         .failed_as("runner_configuration_error")
         .says(&["LONG", "file variable"]);
 }
+
+with_both_executors!(an_environment_that_linux_takes_runs_and_a_larger_one_is_refused);
+
+fn an_environment_that_linux_takes_runs_and_a_larger_one_is_refused(in_docker: bool) {
+    let runner = Runner::unstarted(in_docker).started("", "");
+    let filled = |count| {
+        let job = bare(["echo $V0 | wc -c"]).variable_with("B", &"x".repeat(99_000), &["raw"]);
+        (0..count).fold(job, |job, number| job.variable(&format!("V{number}"), "$B"))
+    };
+    runner.passes(filled(19)).shows(&["99001"]);
+    runner.run(filled(20)).failed_as("runner_configuration_error").says(&["limit of 2 MB for the environment"]);
+}
+
+#[test]
+fn a_timeout_in_any_script_is_read_or_ignored() {
+    let runner = Runner::shell("");
+    runner.passes(bare(["true"]).variable("RUNNER_SCRIPT_TIMEOUT", "30分")).says(&["is not a duration"]);
+    runner.passes(bare(["true"]).variable("RUNNER_SCRIPT_TIMEOUT", "1.99999999999999999999999m"));
+    let job = runner.run(bare(["sleep 60"]).variable("RUNNER_SCRIPT_TIMEOUT", "500µs"));
+    job.failed_as("job_execution_timeout").says(&["500µs that RUNNER_SCRIPT_TIMEOUT allows"]);
+}

@@ -18,7 +18,7 @@ use super::{
     archive::{self, Format, Level},
     download,
     retry::{Kind, Miss, persist},
-    shell_expansion::expand_from_environment,
+    shell_expansion::Expander,
     transfer,
 };
 use crate::{agent::log::Voice, job::Secret, protocol::TlsPem};
@@ -128,7 +128,7 @@ impl GitLab {
             Console.error("No files to upload");
             return Ok(());
         }
-        let name = expand_from_environment(&upload.name);
+        let name = Expander::of_environment(upload.name.len()).expand(&upload.name)?;
         let name = Path::new(&name).file_name().map_or("artifacts".into(), |name| name.to_string_lossy());
         let (format, name) = match upload.format.as_str() {
             "zip" => (Format::Zip, format!("{name}.zip")),

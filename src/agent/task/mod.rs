@@ -10,7 +10,8 @@ pub mod relay;
 mod repository;
 mod retry;
 mod selection;
-mod shell_expansion;
+pub mod shell_expansion;
+mod shell_pattern;
 pub mod transfer;
 mod workspace;
 

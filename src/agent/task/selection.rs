@@ -14,7 +14,7 @@ use globset::{GlobBuilder, GlobSet};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::{Console, shell_expansion::expand_from_environment};
+use super::{Console, shell_expansion::Expander};
 use crate::{
     agent::log::Voice,
     job::lexical_path::{absolute, within},
@@ -34,9 +34,14 @@ pub type Files = BTreeMap<PathBuf, Metadata>;
 
 impl Selection {
     pub(super) fn find(&self, project: &Path) -> anyhow::Result<Files> {
+        let written = self.paths.iter().chain(&self.exclude).map(String::len).sum();
+        self.find_with(project, Expander::of_environment(written))
+    }
+
+    pub fn find_with(&self, project: &Path, mut expander: Expander) -> anyhow::Result<Files> {
         let mut files = Files::new();
         for path in &self.paths {
-            let Some(pattern) = from_project(project, path) else { continue };
+            let Some(pattern) = from_project(project, path, &expander.expand(path)?) else { continue };
             match matching(project, &pattern) {
                 Ok(found) if found.is_empty() => Console.warning(format_args!("{path}: no matching files")),
                 Ok(found) => {
@@ -56,7 +61,7 @@ impl Selection {
             }
         }
         for path in &self.exclude {
-            let Some(pattern) = from_project(project, path) else { continue };
+            let Some(pattern) = from_project(project, path, &expander.expand(path)?) else { continue };
             let (before, excluded) = (files.len(), glob(&pattern).with_context(|| format!("exclude: {path}"))?);
             files.retain(|path, _| !excluded.is_match(path));
             Console.line(format_args!("{path}: excluded {} files", before - files.len()));
@@ -73,9 +78,9 @@ impl Selection {
 }
 
 /// The expanded pattern, from the project's folder. Empty for that folder itself.
-fn from_project(project: &Path, written: &str) -> Option<String> {
-    let (project, expanded) = (project.to_string_lossy(), expand_from_environment(written));
-    let path = absolute(&project, &expanded);
+fn from_project(project: &Path, written: &str, expanded: &str) -> Option<String> {
+    let project = project.to_string_lossy();
+    let path = absolute(&project, expanded);
     // A variable that is not set must not select the whole project.
     let pattern = within(&project, &path).filter(|_| !expanded.is_empty());
     if pattern.is_none() {

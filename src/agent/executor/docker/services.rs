@@ -1,7 +1,7 @@
 //! A job's services: their names, their variables, and the wait for their ports.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     net::{IpAddr, Ipv4Addr},
     time::Duration,
 };
@@ -17,12 +17,11 @@ use crate::{
         log::{Log, Source, Voice},
         task::{PortWait, UNREADY_SERVICE, Work},
     },
-    job::{ImageName, Refusal, Variable, Variables, payload::Image},
+    job::{ImageName, Refusal},
     protocol::{DockerSettings, Job},
 };
 
 const MOST_PORTS: usize = 20;
-const MOST_SERVICES: u32 = 100;
 const LINES_OF_A_FAILED_SERVICE: &str = "200";
 
 pub struct Service {
@@ -42,15 +41,8 @@ pub struct Running {
 }
 
 pub fn plan(job: &Job, settings: &DockerSettings, log: &Log) -> Result<Vec<Service>, Refusal> {
-    let (images, limit) = (job.services(settings), settings.services_limit.unwrap_or(MOST_SERVICES));
-    if images.len() > limit as usize {
-        let count = images.len();
-        return Err(Refusal::configuration(format!(
-            "the job has {count} services, and this runner's services_limit is {limit}"
-        )));
-    }
     let (mut services, mut claimed) = (Vec::new(), BTreeSet::new());
-    for image in images {
+    for image in job.services.iter().cloned() {
         let aliases = image.alias.split([',', ' ']).filter(|alias| !alias.is_empty()).map(String::from);
         let mut names: Vec<_> = ImageName::new(&image.name).service_names().into_iter().chain(aliases).collect();
         let admitted = admit(job, settings, image, Role::Service, log)?;
@@ -66,27 +58,9 @@ pub fn plan(job: &Job, settings: &DockerSettings, log: &Log) -> Result<Vec<Servi
             ));
             continue;
         }
-        services.push(Service { environment: environment(job, &admitted.image)?, admitted, names });
+        services.push(Service { environment: job.service_environment(&admitted.image), admitted, names });
     }
     Ok(services)
-}
-
-/// The job's public variables, and the service's own, which may refer to any of the job's.
-fn environment(job: &Job, image: &Image) -> Result<Vec<(String, String)>, Refusal> {
-    let shared = job.variables.definitions().iter().map(|it| Variable { raw: true, ..it.clone() });
-    let shared: Vec<_> = shared.collect();
-    let public = Variables::resolve(shared.iter().filter(|it| it.public).cloned().collect(), &job.folders.temp)?;
-    // Services start before any variable's file exists, so they get the content.
-    let mut values: BTreeMap<_, _> =
-        public.environment().into_iter().map(|(key, _)| (key.clone(), public.content(&key).to_owned())).collect();
-    for variable in &image.variables {
-        // A reference to its own name means the job's variable of that name.
-        let others = image.variables.iter().filter(|other| other.key != variable.key).cloned();
-        let scope = Variables::resolve(shared.iter().cloned().chain(others).collect(), &job.folders.temp)?;
-        let value = variable.value.expose();
-        values.insert(variable.key.clone(), if variable.raw { value.into() } else { scope.expand(value) });
-    }
-    Ok(values.into_iter().map(|(key, value)| (key, value.replace('\0', ""))).collect())
 }
 
 pub async fn start(

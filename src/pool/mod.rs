@@ -16,6 +16,8 @@ pub use capacity::Hold;
 pub use fleet::{Builder, Removal, Replacement, State, WIND_DOWN, WaitingJob};
 pub use maintenance::Maintenance;
 pub use period::Period;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use period::PeriodError;
 pub use planner::{Mode, Situation, plan};
 pub use policy::{Idle, Placement, Policy, Reuse, Variant};
 pub use schedule::{Schedule, Section, Stretch};

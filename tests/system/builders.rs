@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use spotrunner::sandbox::compute::{Call, Power, Vm};
 
 use crate::{
-    harness::{Job, Status, World, docker, wait_for, wait_until},
+    harness::{Job, Record, Status, World, docker, wait_for, wait_until},
     host::{Image, with_hosts},
     scene::assert_has,
 };
@@ -159,12 +159,12 @@ fn an_agent_changes_no_vm_but_its_own() {
     });
 }
 
-#[test]
-fn an_abandoned_builder_is_wiped_and_marked_and_still_tells_its_jobs_result() {
+/// Kills the manager under `job`, and starts it again once the builder is wiped and marked.
+fn abandon(job: Job, check: fn(Record)) {
     // The wrong key keeps the agent off the VM until its patience is set.
-    with_hosts(Image { published_key: "another", ..Image::PLAIN }, |world| {
+    with_hosts(Image { published_key: "another", ..Image::PLAIN }, move |world| {
         let manager = world.start_over_ssh(&[], REUSED);
-        let id = world.enqueue(held_job());
+        let id = world.enqueue(job);
         let vm =
             wait_for("a key", || world.google.compute.vms().into_iter().find(|vm| !vm.guest_attributes.is_empty()));
         world.on_host(&vm, &format!("systemctl set-environment SPOTRUNNER_ABANDONED_AFTER_SECONDS=5; {PUBLISH_KEY}"));
@@ -179,8 +179,21 @@ fn an_abandoned_builder_is_wiped_and_marked_and_still_tells_its_jobs_result() {
         assert!(now.power == Power::Running && now.ends_at.is_some() && now.console.contains("builder abandoned"));
 
         let _manager = world.restart_over_ssh();
-        assert_eq!(world.succeeded(id).lines_equal_to("released"), 1);
+        check(world.finished(id));
         world.loses(&vm);
+    });
+}
+
+#[test]
+fn an_abandoned_builder_is_wiped_and_marked_and_still_tells_its_jobs_result() {
+    abandon(held_job(), |job| assert_eq!((job.status, job.lines_equal_to("released")), (Status::Success, 1)));
+}
+
+#[test]
+fn a_job_whose_artifacts_were_wiped_is_a_system_failure() {
+    abandon(held_job().artifacts(&["README.md"]), |job| {
+        assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"));
+        assert_has(&job.log(), &["released", "wiped after 5 s without a manager"]);
     });
 }
 

@@ -58,8 +58,11 @@ pub async fn connect(settings: &DockerSettings) -> anyhow::Result<Docker> {
 }
 
 /// Whether Docker gave no answer, as while it restarts.
-pub fn is_unanswered(error: &Error) -> bool {
-    !matches!(error, Error::DockerResponseServerError { .. })
+fn is_unanswered(error: &Error) -> bool {
+    !matches!(
+        error,
+        Error::DockerResponseServerError { .. } | Error::JsonDataError { .. } | Error::JsonSerdeError { .. }
+    )
 }
 
 /// Removes what a job has in Docker, after its agent has gone. Docker may be away too.

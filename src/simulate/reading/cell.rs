@@ -1,5 +1,7 @@
 //! The ways in which people and spreadsheets write a moment or a span.
 
+use std::ops::Range;
+
 use chrono::{DateTime, NaiveDateTime};
 
 use crate::simulate::{DAY, Millis, SECOND, trace::LONGEST_JOB};
@@ -10,6 +12,8 @@ const FIRST_UNIX_SECONDS: f64 = 1e9;
 const LAST_UNIX_SECONDS: f64 = 1e10;
 /// A spreadsheet keeps six digits of a number that it writes with an exponent.
 const FIRST_ROUNDED: f64 = 1e6;
+/// The years 1970 to 2243. A replay adds to them, which must stay within the calendar.
+pub(super) const PLAUSIBLE_MOMENTS: Range<Millis> = 0..100_000 * DAY;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Moment {
@@ -79,7 +83,7 @@ pub(super) fn timestamp(text: &str) -> Result<Moment, &'static str> {
         Err(_) => loose_timestamp(&text.replace('/', "-").replace(" UTC", "Z").replace('T', " ")),
     };
     match moment {
-        Some(moment @ (Moment::Dated(at) | Moment::WithoutZone(at))) if (0..100_000 * DAY).contains(&at) => Ok(moment),
+        Some(moment @ (Moment::Dated(at) | Moment::WithoutZone(at))) if PLAUSIBLE_MOMENTS.contains(&at) => Ok(moment),
         _ => Err("is neither seconds nor a timestamp with the year first, such as 2027-01-13T10:00:00Z"),
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Deserializer;
 
 use super::{
     Names,
-    cell::{plausible_span, to_millis},
+    cell::{PLAUSIBLE_MOMENTS, plausible_span, to_millis},
     note_count,
 };
 use crate::simulate::{Job, MOST_JOBS, Trace, TraceError};
@@ -119,6 +119,9 @@ impl Gathered {
         let queued_for = entry.queued_duration.and_then(|seconds| plausible_span(to_millis(seconds).max(0)).ok());
         self.without_queue_time += usize::from(queued_for.is_none());
         let queued_at = queued_for.map_or(created_at.timestamp_millis(), |time| started_at.timestamp_millis() - time);
+        if !PLAUSIBLE_MOMENTS.contains(&queued_at) {
+            return Err(TraceError(format!("{place} was not queued between 1970 and 2243; correct or remove it")));
+        }
         self.jobs.push(Job {
             project: entry.pipeline.and_then(|pipeline| pipeline.project_id).unwrap_or(0),
             pool: entry.runner.and_then(|runner| self.names.share(&runner.description?)),

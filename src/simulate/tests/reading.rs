@@ -122,5 +122,8 @@ fn gitlabs_pages_read_alike_however_they_are_joined() {
     assert_refused(&texts[3].replace("02:00:10", "noon"), &["line 5, column"]);
     assert_refused(r#"[]{"message":"401 Unauthorized"}"#, &["refusal", "401 Unauthorized"]);
     assert_refused(r#"[{"id":4}]"#, &["job 4 has no created_at", "glab api --paginate"]);
+    for year in ["1969", "4054", "+262142"] {
+        assert_refused(&texts[2].replace("2027", year), &["job 2 was not queued between 1970 and 2243"]);
+    }
     assert_refused("[1]", &["expected a job"]);
 }

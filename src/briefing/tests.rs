@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::job::Variable;
 
 const SECRET: &str = r#"S3cr3t//"q\../Value-0123456789"#;
 
@@ -89,6 +90,13 @@ fn one_budget_serves_the_whole_job_and_grows_with_it() {
         assert_eq!(screen(&payload(job, &[]), &settings()), Ok(()));
     }
     assert!(refusal(json!({"variables": variables, "steps": steps}), &[]).contains("expansion budget"));
+}
+
+#[test]
+fn resolved_secrets_are_paid_for() {
+    let secrets = vec![Variable::literal("K", "k".repeat(65_000)); 70];
+    let assignment = Assignment { secrets, ..bare_assignment(&payload(json!({}), &[]), &settings()) };
+    assert!(Job::new(&assignment).err().unwrap().message.contains("expansion budget at its secrets"));
 }
 
 #[test]

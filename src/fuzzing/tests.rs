@@ -1,4 +1,4 @@
-//! Each check on its seeds, on seeded changes to them, and on the inputs that once broke it.
+//! Each check on its seeds, and on seeded changes to them.
 
 use std::{fs, panic::catch_unwind, path::Path};
 

@@ -10,6 +10,8 @@ use super::{Refusal, Secret, Variable};
 
 /// Once read, a value takes up to 300 times the room of its text. A variable is about six values.
 const MOST_VALUES: usize = 100_000;
+/// serde_json's own limit.
+const DEEPEST_NESTING: usize = 127;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -190,12 +192,7 @@ impl Payload {
                  If GitLab was upgraded lately, upgrade spotrunner too."
             ))
         };
-        if count_values(text.as_bytes()) > MOST_VALUES {
-            return Err(Refusal::configuration(format!(
-                "GitLab's description of this job has more than the limit of {MOST_VALUES} values. \
-                 Use fewer variables, paths or script lines."
-            )));
-        }
+        check_shape(text.as_bytes())?;
         let mut json: Value = serde_json::from_str(text)
             .map_err(|error| refuse(format!("it is not JSON from byte {}", error.column())))?;
         drop_nulls(&mut json);
@@ -253,18 +250,27 @@ pub fn plain_text(value: &Value) -> String {
     }
 }
 
-/// Of JSON, without reading it into memory: each value but the first follows a comma or an opening bracket.
-fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut bytes) = (1, false, json.iter());
+/// Without reading it into memory: each value but the first follows a comma or an opening bracket.
+fn check_shape(json: &[u8]) -> Result<(), Refusal> {
+    let (mut values, mut depth, mut in_string, mut bytes) = (1, 0_usize, false, json.iter());
+    let over = |limit: String| Refusal::configuration(format!("GitLab's description of this job is over {limit}."));
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_string = !in_string,
             b'\\' => _ = bytes.next(),
-            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ if in_string => {}
+            b',' => values += 1,
+            b'[' | b'{' => (values, depth) = (values + 1, depth + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
             _ => {}
         }
+        if values > MOST_VALUES {
+            return Err(over(format!("the limit of {MOST_VALUES} values. Use fewer variables, paths or script lines")));
+        } else if depth > DEEPEST_NESTING {
+            return Err(over(format!("the limit of {DEEPEST_NESTING} levels of nesting. Flatten its definition")));
+        }
     }
-    count
+    Ok(())
 }
 
 /// Leaves out the keys that the author chose, since the job's secrets are not known yet.
@@ -326,5 +332,12 @@ mod tests {
         let with = |entry: &str, count| format!(r#"{{"steps": [{{"script": [{}]}}]}}"#, vec![entry; count].join(","));
         assert!(Payload::read(&with(r#""\",[{\\""#, MOST_VALUES - 4)).is_ok());
         assert!(Payload::read(&with(r#""""#, MOST_VALUES - 3)).unwrap_err().message.contains("100000 values"));
+    }
+
+    #[test]
+    fn the_limit_on_nesting_is_named() {
+        let nested = |depth| Payload::read(&format!(r#"{{"run": {}{}}}"#, "[".repeat(depth), "]".repeat(depth)));
+        assert!(nested(DEEPEST_NESTING - 1).is_ok());
+        assert!(nested(DEEPEST_NESTING).unwrap_err().message.contains("127 levels of nesting"));
     }
 }

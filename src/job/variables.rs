@@ -147,6 +147,13 @@ pub fn expand_with<'a>(
 
 /// Each run of plain text, and the name in the reference that ends it.
 fn pieces(text: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
+    pieces_by(text, |rest| rest.find('}'))
+}
+
+fn pieces_by(
+    text: &str,
+    mut find_end: impl FnMut(&str) -> Option<usize>,
+) -> impl Iterator<Item = (&str, Option<&str>)> {
     // Without this, each `${` that never closes would search all the rest.
     let unclosed = text.len() - text.rfind('}').map_or(0, |last| last + 1);
     let mut rest = text;
@@ -156,7 +163,7 @@ fn pieces(text: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
         };
         let (name, length) = match after.as_bytes().first() {
             Some(b'{') if after.len() <= unclosed => ("", 1),
-            Some(b'{') => after.find('}').map_or(("", 1), |end| (&after[1..end], end + 1)),
+            Some(b'{') => find_end(after).map_or(("", 1), |end| (&after[1..end], end + 1)),
             Some(b'*' | b'#' | b'$' | b'@' | b'!' | b'?' | b'-' | b'0'..=b'9') => (&after[..1], 1),
             _ => {
                 let length = after.bytes().take_while(|byte| is_name_byte(*byte)).count();
@@ -230,8 +237,15 @@ mod tests {
 
     #[test]
     fn open_braces_do_not_each_search_the_rest() {
-        // That would be 4 × 10¹² steps, so that this test would never end.
-        assert_eq!(resolve(&[]).expanded_length(&"${".repeat(2_000_000)), 0);
+        for text in ["${".repeat(1000), "${".repeat(500) + "}" + &"${".repeat(500)] {
+            let mut searched = 0;
+            let find_end = |rest: &str| {
+                searched += rest.find('}').unwrap_or(rest.len());
+                rest.find('}')
+            };
+            pieces_by(&text, find_end).for_each(drop);
+            assert!(searched <= text.len(), "{searched}");
+        }
     }
 
     #[test]

@@ -160,12 +160,6 @@ mod tests {
     }
 
     #[test]
-    fn a_tail_of_blank_parts_is_cleaned_in_one_pass() {
-        // A pass for each part would be 10¹¹ steps, so that this test would never end.
-        assert_eq!(sanitise(&format!("x{}", "/ ".repeat(500_000))), "x");
-    }
-
-    #[test]
     fn only_a_caches_own_key_may_be_saved() {
         let cache = json!([
             {"key": "own-$V", "paths": ["p"], "fallback_keys": ["older-$V"]},

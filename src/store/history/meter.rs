@@ -6,8 +6,6 @@ use serde::{Deserialize, Serialize};
 use super::{BuilderEntry, entries::BOOT_PHASES};
 use crate::store::{BuilderRecord, Claim, Loss, LossKind};
 
-/// An agent without a manager or a script powers its VM off after this long.
-const UNATTENDED: TimeDelta = TimeDelta::minutes(30);
 /// How long a deletion that nobody watched is taken to have lasted.
 const DELETION: TimeDelta = TimeDelta::minutes(2);
 /// A manager that starts finds out within this long which of its builders are gone.
@@ -53,7 +51,7 @@ pub enum Purpose {
     Lost,
 }
 
-/// A time without a manager, in which a VM may have stopped unseen.
+/// A time without a manager, in which a deletion may have ended unseen.
 #[derive(Clone, Copy)]
 pub struct Absence {
     pub from: DateTime<Utc>,
@@ -83,7 +81,7 @@ impl Meter {
     }
 
     /// The spans that the record shows to be over. One write may hold several changes.
-    pub fn follow(&mut self, record: &BuilderRecord, now: DateTime<Utc>, absence: Option<Absence>) -> Vec<Span> {
+    pub fn follow(&mut self, record: &BuilderRecord, now: DateTime<Utc>) -> Vec<Span> {
         let mut spans = Vec::new();
         self.entry.uses = record.uses;
         for (known, phase) in self.entry.phases.iter_mut().zip(BOOT_PHASES) {
@@ -102,7 +100,7 @@ impl Meter {
             spans.extend(self.turn(busy, now, false));
         }
         if let Some(loss) = record.loss.as_ref().filter(|_| self.entry.ending.is_none()) {
-            spans.extend(self.lose(loss, record, absence));
+            spans.extend(self.lose(loss, record));
         }
         spans
     }
@@ -110,10 +108,12 @@ impl Meter {
     /// The last span of a builder that is gone, or the open one of a builder that lives.
     pub fn stop(&mut self, now: DateTime<Utc>, absence: Option<Absence>) -> Option<Span> {
         self.entry.ended_at = Some(now.max(self.since));
-        self.turn(State::Off, self.likely_stop(now, absence), false)
+        let unwatched = absence.filter(|_| matches!(self.state, State::Deleting));
+        let end = unwatched.map_or(now, |absence| now.min(absence.from.max(self.since) + DELETION));
+        self.turn(State::Off, end, false)
     }
 
-    fn lose(&mut self, loss: &Loss, record: &BuilderRecord, absence: Option<Absence>) -> Option<Span> {
+    fn lose(&mut self, loss: &Loss, record: &BuilderRecord) -> Option<Span> {
         self.entry.ending = Some(loss.kind);
         let is_idle = matches!(self.state, State::Idle);
         match loss.kind {
@@ -123,18 +123,13 @@ impl Meter {
                 let has_finished = record.claim.is_some() && record.claim == record.notes.finished;
                 self.turn(State::Off, loss.at, !is_idle && !has_finished)
             }
-            LossKind::Vanished => self.turn(State::Off, self.likely_stop(loss.at, absence), false),
+            LossKind::Vanished => self.turn(State::Off, loss.at, false),
             _ => {
-                let span = self.turn(State::Deleting, self.likely_stop(loss.at, absence.filter(|_| is_idle)), false);
+                let span = self.turn(State::Deleting, loss.at, false);
                 self.since = self.since.max(loss.at);
                 span
             }
         }
-    }
-
-    fn likely_stop(&self, noticed_at: DateTime<Utc>, absence: Option<Absence>) -> DateTime<Utc> {
-        let lasts = if matches!(self.state, State::Deleting) { DELETION } else { UNATTENDED };
-        absence.map_or(noticed_at, |absence| noticed_at.min(absence.from.max(self.since) + lasts))
     }
 
     /// `since` never goes back, whatever the clock does.

@@ -92,7 +92,7 @@ impl Chronicle {
         now: DateTime<Utc>,
     ) -> Result<Meter, StoreError> {
         let mut meter = super::get(database, METERS, &record.name)?.unwrap_or_else(|| Meter::start(record, now));
-        for span in meter.follow(record, now, self.absence(now)) {
+        for span in meter.follow(record, now) {
             self.rows_added += usage::add(database, &meter.entry, &span, self.accounting.zone)?;
         }
         Ok(meter)

@@ -72,17 +72,17 @@ fn a_clock_that_is_set_back_counts_nothing_twice_and_no_vm_outlives_its_end() {
 }
 
 #[test]
-fn without_a_manager_a_builder_counts_until_it_would_have_powered_off() {
+fn without_a_manager_a_builder_counts_on_until_it_is_known_to_be_gone() {
     let folder = folder();
     let store = start(folder.path(), &Accounting::default(), 0);
     let mut vm = Vm::ordered(&store, "a", 0);
     vm.ready(2).save(&store, 2);
     store.put_periodic_fact("any", &0, at(50)).unwrap();
     drop(store);
-    assert_eq!(minutes(&cost(folder.path(), 600).total), [0, 2, 78, 0]);
+    assert_eq!(minutes(&cost(folder.path(), 600).total), [0, 2, 598, 0]);
     let store = start(folder.path(), &Accounting::default(), 600);
     vm.lost(LossKind::Vanished, 601).save(&store, 601).remove(&store, 602);
-    assert_eq!(minutes(&cost(folder.path(), 700).total), [0, 2, 78, 0]);
+    assert_eq!(minutes(&cost(folder.path(), 700).total), [0, 2, 599, 0]);
 }
 
 #[test]

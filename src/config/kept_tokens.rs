@@ -94,7 +94,7 @@ impl KeptTokens {
     pub fn apply_to(&self, runner: &mut Runner) {
         if let Some(kept) = self.successor(&runner.token) {
             (runner.token, runner.token_life) = (kept.token.clone(), kept.life);
-            runner.short_token = shorten(kept.token.expose());
+            (runner.short_token, runner.former_tokens) = (shorten(kept.token.expose()), kept.replaces.clone());
         }
     }
 
@@ -147,6 +147,6 @@ impl KeptTokens {
     }
 }
 
-fn fingerprint(token: &Secret) -> String {
+pub(super) fn fingerprint(token: &Secret) -> String {
     hex::encode(Sha256::digest(token.expose()))
 }

@@ -70,6 +70,7 @@ pub(super) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
         server: credentials::server(&table),
         short_token: credentials::shorten(&token),
         token: token.into(),
+        former_tokens: Vec::new(),
         token_life: credentials::life(&table),
         limit,
         request_concurrency: table.positive("request_concurrency").unwrap_or(1),

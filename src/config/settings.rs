@@ -5,6 +5,8 @@ use std::{path::PathBuf, time::Duration};
 use super::{Pool, TokenLife};
 use crate::{cloud::Bucket, gitlab::Server, job::Secret, protocol::JobSettings, store::Accounting};
 
+const FINGERPRINT_DIGITS: usize = 16;
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub concurrent: u32,
@@ -40,11 +42,13 @@ pub enum LogFormat {
 
 #[derive(Clone, Debug)]
 pub struct Runner {
-    /// The name's slug, with `-2`, `-3` for repeats. Valid as a label's value.
+    /// The name's slug, with `-2`, `-3` for repeats. Valid as a label's value, and only a label.
     pub id: String,
     pub name: String,
     pub server: Server,
     pub token: Secret,
+    /// The fingerprints of the tokens that rotation has replaced.
+    pub former_tokens: Vec<String>,
     /// The start of the token, which names the runner in logs and unshared caches.
     pub short_token: String,
     pub token_life: TokenLife,
@@ -68,6 +72,17 @@ impl Settings {
 }
 
 impl Runner {
+    /// Stands for the token in the store.
+    pub fn token_fingerprint(&self) -> String {
+        super::kept_tokens::fingerprint(&self.token)[..FINGERPRINT_DIGITS].into()
+    }
+
+    /// Whether what was taken or made with that token is this runner's.
+    pub fn has_had(&self, token_fingerprint: &str) -> bool {
+        let is_former = |former: &String| former.get(..FINGERPRINT_DIGITS) == Some(token_fingerprint);
+        self.token_fingerprint() == token_fingerprint || self.former_tokens.iter().any(is_former)
+    }
+
     /// The executor's name as GitLab knows it.
     pub fn executor(&self) -> &'static str {
         match (&self.pool, &self.job.docker) {

@@ -3,15 +3,18 @@
 use std::{
     collections::BTreeMap,
     sync::Mutex,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
-use reqwest::{Method, RequestBuilder, Response, StatusCode, header::HeaderMap, redirect};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, redirect};
 use serde_json::json;
 
-use super::{Answer, ApiError, GitLab, JobAddress, JobRequest, Offer, Server, Update, Verdict};
-use crate::{job::Secret, metrics::Metrics};
+use super::{Answer, ApiError, GitLab, JobAddress, JobRequest, Offer, Server, Update, reply::Reply};
+use crate::{
+    job::{Refusal, Ticket},
+    metrics::Metrics,
+};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LARGEST_PAYLOAD: usize = 24 * 1024 * 1024;
@@ -19,7 +22,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Well above any long poll: giving up on a request early could strand the job that it brings.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 const UPDATE_TIMEOUT: Duration = Duration::from_secs(60);
-const LONGEST_PAUSE: Duration = Duration::from_secs(900);
 
 pub struct Client {
     connections: Mutex<BTreeMap<Server, reqwest::Client>>,
@@ -80,15 +82,17 @@ impl GitLab for Client {
                 call.header("RUNNER-TOKEN", request.token.expose()).json(&body),
             )
             .await?;
-        let headers = response.headers();
-        match response.status() {
-            StatusCode::CREATED => read_payload(response).await.map(Offer::Job),
+        if response.status() == StatusCode::CREATED {
+            return Ok(read_payload(response).await);
+        }
+        let reply = Reply::read(response).await?;
+        match reply.status {
             StatusCode::NO_CONTENT | StatusCode::CONFLICT => Ok(Offer::Nothing {
-                last_update: header(headers, "X-GitLab-Last-Update").map(String::from),
-                long_polling: header(headers, "Gitlab-Ci-Builds-Polling") == Some("yes"),
+                last_update: reply.header("X-GitLab-Last-Update").map(String::from),
+                long_polling: reply.header("Gitlab-Ci-Builds-Polling") == Some("yes"),
             }),
-            StatusCode::FORBIDDEN => Err(ApiError::TokenRejected),
-            _ => Err(refusal(&response)),
+            _ if reply.is_forbidden_by_gitlab() => Err(ApiError::TokenRejected),
+            _ => Err(reply.refusal()),
         }
     }
 
@@ -100,21 +104,17 @@ impl GitLab for Client {
             .header("Content-Type", "text/plain")
             .header("Content-Range", format!("{offset}-{}", offset + bytes.len() as u64 - 1));
         let response = self.send("patch_trace", job.caller.each_ref(), call.body(bytes)).await?;
-        // Despite the header's name, its second number is the count of bytes stored.
-        let stored = header(response.headers(), "Range").and_then(|range| range.split_once('-')?.1.parse().ok());
-        match (response.status(), stored) {
-            (StatusCode::ACCEPTED, _) => answer(&response, Some(Verdict::Accepted)),
-            (StatusCode::RANGE_NOT_SATISFIABLE, Some(stored)) => answer(&response, Some(Verdict::ResumeAt(stored))),
-            _ => answer(&response, None),
-        }
+        Reply::read(response).await?.to_patch()
     }
 
     async fn update_job(&self, job: &JobAddress, update: &Update) -> Result<Answer, ApiError> {
         let mut body = json!({ "token": job.token, "state": "running" });
-        if let Update::Final { failure_reason, exit_code, checksum, bytes } = update {
+        if let Update::Final { failure_reason, exit_code, log } = update {
             body["state"] = if failure_reason.is_some() { "failed" } else { "success" }.into();
-            body["checksum"] = format!("crc32:{checksum:08x}").into();
-            body["output"] = json!({ "checksum": body["checksum"], "bytesize": bytes });
+            if let Some(log) = log {
+                body["checksum"] = format!("crc32:{:08x}", log.checksum).into();
+                body["output"] = json!({ "checksum": body["checksum"], "bytesize": log.bytes });
+            }
             if let Some(reason) = failure_reason {
                 body["failure_reason"] = (*reason).into();
             }
@@ -126,12 +126,7 @@ impl GitLab for Client {
         let response = self
             .send("update_job", job.caller.each_ref(), call.header("JOB-TOKEN", job.token.expose()).json(&body))
             .await?;
-        match response.status() {
-            StatusCode::OK => answer(&response, Some(Verdict::Accepted)),
-            StatusCode::ACCEPTED => answer(&response, Some(Verdict::Repeat)),
-            StatusCode::PRECONDITION_FAILED => answer(&response, Some(Verdict::ResumeAt(0))),
-            _ => answer(&response, None),
-        }
+        Reply::read(response).await?.to_update()
     }
 }
 
@@ -153,49 +148,28 @@ pub(super) fn connect(server: &Server) -> anyhow::Result<reqwest::Client> {
     Ok(builder.user_agent(format!("spotrunner {VERSION} (linux)")).build()?)
 }
 
-async fn read_payload(mut response: Response) -> Result<Secret, ApiError> {
+async fn read_payload(mut response: Response) -> Offer {
     let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(transport_error)? {
-        bytes.extend_from_slice(&chunk);
-        if bytes.len() > LARGEST_PAYLOAD {
-            let limit = LARGEST_PAYLOAD >> 20;
-            return Err(ApiError::unavailable(format!("dropped a job whose description exceeds {limit} MiB")));
+    let refusal = loop {
+        match response.chunk().await {
+            Ok(Some(chunk)) if bytes.len() + chunk.len() <= LARGEST_PAYLOAD => bytes.extend_from_slice(&chunk),
+            Ok(Some(_)) => {
+                break Refusal::configuration(format!(
+                    "the job's description, with its variables and scripts, is over the limit of {} MiB. Keep large files in the repository or in secure files, not in variables.",
+                    LARGEST_PAYLOAD >> 20
+                ));
+            }
+            Ok(None) => return Offer::Job(String::from_utf8_lossy(&bytes).into()),
+            Err(error) => {
+                break Refusal::system(format!("only part of the job reached the runner: {}", transport_error(error)));
+            }
         }
-    }
-    Ok(String::from_utf8_lossy(&bytes).into())
-}
-
-fn answer(response: &Response, verdict: Option<Verdict>) -> Result<Answer, ApiError> {
-    let status = header(response.headers(), "Job-Status");
-    let is_over = response.status() == StatusCode::FORBIDDEN || matches!(status, Some("canceled" | "failed"));
-    let verdict = if is_over { Verdict::Over } else { verdict.ok_or_else(|| refusal(response))? };
-    let interval = seconds(response.headers(), "X-GitLab-Trace-Update-Interval");
-    Ok(Answer { verdict, canceling: status == Some("canceling"), interval })
-}
-
-pub(super) fn refusal(response: &Response) -> ApiError {
-    let (status, headers) = (response.status(), response.headers());
-    if status == StatusCode::NOT_FOUND {
-        return ApiError::NotFound;
-    }
-    let hint = if status.is_redirection() { ". Set `url` to the address that it redirects to" } else { "" };
-    let reset = header(headers, "RateLimit-ResetTime").and_then(|date| httpdate::parse_http_date(date).ok());
-    let until_reset = reset.and_then(|reset| reset.duration_since(SystemTime::now()).ok());
-    let retry_after = until_reset.map(|pause| pause.min(LONGEST_PAUSE)).or_else(|| seconds(headers, "Retry-After"));
-    ApiError::Unavailable { cause: format!("GitLab answered {status}{hint}"), retry_after }
+    };
+    Offer::Part(String::from_utf8_lossy(&bytes[..bytes.len().min(Ticket::HEAD_BYTES)]).into(), refusal)
 }
 
 pub(super) fn transport_error(error: reqwest::Error) -> ApiError {
     let cause = format!("{:#}", anyhow::Error::from(error.without_url()));
     let hint = if cause.contains("UnknownIssuer") { ". Name the server's CA certificate in `tls-ca-file`" } else { "" };
     ApiError::unavailable(format!("cannot reach GitLab: {cause}{hint}"))
-}
-
-fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name)?.to_str().ok().filter(|value| !value.is_empty())
-}
-
-fn seconds(headers: &HeaderMap, name: &str) -> Option<Duration> {
-    let seconds = header(headers, name)?.parse().ok().filter(|seconds| *seconds > 0)?;
-    Some(Duration::from_secs(seconds).min(LONGEST_PAUSE))
 }

@@ -1,19 +1,26 @@
 //! GitLab's runner API.
 
 mod client;
+mod feed;
+mod reply;
 mod runners;
 mod server;
 mod uploader;
+#[cfg(test)]
+mod uploader_tests;
 
 use std::time::Duration;
 
 use async_trait::async_trait;
 pub use client::Client;
+pub use feed::Feed;
+#[cfg(test)]
+pub use reply::Reply;
 pub use runners::{Grant, Manager, Profile, RunnersApi, is_created_token};
 pub use server::Server;
-pub use uploader::{Feed, Uploader};
+pub use uploader::Uploader;
 
-use crate::job::Secret;
+use crate::job::{Refusal, Secret};
 
 #[async_trait]
 pub trait GitLab: Send + Sync {
@@ -34,6 +41,8 @@ pub struct JobRequest {
 pub enum Offer {
     /// GitLab already counts the job as running, and no call hands it back.
     Job(Secret),
+    /// The start of a job that cannot be had whole, which is enough to fail it.
+    Part(Secret, Refusal),
     Nothing {
         last_update: Option<String>,
         long_polling: bool,
@@ -57,9 +66,15 @@ pub enum Update {
     Final {
         failure_reason: Option<&'static str>,
         exit_code: Option<i32>,
-        checksum: u32,
-        bytes: u64,
+        /// Left out if GitLab's log may differ from ours.
+        log: Option<LogSummary>,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogSummary {
+    pub checksum: u32,
+    pub bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -89,6 +104,9 @@ pub enum ApiError {
     TokenRejected,
     #[error("GitLab answered 404. Check that `url` is the address of GitLab's front page")]
     NotFound,
+    /// The same call would most likely be turned down again.
+    #[error("{cause}")]
+    Refused { status: u16, cause: String },
     #[error("{cause}")]
     Unavailable { cause: String, retry_after: Option<Duration> },
 }

@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use reqwest::{Method, RequestBuilder, Response, StatusCode, header::CONTENT_TYPE};
+use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
     ApiError, Server,
-    client::{connect, info, refusal, transport_error},
+    client::{connect, info, transport_error},
+    reply::Reply,
 };
 use crate::job::Secret;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-const LARGEST_ANSWER: usize = 64 * 1024;
 const TRIES: u32 = 4;
 
 pub struct RunnersApi {
@@ -118,27 +118,22 @@ async fn new_token(request: RequestBuilder) -> Result<Grant, ApiError> {
 /// Most of these calls must not take effect twice, so only those that GitLab turned away are repeated.
 async fn send(request: RequestBuilder, success: StatusCode) -> Result<Value, ApiError> {
     let mut tries = 0;
-    let response = loop {
+    let reply = loop {
         tries += 1;
         let request = request.try_clone().ok_or_else(|| ApiError::unavailable("the token is not plain ASCII"))?;
-        let response = request.timeout(TIMEOUT).send().await.map_err(transport_error)?;
-        let pause = refusal(&response).retry_after().max(Duration::from_millis(100 << tries));
-        if !matches!(response.status().as_u16(), 429 | 503) || tries == TRIES || pause > TIMEOUT {
-            break response;
+        let reply = Reply::read(request.timeout(TIMEOUT).send().await.map_err(transport_error)?).await?;
+        let pause = reply.refusal().retry_after().max(Duration::from_millis(100 << tries));
+        if !matches!(reply.status.as_u16(), 429 | 503) || tries == TRIES || pause > TIMEOUT {
+            break reply;
         }
         tokio::time::sleep(pause).await;
     };
-    let (status, refused) = (response.status(), refusal(&response));
-    let is_page = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
-    let answer = read_json(response).await?;
+    let (status, refused, answer) = (reply.status, reply.refusal(), reply.json());
     let reason = reason_in(&answer);
     match status {
         _ if status == success => Ok(answer),
         // Taking a firewall's page for GitLab's word would let `verify --delete` drop a good runner.
-        StatusCode::FORBIDDEN if is_page => Err(ApiError::unavailable(
-            "a proxy or firewall in front of GitLab answered 403. Have it admit this machine",
-        )),
-        StatusCode::FORBIDDEN => Err(ApiError::TokenRejected),
+        StatusCode::FORBIDDEN if reply.is_forbidden_by_gitlab() => Err(ApiError::TokenRejected),
         StatusCode::NOT_FOUND if reason.contains("Runner manager") => Ok(answer),
         StatusCode::GONE => Err(ApiError::unavailable(
             "this GitLab has turned registration tokens off. Create the runner in GitLab, and give its token with --token",
@@ -146,17 +141,6 @@ async fn send(request: RequestBuilder, success: StatusCode) -> Result<Value, Api
         _ if reason.is_empty() || status == StatusCode::NOT_FOUND => Err(refused),
         _ => Err(ApiError::Unavailable { cause: format!("{refused}: {reason}"), retry_after: None }),
     }
-}
-
-/// Null if the answer is not JSON.
-async fn read_json(mut response: Response) -> Result<Value, ApiError> {
-    let mut bytes = Vec::new();
-    while bytes.len() < LARGEST_ANSWER
-        && let Some(chunk) = response.chunk().await.map_err(transport_error)?
-    {
-        bytes.extend_from_slice(&chunk);
-    }
-    Ok(serde_json::from_slice(&bytes).unwrap_or_default())
 }
 
 /// GitLab gives a sentence, or a list of complaints for each field.

@@ -1,8 +1,10 @@
 //! Why a job fails for a cause other than its own script.
 
+use serde::{Deserialize, Serialize};
+
 use super::Failure;
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
     pub reason: Failure,

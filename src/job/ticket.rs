@@ -1,8 +1,12 @@
 //! The few facts about a job that the manager needs to place, supervise and report it.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
-use serde_json::Value;
+use serde::{
+    Deserializer,
+    de::{MapAccess, Visitor},
+};
+use serde_json::{Map, Value, value::RawValue};
 
 use super::Secret;
 
@@ -10,6 +14,11 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(7200);
 /// Compute Engine ends a VM after at most 120 days, and GitLab caps timeouts at a month.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(100 * 86_400);
 const LONGEST_NAME: usize = 255;
+/// The fields that a ticket is made from. A job's author has no say in their size.
+const FIELDS: [&str; 6] = ["id", "token", "job_info", "git_info", "runner_info", "features"];
+const VARIABLES: [&str; 2] = ["CI_COMMIT_REF_PROTECTED", "SPOTRUNNER_RERUN"];
+/// As a tree, JSON takes many times the memory of its text.
+const LARGEST_VARIABLE: usize = 1024;
 
 /// Read leniently, so that a job whose payload is otherwise unreadable can still be failed with a reason.
 #[derive(Clone, Debug)]
@@ -43,9 +52,15 @@ pub struct Queue {
 }
 
 impl Ticket {
+    /// GitLab sends the id and the token first, so this much of a payload gives a ticket.
+    pub const HEAD_BYTES: usize = 256 * 1024;
+
     /// `None` when the payload lacks the id or token without which GitLab cannot be told anything.
+    /// One that is cut short or damaged is read as far as it goes.
     pub fn read(payload: &[u8]) -> Option<Self> {
-        let json: Value = serde_json::from_slice(payload).ok()?;
+        let mut fields = Map::new();
+        let _ = serde_json::Deserializer::from_slice(payload).deserialize_map(Gleaner(&mut fields));
+        let json = Value::Object(fields);
         let list = |pointer: &str| json.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
         let variable = |key: &str| list("/variables").rfind(|entry| entry["key"] == key)?["value"].as_str();
         // The first definition is GitLab's own; a later one would be the job author's.
@@ -79,5 +94,55 @@ impl Ticket {
             failure_reasons: list("/features/failure_reasons").filter_map(Value::as_str).map(String::from).collect(),
             rerun: variable("SPOTRUNNER_RERUN").map(String::from),
         })
+    }
+}
+
+/// Keeps the wanted fields as it meets them, so that an error further on loses none.
+struct Gleaner<'a>(&'a mut Map<String, Value>);
+
+impl<'de> Visitor<'de> for Gleaner<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a job")
+    }
+
+    fn visit_map<Fields: MapAccess<'de>>(self, mut fields: Fields) -> Result<(), Fields::Error> {
+        let tree = |text: &RawValue| serde_json::from_str::<Value>(text.get()).unwrap_or_default();
+        while let Some((name, text)) = fields.next_entry::<String, &RawValue>()? {
+            if name == "variables" {
+                let all: Vec<&RawValue> = serde_json::from_str(text.get()).unwrap_or_default();
+                let small = all.into_iter().filter(|entry| entry.get().len() <= LARGEST_VARIABLE).map(tree);
+                self.0.insert(name, small.filter(|entry| VARIABLES.iter().any(|key| entry["key"] == *key)).collect());
+            } else if FIELDS.contains(&name.as_str()) && text.get().len() <= Ticket::HEAD_BYTES {
+                self.0.insert(name, tree(text));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PAYLOAD: &str = r#"{"id":7,"token":"t","runner_info":{"timeout":60},"steps":STEPS,
+        "variables":[{"key":"SPOTRUNNER_RERUN","value":"never"},null,{"key":"SPOTRUNNER_RERUN","value":"always"}]}"#;
+
+    #[test]
+    fn any_nesting_leaves_the_ticket_whole() {
+        let deep = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));
+        let ticket = Ticket::read(PAYLOAD.replace("STEPS", &deep).as_bytes()).unwrap();
+        assert_eq!((ticket.id, ticket.timeout.as_secs(), ticket.rerun.as_deref()), (7, 60, Some("always")));
+    }
+
+    #[test]
+    fn a_payload_that_is_cut_after_its_token_can_still_be_reported() {
+        let payload = PAYLOAD.replace("STEPS", "[]");
+        let shortest = r#"{"id":7,"token":"t""#.len();
+        for length in 0..=payload.len() {
+            let found = Ticket::read(&payload.as_bytes()[..length]).map(|it| (it.id, it.token));
+            assert_eq!(found, (length >= shortest).then(|| (7, "t".into())), "{length}");
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The loop's picture of the builders, kept true by their tasks' news and mirrored in the store.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use tokio::time::Instant;
 use tracing::{info, warn};
@@ -16,13 +16,9 @@ use crate::{
     config::Runner,
     link::Link,
     pool::{self, Refusal, Removal, Replacement, State},
+    protocol::RunId,
     store::{BuilderRecord, JobKey, Loss, LossKind, StoreError, Table},
 };
-
-/// After the manager's own network has failed, every builder gets this long to come back.
-const GRACE_AFTER_BLACKOUT: Duration = Duration::from_secs(120);
-/// An idle agent that could still hear would have powered its VM off by now.
-const LONGEST_IDLE_BLACKOUT: Duration = Duration::from_secs(35 * 60);
 
 pub struct Builder {
     pub record: BuilderRecord,
@@ -76,28 +72,52 @@ impl Builder {
     }
 
     pub fn lease(&self, runner: Option<Arc<Runner>>) -> Option<Lease> {
-        let BuilderRecord { name, placement, uses, .. } = self.record.clone();
-        Some(Lease { name, placement, is_warm: uses > 1, link: self.link.clone()?, fate: self.fate.clone(), runner })
+        let BuilderRecord { name, project, placement, uses, .. } = self.record.clone();
+        Some(Lease {
+            name,
+            project,
+            placement,
+            is_warm: uses > 1,
+            link: self.link.clone()?,
+            fate: self.fate.clone(),
+            runner,
+        })
     }
 
     pub fn may_be_running(&self, job: JobKey) -> bool {
         !self.is_halted && self.record.claim.is_some_and(|claim| claim.job == job)
     }
 
-    fn release(&mut self) {
+    pub fn is_watched(&self) -> bool {
+        self.link.is_some() && self.fate.loss().is_none()
+    }
+
+    /// `job` is GitLab's id.
+    pub fn release(&mut self, job: Option<u64>) {
         if self.fate.loss().is_none() {
             self.record.notes.finished = self.record.claim;
         }
         if !std::mem::replace(&mut self.is_releasing, true) {
-            self.fate.ask_release();
+            self.fate.ask_release(job.zip(self.record.claim).map(|(job, claim)| RunId { job, attempt: claim.attempt }));
         }
     }
 }
 
 impl Manager {
-    pub(super) fn adopt_builders(&mut self) -> Result<(), StoreError> {
+    /// Records that are `behind` may not tell of the latest jobs.
+    pub(super) fn adopt_builders(&mut self, are_behind: bool) -> Result<(), StoreError> {
         for name in self.services.store.keys(Table::Builders)? {
-            let Some(mut record) = self.services.store.get::<BuilderRecord>(Table::Builders, &name)? else { continue };
+            let mut record: BuilderRecord = match self.services.store.get(Table::Builders, &name) {
+                Ok(Some(record)) => record,
+                Ok(None) | Err(StoreError::Record(_)) => {
+                    self.forget_builder(&name)?;
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            let last_id = record.pool.clone();
+            let is_relabeled = self.relabel(&mut record, &last_id);
+            record.tainted |= are_behind;
             if record.agent_build != self.services.hosts.agent_build() {
                 record.unfit.get_or_insert("its agent is of another release".into());
             }
@@ -112,11 +132,23 @@ impl Manager {
             info!(builder = name, pool = record.pool, uses = record.uses, "Machine adopted");
             self.watch_project(record.project.clone());
             let builder = self.keep(record, true);
+            builder.is_dirty = is_relabeled || are_behind;
             if is_left_over {
-                builder.release();
+                builder.release(None);
             }
         }
         Ok(())
+    }
+
+    fn forget_builder(&self, name: &str) -> Result<(), StoreError> {
+        self.services.report_damage(
+            &format!("state.db: {name}"),
+            &format!("The record of builder {name} is damaged, so its VM is a stray, and a job that runs on it fails"),
+            &format!(
+                "Check the disk. The VM is deleted once it is abandoned, or at once by `spotrunner machine rm {name}`"
+            ),
+        );
+        self.services.store.remove(Table::Builders, name)
     }
 
     /// Starts the task that sees a stored builder through the rest of its life.
@@ -143,10 +175,11 @@ impl Manager {
     }
 
     pub(super) fn release_builders_of(&mut self, job: JobKey) {
+        let id = self.jobs.get(&job).map(|job| job.taken.ticket.id);
         self.builders
             .values_mut()
             .filter(|builder| builder.record.claim.is_some_and(|claim| claim.job == job))
-            .for_each(Builder::release);
+            .for_each(|builder| builder.release(id));
     }
 
     pub(super) fn builder_news(&mut self, name: &str, news: BuilderNews) {
@@ -215,6 +248,9 @@ impl Manager {
         for builder in self.builders.values_mut().filter(|builder| builder.is_dirty) {
             let saved = self.services.store.put_builder(&builder.record, self.services.now());
             builder.is_dirty = self.services.written(saved).is_none();
+            if !builder.is_dirty && builder.record.loss.is_some() {
+                builder.fate.note_stored();
+            }
         }
     }
 
@@ -264,27 +300,5 @@ impl Manager {
             other.name != record.name && (&other.pool, &other.placement) == (&record.pool, &record.placement)
         };
         self.builders.values().filter(|other| is_beside(&other.record) && counts(other)).count() as u32
-    }
-
-    pub(super) fn watch_for_blackout(&mut self) {
-        let ready = || self.builders.values().filter(|builder| builder.link.is_some() && builder.fate.loss().is_none());
-        if ready().count() > 1 && ready().all(|builder| matches!(builder.contact, Contact::Silent { .. })) {
-            if self.last_blackout.is_none_or(|last| last.elapsed() > GRACE_AFTER_BLACKOUT) {
-                warn!("Every builder is silent, so the fault may be in the manager's network. None is deleted for it");
-            }
-            self.last_blackout = Some(Instant::now());
-        }
-    }
-
-    fn judge_silence(&mut self, name: &str) {
-        self.watch_for_blackout();
-        let builder = &self.builders[name];
-        let Contact::Silent { since } = builder.contact else { return };
-        let is_excused = self.last_blackout.is_some_and(|last| last.elapsed() < GRACE_AFTER_BLACKOUT)
-            && (builder.state() == State::Busy || since.elapsed() < LONGEST_IDLE_BLACKOUT);
-        if !is_excused {
-            let cause = format!("did not answer for {} s", since.elapsed().as_secs());
-            builder.fate.lose(LossKind::Silent, cause, self.services.now());
-        }
     }
 }

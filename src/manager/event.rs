@@ -11,11 +11,11 @@ use crate::{
     gitlab::ApiError,
     link::Link,
     pool::{Placement, Removal},
-    store::{Access, JobKey, Loss, Slot},
+    store::{Access, JobKey, Loss, Setback, Slot},
 };
 
 pub enum Event {
-    Polled { lane: String, request: u64, answer: Polled },
+    Polled { request: u64, answer: Polled },
     Surveyed { lane: String, shape: Box<Shape>, survey: Result<Arc<Survey>, String> },
     Builder { name: String, news: BuilderNews },
     Job { key: JobKey, news: JobNews },
@@ -51,6 +51,8 @@ pub enum JobNews {
     NeedsHost(HostRequest),
     /// It was allowed these images, and needed no credentials of its own for them.
     Pulled(Vec<String>),
+    /// It has reached its script elsewhere, so this builder was at fault.
+    Blames(Setback),
     /// The next job can have its checkout and volumes, while its containers are still being removed.
     LeftItsFolders,
     /// The outcome is stored, and the job needs its host no more.
@@ -64,6 +66,8 @@ pub struct HostRequest {
     pub is_resuming: bool,
     /// An earlier attempt's script may still be running.
     pub is_rerun: bool,
+    /// The builder on which it has failed before its script.
+    pub avoids: Option<String>,
     pub reply: oneshot::Sender<Offered>,
     pub why_waiting: watch::Sender<Option<Wait>>,
 }
@@ -103,6 +107,7 @@ pub enum Offered {
 
 pub struct Lease {
     pub name: String,
+    pub project: String,
     pub placement: Placement,
     pub is_warm: bool,
     pub link: Arc<dyn Link>,
@@ -116,7 +121,9 @@ pub struct Events(pub mpsc::Sender<Event>);
 
 impl Events {
     pub async fn send(&self, event: Event) {
-        // The loop is gone only when the process is about to end.
-        let _ = self.0.send(event).await;
+        // The loop is gone only when the process is about to end, and then no task may take another step.
+        if self.0.send(event).await.is_err() {
+            std::future::pending::<()>().await;
+        }
     }
 }

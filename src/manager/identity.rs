@@ -29,7 +29,7 @@ impl Identity {
 }
 
 fn kept_in(store: &Store) -> Result<String, StoreError> {
-    let id = store.get(Table::Facts, "system_id")?.unwrap_or_else(random_system_id);
+    let id = store.get(Table::Facts, "system_id").ok().flatten().unwrap_or_else(random_system_id);
     store.put(Table::Facts, "system_id", &id)?;
     // For `register` and its fellows, which cannot open the store of a running manager.
     save_system_id(store.folder(), &id)?;

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use tokio::time::Instant;
-use tracing::{error, info};
+use tracing::info;
 
 use super::{
     Manager, Services,
+    containment::contain,
     event::{Event, Polled},
-    job::TakenJob,
-    lanes::{Lane, fingerprint},
+    job::{Origin, TakenJob, clear_away},
+    lanes::Lane,
 };
 use crate::{
     briefing,
@@ -24,7 +25,7 @@ impl Manager {
     pub(super) fn ask_for_jobs(&mut self) -> Option<Instant> {
         loop {
             let now = Instant::now();
-            let hopeful: u32 = self.lanes.values().map(|lane| lane.poller.hopeful()).sum();
+            let hopeful = self.open_requests(false);
             if self.jobs.values().filter(|job| job.is_counted()).count() as u32 + hopeful >= self.settings.concurrent {
                 return None;
             }
@@ -64,16 +65,17 @@ impl Manager {
         };
         self.tasks.spawn(async move {
             let answer = poll(&services, &runner, &request, key).await;
-            events.send(Event::Polled { lane: runner.id.clone(), request: key, answer }).await;
+            events.send(Event::Polled { request: key, answer }).await;
         });
     }
 
-    pub(super) fn polled(&mut self, id: &str, request: JobKey, answer: Polled) {
-        if let Some(lane) = self.lanes.get_mut(id) {
-            lane.poller.answered(request, &answer, &lane.runner, self.settings.check_interval);
-        }
+    pub(super) fn polled(&mut self, request: JobKey, answer: Polled) {
+        // A lane stays for as long as it has a request open, though its id may change.
+        let Some(lane) = self.lanes.values_mut().find(|lane| lane.poller.has_open(request)) else { return };
+        lane.poller.answered(request, &answer, &lane.runner, self.settings.check_interval);
+        let id = lane.runner.id.clone();
         if let Polled::Job(job) = answer {
-            self.admit(*job, None);
+            self.admit(id, *job, None);
         }
     }
 }
@@ -81,8 +83,9 @@ impl Manager {
 async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: JobKey) -> Polled {
     let (stock, labels @ [token, name, system_id]) = (&services.metrics.stock, services.labels_of(runner));
     stock.feeds.with_label_values(&labels).inc();
-    let payload = match services.gitlab.request_job(&runner.server, request).await {
-        Ok(Offer::Job(payload)) => payload,
+    let (payload, refusal) = match services.gitlab.request_job(&runner.server, request).await {
+        Ok(Offer::Job(payload)) => (payload, None),
+        Ok(Offer::Part(head, refusal)) => (head, Some(refusal)),
         Ok(Offer::Nothing { last_update, long_polling }) => return Polled::Nothing { last_update, long_polling },
         Err(error) => {
             match error {
@@ -94,22 +97,24 @@ async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: J
     };
     let receipt = Receipt {
         runner: runner.id.clone(),
-        token_fingerprint: fingerprint(runner),
+        token_fingerprint: runner.token_fingerprint(),
+        executor: Some(runner.executor().into()),
         server: runner.server.clone(),
         taken_at: services.now(),
         output_limit_bytes: runner.job.output_limit_bytes,
         rerun: runner.rerun,
         max_wait: runner.max_wait,
+        checksum: Some(crc32fast::hash(payload.expose().as_bytes())),
+        refusal,
     };
     // Before anything else: until this is done, a crash strands the job.
     let is_stored = services.written(services.store.put_payload(key, &receipt, &payload)).is_some();
-    let Some(ticket) = Ticket::read(payload.expose().as_bytes()) else {
-        error!(
-            runner = runner.short_token,
-            "GitLab sent a job without a readable id and token, so it cannot even be failed"
-        );
-        services.written(services.store.remove_job(key, None));
-        return Polled::Nothing { last_update: None, long_polling: false };
+    let reading = async move { Some((Ticket::read(payload.expose().as_bytes())?, (!is_stored).then_some(payload))) };
+    let Ok(Some((ticket, unstored))) = contain(services.reader.read(key, reading)).await else {
+        clear_away(services, key, None).await;
+        return Polled::Failed(ApiError::unavailable(
+            "the answer holds no job's id and token. Check `url`, and any proxy in between",
+        ));
     };
     stock.jobs_total.with_label_values(&labels).inc();
     if let Some(queued) = ticket.queued_for {
@@ -123,5 +128,5 @@ async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: J
         project = ticket.project_id,
         "Checking for jobs... received"
     );
-    Polled::Job(Box::new(TakenJob::new(key, receipt, ticket, (!is_stored).then_some(payload))))
+    Polled::Job(Box::new(TakenJob::new(key, receipt, ticket, Origin::GitLab { unstored })))
 }

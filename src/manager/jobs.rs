@@ -2,18 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::Instant;
-use tracing::error;
+use tokio::{task::AbortHandle, time::Instant};
 
 use super::{
     Manager,
-    event::{HostRequest, JobNews, Offered, Wait},
+    event::{BuilderNews, HostRequest, JobNews, Offered, Wait},
     job::{self, TakenJob},
 };
 use crate::{
-    job::Ticket,
     pool::WaitingJob,
-    store::{Claim, JobHost, JobKey, JobRecord, LossKind, Slot, StoreError, Table},
+    store::{Claim, JobHost, JobKey, LossKind, Setback, Slot},
 };
 
 /// After this a result that GitLab will not take stops counting, so that one outage does not stall other runners.
@@ -22,7 +20,7 @@ const REPORTING_ALLOWANCE: Duration = Duration::from_secs(10);
 pub struct Job {
     pub taken: Arc<TakenJob>,
     pub lane: String,
-    pub fingerprint: String,
+    pub task: AbortHandle,
     pub needs: WaitingJob,
     pub stage: Stage,
     slot: Option<Slot>,
@@ -65,53 +63,40 @@ impl Job {
 }
 
 impl Manager {
-    pub(super) fn resume_jobs(&mut self) -> Result<(), StoreError> {
-        for key in self.services.store.job_keys()? {
-            self.last_key = self.last_key.max(key);
-            let record: Option<JobRecord> = self.services.store.get(Table::Jobs, &key.to_string())?;
-            let stored = match self.services.store.payload(key) {
-                Err(StoreError::Io(error)) if error.kind() != std::io::ErrorKind::InvalidData => {
-                    return Err(error.into());
-                }
-                stored => stored.ok(),
-            };
-            match stored.and_then(|(receipt, payload)| Some((receipt, Ticket::read(payload.expose().as_bytes())?))) {
-                Some((receipt, ticket)) => {
-                    self.admit(TakenJob::new(key, receipt, ticket, None), record.and_then(|record| record.host));
-                }
-                None => {
-                    error!("A job was cut off while it was being stored. GitLab will fail it for lack of updates");
-                    self.services.store.remove_job(key, None)?;
-                }
-            }
+    pub(super) fn admit(&mut self, last_lane: String, taken: TakenJob, host: Option<JobHost>) {
+        // It is stored, so the next start has it.
+        if self.is_leaving() {
+            return;
         }
-        Ok(())
-    }
-
-    pub(super) fn admit(&mut self, taken: TakenJob, host: Option<JobHost>) {
-        let lane = self.lane_of(&taken.receipt.runner, &taken.receipt.token_fingerprint);
+        let lane = self.lane_of_job(&last_lane, &taken);
         let runner = self.lanes.get(&lane).map(|lane| lane.runner.clone());
         let taken = Arc::new(taken);
         let job = Job {
             taken: taken.clone(),
             lane,
-            fingerprint: taken.receipt.token_fingerprint.clone(),
+            task: self.tasks.spawn(job::supervise(self.services.clone(), self.events.clone(), taken.clone(), runner)),
             needs: WaitingJob {
                 project: taken.ticket.project_id,
                 protected: taken.ticket.protected,
                 deadline: taken.deadline(),
+                avoids: None,
             },
             stage: Stage::Taken { has_host: host.is_some() },
             slot: if let Some(JobHost::Local { slot }) = host { Some(slot) } else { None },
         };
         self.jobs.insert(taken.key, job);
-        self.tasks.spawn(job::supervise(self.services.clone(), self.events.clone(), taken, runner));
     }
 
     pub(super) fn job_news(&mut self, key: JobKey, news: JobNews) {
         match news {
             JobNews::NeedsHost(request) => self.needs_host(key, request),
             JobNews::Pulled(images) => self.note_images(key, images),
+            JobNews::Blames(Setback { builder, cause }) => {
+                self.builder_news(
+                    &builder,
+                    BuilderNews::Unfit(format!("it failed a job that another could run: {cause}")),
+                );
+            }
             JobNews::LeftItsFolders => _ = self.jobs.entry(key).and_modify(|job| job.slot = None),
             JobNews::Vacated => {
                 self.release_builders_of(key);
@@ -129,14 +114,17 @@ impl Manager {
     fn needs_host(&mut self, key: JobKey, request: HostRequest) {
         let Some(job) = self.jobs.get_mut(&key) else { return };
         let (claim, is_resuming) = (Claim { job: key, attempt: request.attempt }, request.is_resuming);
+        let avoided = request.avoids.clone();
         (job.stage, job.slot) = (Stage::Waiting(request), None);
         let runner = self.lanes.get(&job.lane).map(|lane| lane.runner.clone());
         let mut lease = None;
         for builder in
-            self.builders.values().filter(|builder| builder.record.claim.is_some_and(|other| other.job == key))
+            self.builders.values_mut().filter(|builder| builder.record.claim.is_some_and(|other| other.job == key))
         {
             if builder.record.claim == Some(claim) {
                 lease = builder.lease(runner.clone());
+            } else if avoided.as_ref() == Some(&builder.record.name) {
+                builder.release(Some(job.taken.ticket.id));
             } else {
                 builder.fate.lose(LossKind::Broken, "was given up by its job", self.services.now());
             }
@@ -188,11 +176,17 @@ impl Manager {
         }
     }
 
+    /// Folders and volumes are named by the short token and the slot, and several runners may have one short token.
     fn free_slot(&self, job: &Job) -> Slot {
-        let neighbours = || self.jobs.values().filter(|other| other.lane == job.lane);
+        let short_token = |job: &Job| self.lanes.get(&job.lane).map(|lane| &lane.runner.short_token);
+        let may_clash =
+            |other: &&Job| other.slot.is_some() && short_token(other).is_none_or(|it| Some(it) == short_token(job));
+        let neighbours = || self.jobs.values().filter(may_clash);
         let lowest_free =
             |taken: std::collections::BTreeSet<u32>| (0..).find(|id| !taken.contains(id)).unwrap_or_default();
-        let of_project = neighbours().filter(|other| other.needs.project == job.needs.project);
+        let path = &job.taken.ticket.project_path;
+        let of_project = neighbours()
+            .filter(|other| other.needs.project == job.needs.project || other.taken.ticket.project_path == *path);
         Slot {
             in_runner: lowest_free(neighbours().filter_map(|other| Some(other.slot?.in_runner)).collect()),
             in_project: lowest_free(of_project.filter_map(|other| Some(other.slot?.in_project)).collect()),

@@ -1,12 +1,15 @@
 //! A lane is one `[[runners]]` entry at work. This file keeps the lanes in step with the config.
+//!
+//! A lane is known by its token. Its id only labels it, and may pass to another lane when the file changes.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use sha2::{Digest, Sha256};
 use tokio::task::AbortHandle;
 use tracing::{error, info};
 
-use super::{Manager, poller::Poller, surveying::keep_surveying, timetable::Timetable, warming::ImageUses};
+use super::{
+    Manager, job::TakenJob, poller::Poller, surveying::keep_surveying, timetable::Timetable, warming::ImageUses,
+};
 use crate::{
     cloud::{Shape, Survey},
     config::{Pool, Runner, Settings},
@@ -34,6 +37,25 @@ pub struct Lane {
 }
 
 impl Lane {
+    fn new(runner: Arc<Runner>) -> Self {
+        Self {
+            runner,
+            is_retired: false,
+            poller: Poller::new(),
+            supply: Supply::default(),
+            room: 0,
+            hold: None,
+            timetable: None,
+            shape: None,
+            image_uses: ImageUses::default(),
+            surveyor: None,
+        }
+    }
+
+    fn goes_on_as(&self, runner: &Runner) -> bool {
+        owns(runner, &self.runner.token_fingerprint(), Some(self.runner.executor()))
+    }
+
     pub fn image(&self) -> Option<&str> {
         self.runner.pool.as_ref()?.survey.as_ref()?.image.as_deref()
     }
@@ -61,43 +83,56 @@ impl Drop for Lane {
     }
 }
 
-pub fn fingerprint(runner: &Runner) -> String {
-    hex::encode(&Sha256::digest(runner.token.expose())[..8])
+/// Entries may share a token, but a job that was taken for a container must never reach a shell.
+fn owns(runner: &Runner, token_fingerprint: &str, executor: Option<&str>) -> bool {
+    executor.is_none_or(|executor| executor == runner.executor()) && runner.has_had(token_fingerprint)
 }
 
 impl Manager {
     pub(super) fn configure(&mut self, mut settings: Settings) {
-        self.lanes.values_mut().for_each(|lane| lane.is_retired = true);
-        for runner in std::mem::take(&mut settings.runners) {
-            self.configure_lane(Arc::new(runner));
-        }
+        let new_ids = self.rearrange_lanes(std::mem::take(&mut settings.runners));
         self.services.written(self.services.store.keep_history(&settings.accounting, self.services.now()));
         self.settings = settings;
         // The next job finds out whether the new settings have mended it.
         self.services.health.problems.clear_all(ProblemKind::Cache);
-        let moves: Vec<_> =
-            self.jobs.iter().map(|(key, job)| (*key, self.lane_of(&job.lane, &job.fingerprint))).collect();
-        for (key, lane) in moves {
-            self.jobs.entry(key).and_modify(|job| job.lane = lane);
+
+        let (mut jobs, mut builders) = (std::mem::take(&mut self.jobs), std::mem::take(&mut self.builders));
+        for job in jobs.values_mut() {
+            job.lane = self.lane_of_job(new_ids.get(&job.lane).unwrap_or(&job.lane), &job.taken);
         }
+        for builder in builders.values_mut() {
+            let id = new_ids.get(&builder.record.pool).unwrap_or(&builder.record.pool).clone();
+            builder.is_dirty |= self.relabel(&mut builder.record, &id);
+        }
+        (self.jobs, self.builders) = (jobs, builders);
         let projects: Vec<_> =
             self.lanes.values().filter_map(|lane| Some(lane.runner.pool.as_ref()?.shape.project.clone())).collect();
         projects.into_iter().for_each(|project| self.watch_project(project));
     }
 
-    fn configure_lane(&mut self, runner: Arc<Runner>) {
-        let lane = self.lanes.entry(runner.id.clone()).or_insert_with(|| Lane {
-            runner: runner.clone(),
-            is_retired: false,
-            poller: Poller::new(),
-            supply: Supply::default(),
-            room: 0,
-            hold: None,
-            timetable: None,
-            shape: None,
-            image_uses: ImageUses::default(),
-            surveyor: None,
-        });
+    /// Returns each earlier lane's id from now on.
+    fn rearrange_lanes(&mut self, runners: Vec<Runner>) -> BTreeMap<String, String> {
+        let (mut earlier, mut new_ids) = (std::mem::take(&mut self.lanes), BTreeMap::new());
+        // Among entries that share a token, those that have kept their id choose first.
+        let keeps_id = |runner: &Runner| earlier.get(&runner.id).is_some_and(|lane| lane.goes_on_as(runner));
+        let (unmoved, others): (Vec<_>, Vec<_>) = runners.into_iter().partition(keeps_id);
+        for runner in unmoved.into_iter().chain(others).map(Arc::new) {
+            let heirs = earlier.iter().filter(|(_, lane)| lane.goes_on_as(&runner)).map(|(id, _)| id);
+            let heir = heirs.min_by_key(|id| **id != runner.id).cloned();
+            let lane = heir.as_ref().and_then(|id| earlier.remove(id)).unwrap_or_else(|| Lane::new(runner.clone()));
+            new_ids.extend(heir.map(|id| (id, runner.id.clone())));
+            self.configure_lane(lane, runner);
+        }
+        for (id, mut lane) in earlier {
+            lane.is_retired = true;
+            lane.runner = Arc::new(Runner { id: self.unused_id(&id), ..Runner::clone(&lane.runner) });
+            new_ids.insert(id, lane.runner.id.clone());
+            self.insert_lane(lane);
+        }
+        new_ids
+    }
+
+    fn configure_lane(&mut self, mut lane: Lane, runner: Arc<Runner>) {
         let earlier = std::mem::replace(&mut lane.runner, runner.clone());
         lane.is_retired = false;
         lane.timetable = runner.pool.as_ref().map(|pool| Arc::new(Timetable::new(pool.policy.schedule.clone())));
@@ -116,17 +151,46 @@ impl Manager {
                 lane.supply.unusable = runner.pool.as_ref().map(|_| CHECKING_IMAGE.into());
             }
         }
-        // Even an unchanged pool is looked at anew, so that a reload finds a new image at once.
-        lane.surveyor.take().iter().for_each(AbortHandle::abort);
-        let survey = |pool| keep_surveying(self.services.clone(), self.events.clone(), runner.id.clone(), pool);
-        lane.surveyor = lane.runner.pool.clone().map(|pool| self.tasks.spawn(survey(pool)));
+        self.insert_lane(lane);
     }
 
-    /// A job follows its runner's token through a rename, and its runner's name through a change of token.
-    pub(super) fn lane_of(&self, id: &str, token_fingerprint: &str) -> String {
-        let same_token = |lane: &&Lane| !lane.is_retired && fingerprint(&lane.runner) == token_fingerprint;
-        let lane = self.lanes.get(id).filter(same_token).or_else(|| self.lanes.values().find(same_token));
-        lane.map_or(id, |lane| &lane.runner.id).into()
+    fn insert_lane(&mut self, mut lane: Lane) {
+        // Even an unchanged pool is looked at anew, so that a reload finds a new image at once.
+        lane.surveyor.take().iter().for_each(AbortHandle::abort);
+        let id = lane.runner.id.clone();
+        let survey = |pool| keep_surveying(self.services.clone(), self.events.clone(), id.clone(), pool);
+        lane.surveyor = lane.runner.pool.clone().map(|pool| self.tasks.spawn(survey(pool)));
+        self.lanes.insert(id, lane);
+    }
+
+    pub(super) fn lane_of_job(&self, last_id: &str, TakenJob { receipt, .. }: &TakenJob) -> String {
+        self.lane_of(last_id, &receipt.token_fingerprint, receipt.executor.as_deref())
+    }
+
+    /// Gives a builder the id and the present token of its runner. True if that changes the record.
+    pub(super) fn relabel(&self, record: &mut BuilderRecord, last_id: &str) -> bool {
+        // An earlier release stored no token. Its builders get no more jobs, since their agent is another's.
+        let token = record.token_fingerprint.as_ref();
+        let id = token.map_or(last_id.into(), |token| self.lane_of(last_id, token, Some("docker+machine")));
+        let token = token.map(|old| self.lanes.get(&id).map_or(old.clone(), |lane| lane.runner.token_fingerprint()));
+        let is_change = (&record.pool, &record.token_fingerprint) != (&id, &token);
+        (record.pool, record.token_fingerprint) = (id, token);
+        is_change
+    }
+
+    /// An id that no lane has if the runner is gone.
+    fn lane_of(&self, last_id: &str, token_fingerprint: &str, executor: Option<&str>) -> String {
+        let owners = self.lanes.iter().filter(|(_, lane)| owns(&lane.runner, token_fingerprint, executor));
+        let nearest = owners.min_by_key(|(id, lane)| (*id != last_id, lane.is_retired));
+        nearest.map_or_else(|| self.unused_id(last_id), |(id, _)| id.clone())
+    }
+
+    fn unused_id(&self, wanted: &str) -> String {
+        // Within the 63 characters of a label.
+        let stem = &wanted[..wanted.floor_char_boundary(50)];
+        let others = (2..).map(|count| format!("{stem}-removed-{count}"));
+        let mut ids = [wanted.into(), format!("{stem}-removed")].into_iter().chain(others);
+        ids.find(|id| !self.lanes.contains_key(id)).expect("the ids are endless")
     }
 
     pub(super) fn surveyed(&mut self, id: &str, shape: &Shape, survey: Result<Arc<Survey>, String>) {

@@ -73,7 +73,15 @@ impl Overrides {
 
 impl Manager {
     pub(super) fn recall_overrides(&mut self) -> Result<(), StoreError> {
-        self.overrides = self.services.store.get(Table::Facts, KEY)?.unwrap_or_default();
+        self.overrides = match self.services.store.get(Table::Facts, KEY) {
+            Err(StoreError::Record(_)) => {
+                let message = "The record of drains and overrides is damaged, so none is in force";
+                self.services.report_damage("state.db", message, "Check the disk, and repeat any drain or override");
+                self.services.written(self.services.store.remove(Table::Facts, KEY));
+                Overrides::default()
+            }
+            stored => stored?.unwrap_or_default(),
+        };
         for id in self.lanes.keys().filter(|id| self.overrides.drain_of(id).is_some()) {
             info!(pool = id, "Still drained, until `spotrunner resume`");
         }

@@ -119,7 +119,7 @@ impl Manager {
             now,
             ready: not_ready_because.is_none(),
             not_ready_because,
-            drain: drain(self.overrides.drained_since, all, self.lanes.values().map(|it| it.poller.hopeful()).sum()),
+            drain: drain(self.overrides.drained_since, all, self.open_requests(false)),
             jobs: all.0,
             builders: all.1,
             config: self.services.health.configuration(),

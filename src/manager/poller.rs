@@ -66,6 +66,10 @@ impl Poller {
         self.open.len() as u32
     }
 
+    pub fn has_open(&self, request: u64) -> bool {
+        self.open.contains_key(&request)
+    }
+
     /// The open requests that may yet bring a job.
     pub fn hopeful(&self) -> u32 {
         self.open.values().filter(|request| !request.may_be_held || request.asked.elapsed() < HELD_AFTER).count() as u32

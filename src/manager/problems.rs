@@ -10,6 +10,7 @@ use super::{
 use crate::{
     pool::Hold,
     status::{Problem, ProblemKind},
+    store::StoreError,
 };
 
 const RESULT_IS_LATE_AFTER: Duration = Duration::from_secs(60);
@@ -46,15 +47,20 @@ impl Manager {
             problems.push(ProblemKind::Disk.about(
                 "",
                 "No job is taken: the state folder's disk is full or failing",
-                format!("Free space on the disk that holds {}", self.services.store.folder().display()),
+                match (self.services.disk_fault().as_deref(), self.services.store.folder().display()) {
+                    (None | Some(StoreError::Io(_) | StoreError::Database(_)), folder) => {
+                        format!("Free space on the disk that holds {folder}")
+                    }
+                    (Some(fault), folder) => format!("In {folder}, {fault}"),
+                },
             ));
         }
         // A drained pool asks nothing of GitLab or the cloud, so what it last heard cannot be put right.
         let working = |lane: &&Lane| !lane.is_retired && self.overrides.drain_of(&lane.runner.id).is_none();
         problems.extend(self.lanes.values().filter(working).flat_map(|lane| [polling(lane), supply(lane)]).flatten());
-        if self.last_blackout.is_some_and(|last| last.elapsed() < BLACKOUT_SHOWN_FOR) {
+        for (scope, _) in self.blackouts.iter().filter(|(_, last)| last.elapsed() < BLACKOUT_SHOWN_FOR) {
             problems.push(ProblemKind::Blackout.about(
-                "",
+                scope,
                 "Every builder is silent. Their jobs run on, and none is deleted for it",
                 "Check the manager's network, and the firewall rule that admits it to port 22 of the builders",
             ));

@@ -12,8 +12,8 @@ use super::{
     report::Action,
 };
 use crate::{
-    config::Pool,
-    pool::{self, Hold, Mode, Placement, Policy, Shortfall, Situation, State, Step},
+    config::{Pool, Runner},
+    pool::{self, Hold, Mode, Placement, Policy, Shortfall, Situation, State, Step, WaitingJob},
     store::{BuilderRecord, Claim, JobEntry, JobKey, LossKind},
 };
 
@@ -52,12 +52,18 @@ impl Manager {
                 .then_some("it was drained"));
             shown
         });
+        let needs = keys.iter().map(|key| {
+            let job = &self.jobs[key];
+            let avoided = if let Stage::Waiting(request) = &job.stage { request.avoids.as_ref() } else { None };
+            let avoids = avoided.and_then(|name| members.binary_search_by_key(&name, |it| &it.record.name).ok());
+            WaitingJob { avoids, ..job.needs }
+        });
         let is_emptying = lane.is_retired || self.overrides.drain_of(id).is_some();
         let plan = pool::plan(Situation {
             policy: scaled.as_ref().unwrap_or(&pool.policy),
             supply: &lane.supply,
             builders: &shown.collect::<Vec<_>>(),
-            waiting: &keys.iter().map(|key| self.jobs[key].needs).collect::<Vec<_>>(),
+            waiting: &needs.collect::<Vec<_>>(),
             concurrent: self.settings.concurrent,
             mode: if is_emptying { Mode::Emptying } else { mode },
             now: self.services.now(),
@@ -112,7 +118,7 @@ impl Manager {
                 Shortfall::Replaces { builder, .. } => Some(names[builder].clone()),
                 _ => None,
             },
-            ..self.services.new_builder(id, pool, placement, life)
+            ..self.services.new_builder(&self.lanes[id].runner, pool, placement, life)
         };
         // The intent is stored first, so that no crash leaves a VM that the next start does not know.
         if self.services.written(self.services.store.put_builder(&record, self.services.now())).is_some() {
@@ -142,11 +148,18 @@ impl Manager {
 }
 
 impl Services {
-    pub(super) fn new_builder(&self, id: &str, pool: &Pool, placement: Placement, life: Duration) -> BuilderRecord {
+    pub(super) fn new_builder(
+        &self,
+        runner: &Runner,
+        pool: &Pool,
+        placement: Placement,
+        life: Duration,
+    ) -> BuilderRecord {
         let (now, mut random) = (self.now(), self.random());
         BuilderRecord {
             name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))),
-            pool: id.into(),
+            pool: runner.id.clone(),
+            token_fingerprint: Some(runner.token_fingerprint()),
             project: pool.shape.project.clone(),
             placement,
             request_id: uuid::Builder::from_random_bytes(random.u128(..).to_be_bytes()).into_uuid(),

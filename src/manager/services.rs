@@ -2,28 +2,27 @@
 
 use std::{
     path::PathBuf,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
 use chrono::{DateTime, Utc};
 use tracing::error;
 
-use super::{Health, Identity};
+use super::{Health, Identity, Reader};
 use crate::{
     backoff::Backoff,
     cloud::{CacheSigner, Paced},
     gitlab::GitLab,
     link::Hosts,
     metrics::Metrics,
-    store::{Store, StoreError, Table},
+    status::ProblemKind,
+    store::{Store, StoreError},
 };
 
 pub struct Services {
     pub store: Store,
+    pub reader: Reader,
     pub cloud: Paced,
     pub signer: CacheSigner,
     pub gitlab: Arc<dyn GitLab>,
@@ -35,7 +34,8 @@ pub struct Services {
     pub working_directory: PathBuf,
     pub metrics: Metrics,
     pub health: Arc<Health>,
-    pub disk_is_failing: AtomicBool,
+    /// Why the last write to the state folder failed, until one succeeds.
+    pub disk_fault: Mutex<Option<Arc<StoreError>>>,
     /// Each task that waits for a VM's port holds a clone, so that the count of clones is theirs.
     pub knockers: Arc<()>,
 }
@@ -64,12 +64,19 @@ impl Services {
 
     /// Every write's result passes through here, so that one failure stops the taking of jobs.
     pub(super) fn written<T>(&self, result: Result<T, StoreError>) -> Option<T> {
-        if let Err(error) = &result
-            && !self.disk_is_failing.swap(true, Ordering::Relaxed)
-        {
+        let error = match result {
+            Ok(value) => return Some(value),
+            Err(error) => error,
+        };
+        let is_news = {
+            let mut fault = self.disk_fault();
+            let is_news = fault.is_none() || (error.is_lasting() && !fault.as_ref().is_some_and(|it| it.is_lasting()));
+            is_news.then(|| fault.insert(Arc::new(error)).clone())
+        };
+        if let Some(error) = is_news {
             error!(folder = %self.store.folder().display(), %error, "Taking no new jobs: the state folder's disk is full or failing");
         }
-        result.ok()
+        None
     }
 
     /// Whether another job could be stored.
@@ -77,12 +84,22 @@ impl Services {
         if self.written(self.store.check_space()).is_none() {
             return false;
         }
-        if self.disk_is_failing.load(Ordering::Relaxed)
-            && self.store.put(Table::Facts, "write_check", &self.now()).is_ok()
-        {
-            self.disk_is_failing.store(false, Ordering::Relaxed);
+        let may_pass = self.disk_fault().as_ref().is_some_and(|fault| !fault.is_lasting());
+        if may_pass && self.store.check_writing(self.now()).is_ok() {
+            *self.disk_fault() = None;
             tracing::info!("The state folder can be written again");
         }
-        !self.disk_is_failing.load(Ordering::Relaxed)
+        self.disk_fault().is_none()
+    }
+
+    pub(super) fn disk_fault(&self) -> MutexGuard<'_, Option<Arc<StoreError>>> {
+        self.disk_fault.lock().expect("nothing panics under this lock")
+    }
+
+    /// `file` is within the state folder. The problem stands until the next reload.
+    pub(super) fn report_damage(&self, file: &str, message: &str, fix: &str) {
+        error!(file, fix, "{message}");
+        let fix = format!("{fix}. `spotrunner reload` then clears this");
+        self.health.problems.raise(ProblemKind::DamagedState.about(file, message, fix));
     }
 }

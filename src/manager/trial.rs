@@ -32,8 +32,10 @@ pub enum TrialNews {
 
 impl Trial {
     pub fn begin(services: Arc<Services>, runner: &Runner, pool: Pool, placement: Placement, life: Duration) -> Self {
-        let record = services.new_builder(&runner.id, &pool, placement, life);
+        let record = services.new_builder(runner, &pool, placement, life);
         let (name, fate) = (record.name.clone(), Arc::new(Fate::default()));
+        // No store has it.
+        fate.note_stored();
         let (sender, events) = mpsc::channel(64);
         let keeper = Keeper::new(services.clone(), Events(sender), record, fate.clone(), false);
         tokio::spawn(keeper.run(None, Some(Arc::new(Runner { pool: Some(pool), ..runner.clone() }))));

@@ -96,8 +96,12 @@ impl Case {
     }
 
     fn with_jobs(self, count: u64, hours: i64, protected: bool) -> Self {
-        let job =
-            |index| WaitingJob { project: index * 13 % PROJECTS, protected, deadline: NOW + TimeDelta::hours(hours) };
+        let job = |index| WaitingJob {
+            project: index * 13 % PROJECTS,
+            protected,
+            avoids: None,
+            deadline: NOW + TimeDelta::hours(hours),
+        };
         Self { waiting: (0..count).map(job).collect(), ..self }
     }
 

@@ -70,6 +70,8 @@ pub struct WaitingJob {
     pub project: u64,
     pub protected: bool,
     pub deadline: DateTime<Utc>,
+    /// The builder, by index, on which it has failed before its script.
+    pub avoids: Option<usize>,
 }
 
 impl State {

@@ -234,7 +234,7 @@ impl Engine<'_> {
             let Job { project, protected, duration, timeout, .. } = self.jobs[job];
             let deadline = date_of(self.now + timeout.max(self.conditions.boot + duration));
             lane.waiting.push(job);
-            lane.needs.push(WaitingJob { project, protected, deadline });
+            lane.needs.push(WaitingJob { project, protected, deadline, avoids: None });
             (self.turns, self.in_flight) = (self.turns + 1, self.in_flight + 1);
             (lane.last_turn, lane.next_ask) = (self.turns, self.now + lane.setup.gap);
             (lane.unplanned, lane.needs_plan) = (lane.unplanned + 1, true);

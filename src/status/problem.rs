@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     pub kind: ProblemKind,
-    /// The pool, builder or project concerned; empty for the manager as a whole.
+    /// The pool, builder, project or file concerned; empty for the manager as a whole.
     pub subject: String,
     pub message: String,
     pub fix: String,
@@ -25,6 +25,7 @@ pub enum ProblemKind {
     Blackout,
     ConfigRejected,
     Token,
+    DamagedState,
     ResultUndelivered,
     DeleteStuck,
     Cache,
@@ -34,13 +35,14 @@ pub enum ProblemKind {
 }
 
 impl ProblemKind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Disk,
         Self::Gitlab,
         Self::NoVm,
         Self::Blackout,
         Self::ConfigRejected,
         Self::Token,
+        Self::DamagedState,
         Self::ResultUndelivered,
         Self::DeleteStuck,
         Self::Cache,

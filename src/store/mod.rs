@@ -1,8 +1,10 @@
 //! The state folder: a SQLite database of JSON records and their history, and each job's payload and log.
 
+mod damage;
 mod history;
 mod job_files;
 mod job_log;
+mod job_record;
 mod records;
 mod snapshot;
 #[cfg(test)]
@@ -10,17 +12,24 @@ mod tests;
 
 use std::{
     fs::{DirBuilder, File, TryLockError},
-    io,
+    io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard},
 };
 
+use chrono::{DateTime, Utc};
 use history::Chronicle;
 pub use history::{Accounting, BuilderEntry, History, JobEntry};
 pub use job_log::JobLog;
+pub use job_record::{Condition, StoredJob};
+use nix::{
+    errno::Errno,
+    sys::statvfs::statvfs,
+    unistd::{AccessFlags, access},
+};
 pub use records::*;
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::{Connection, OptionalExtension, Row};
 use serde::{Serialize, de::DeserializeOwned};
 pub use snapshot::builders_in;
 
@@ -28,6 +37,9 @@ pub use snapshot::builders_in;
 const FORMAT: u32 = 1;
 /// Kept free for the logs and results of the jobs already taken.
 const RESERVE_BYTES: u64 = 32 * 1024 * 1024;
+/// The same, for a running job's files and its local agent's.
+const RESERVE_INODES: u64 = 32;
+const DATABASE: &str = "state.db";
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS builders (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS jobs (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
@@ -43,12 +55,20 @@ pub enum StoreError {
     TooNew(u32),
     #[error("{0} MB are free, and {reserve} MB are kept for running jobs. Free some space", reserve = RESERVE_BYTES >> 20)]
     NearlyFull(u64),
+    #[error("{0} inodes are free, and {RESERVE_INODES} are kept for running jobs. Delete some files")]
+    NoInodes(u64),
+    #[error("{0} cannot be used: {1}. Give the folder and all in it to the user that the manager runs as")]
+    Forbidden(PathBuf, io::Error),
     #[error("no manager has used it. Give the manager's own --state-dir")]
     Absent,
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
-    Database(#[from] rusqlite::Error),
+    Database(rusqlite::Error),
+    #[error(
+        "{DATABASE} is damaged ({0}). Stop the manager, move {DATABASE} and {DATABASE}-wal out of the folder, and start it again: no script will run twice"
+    )]
+    Corrupt(rusqlite::Error),
     #[error("a record cannot be read: {0}")]
     Record(#[from] serde_json::Error),
 }
@@ -87,6 +107,8 @@ pub struct Store {
     /// Locked after `database`.
     chronicle: Mutex<Chronicle>,
     fuse: Fuse,
+    /// Where a database that was found damaged has been put.
+    set_aside: Option<PathBuf>,
     _lock: File,
 }
 
@@ -98,19 +120,19 @@ impl Store {
             TryLockError::WouldBlock => StoreError::InUse,
             TryLockError::Error(error) => error.into(),
         })?;
-        let database = Connection::open(folder.join("state.db"))?;
-        let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        if format > FORMAT {
-            return Err(StoreError::TooNew(format));
-        }
-        database
-            .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 250")?;
-        database.execute_batch(SCHEMA)?;
-        if format < FORMAT {
-            database.pragma_update(None, "user_version", FORMAT)?;
-        }
-        let chronicle = Mutex::new(Chronicle::open(&database));
-        Ok(Self { folder: folder.canonicalize()?, database: Mutex::new(database), chronicle, fuse, _lock: lock })
+        let (database, set_aside) = match open_database(folder) {
+            Err(StoreError::Corrupt(_)) => {
+                let place = damage::set_aside(folder)?;
+                (open_database(folder)?, Some(place))
+            }
+            opened => (opened?, None),
+        };
+        let (chronicle, database) = (Mutex::new(Chronicle::open(&database)), Mutex::new(database));
+        Ok(Self { folder: folder.canonicalize()?, database, chronicle, fuse, set_aside, _lock: lock })
+    }
+
+    pub fn set_aside(&self) -> Option<&Path> {
+        self.set_aside.as_deref()
     }
 
     pub fn folder(&self) -> &Path {
@@ -131,18 +153,54 @@ impl Store {
         keys(&self.database(), table.name())
     }
 
-    /// Whether there is space to take on another job.
+    /// Takes no note in the history, so it serves for a record that cannot be read.
+    pub fn remove(&self, table: Table, key: &str) -> Result<(), StoreError> {
+        self.fuse.check()?;
+        remove(&self.database(), table.name(), key)
+    }
+
+    /// Whether another job could be stored, as far as can be told without writing.
     pub fn check_space(&self) -> Result<(), StoreError> {
-        let disk = nix::sys::statvfs::statvfs(&self.folder).map_err(io::Error::from)?;
-        match disk.blocks_available().saturating_mul(disk.fragment_size()) {
-            free if free < RESERVE_BYTES => Err(StoreError::NearlyFull(free >> 20)),
+        let jobs = self.folder.join(job_files::FOLDER);
+        access(&jobs, AccessFlags::W_OK | AccessFlags::X_OK).or_else(|errno| match errno {
+            Errno::ENOENT => Ok(DirBuilder::new().mode(0o700).create(&jobs)?),
+            _ => Err(StoreError::Forbidden(jobs.clone(), errno.into())),
+        })?;
+        let disk = statvfs(&jobs).map_err(io::Error::from)?;
+        match (disk.blocks_available().saturating_mul(disk.fragment_size()), disk.files_available()) {
+            (free, _) if free < RESERVE_BYTES => Err(StoreError::NearlyFull(free >> 20)),
+            // A file system that has no fixed number of inodes reports none.
+            (_, free) if free < RESERVE_INODES && disk.files() > 0 => Err(StoreError::NoInodes(free)),
             _ => Ok(()),
         }
+    }
+
+    /// Tries each kind of write that a job needs.
+    pub fn check_writing(&self, now: DateTime<Utc>) -> Result<(), StoreError> {
+        let mut file = tempfile::tempfile_in(self.folder.join(job_files::FOLDER))?;
+        file.write_all(b"probe").and_then(|()| file.sync_data())?;
+        self.put(Table::Facts, "write_check", &now)
     }
 
     fn database(&self) -> MutexGuard<'_, Connection> {
         self.database.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
+}
+
+/// Reads the records through, which finds damage that matters at the cost of a few pages.
+fn open_database(folder: &Path) -> Result<Connection, StoreError> {
+    let database = Connection::open(folder.join(DATABASE))?;
+    let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if format > FORMAT {
+        return Err(StoreError::TooNew(format));
+    }
+    database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 250")?;
+    database.execute_batch(SCHEMA)?;
+    if format < FORMAT {
+        database.pragma_update(None, "user_version", FORMAT)?;
+    }
+    [Table::Builders, Table::Jobs, Table::Facts].into_iter().try_for_each(|table| damage::check(&database, table))?;
+    Ok(database)
 }
 
 fn put(database: &Connection, table: &str, key: &str, record: &impl Serialize) -> Result<(), StoreError> {
@@ -158,8 +216,8 @@ fn remove(database: &Connection, table: &str, key: &str) -> Result<(), StoreErro
 
 fn get<T: DeserializeOwned>(database: &Connection, table: &str, key: &str) -> Result<Option<T>, StoreError> {
     let statement = format!("SELECT record FROM {table} WHERE key = ?");
-    let text: Option<String> = database.prepare_cached(&statement)?.query_one([key], |row| row.get(0)).optional()?;
-    Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+    let read = |row: &Row<'_>| Ok(serde_json::from_slice(row.get_ref(0)?.as_bytes().unwrap_or_default()));
+    Ok(database.prepare_cached(&statement)?.query_one([key], read).optional()?.transpose()?)
 }
 
 fn keys(database: &Connection, table: &str) -> Result<Vec<String>, StoreError> {

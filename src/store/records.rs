@@ -7,9 +7,9 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::JobEntry;
+use super::{JobEntry, JobLog};
 use crate::{
-    job::{LogStyle, Outcome},
+    job::{LogStyle, Outcome, Refusal, Secret},
     pool::Placement,
 };
 
@@ -20,7 +20,10 @@ pub type JobKey = u64;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BuilderRecord {
     pub name: String,
+    /// Its runner's id, which is only a label.
     pub pool: String,
+    /// A hash of its runner's token.
+    pub token_fingerprint: Option<String>,
     pub project: String,
     pub placement: Placement,
     /// Makes the create call safe to repeat.
@@ -130,13 +133,24 @@ pub enum LossKind {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Receipt<Server> {
     pub runner: String,
-    /// A hash of the runner's token, which finds the runner again after a rename.
+    /// A hash of the runner's token, by which the runner is found again.
     pub token_fingerprint: String,
+    pub executor: Option<String>,
     pub server: Server,
     pub taken_at: DateTime<Utc>,
     pub output_limit_bytes: u64,
     pub rerun: bool,
     pub max_wait: Duration,
+    /// The payload's CRC-32. A receipt that has it was stored after the job's other files were made.
+    pub checksum: Option<u32>,
+    /// Set if only the payload's start could be had.
+    pub refusal: Option<Refusal>,
+}
+
+impl<Server> Receipt<Server> {
+    pub fn vouches_for(&self, payload: &Secret) -> bool {
+        self.checksum.is_none_or(|checksum| checksum == crc32fast::hash(payload.expose().as_bytes()))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -154,13 +168,47 @@ pub struct JobRecord {
     pub outcome: Option<Outcome>,
     /// Goes to the history when the record is removed.
     pub entry: Option<JobEntry>,
+    /// The job has failed on a builder before its script, and has no such second try left.
+    pub setback: Option<Setback>,
+    /// The builder of a script that is to run again.
+    pub left_behind: Option<JobHost>,
+    /// How much of the log was durable when this was written.
+    pub log_bytes: u64,
+    /// Bytes of the log were lost, so GitLab's may differ.
+    pub is_log_mended: bool,
+}
+
+impl JobRecord {
+    /// Never falls, so it tells the later of two versions.
+    pub fn progress(&self) -> impl Ord + use<> {
+        let flags = (self.host.is_some(), self.script_granted, self.uploads_granted, self.outcome.is_some());
+        (self.attempt, flags, self.cursor.note_end(), self.is_log_mended)
+    }
+
+    /// The log has lost bytes that were durable.
+    pub fn is_ahead_of(&self, log: &JobLog) -> bool {
+        log.len() < self.log_bytes.max(self.cursor.log_offset)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setback {
+    pub builder: String,
+    pub cause: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobHost {
-    Vm { name: String, zone: String },
-    Local { slot: Slot },
+    Vm {
+        name: String,
+        zone: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        project: Option<String>,
+    },
+    Local {
+        slot: Slot,
+    },
 }
 
 /// `CI_CONCURRENT_ID` and `CI_CONCURRENT_PROJECT_ID`.

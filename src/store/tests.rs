@@ -11,16 +11,19 @@ pub(super) const FIRST_BUILDER: &str = r#"{"name":"ci-1-0a","pool":"ci","project
 pub(super) const FIRST_JOB: &str = r#"{"style":{"timestamps":true,"debug_trace":false},"attempt":1,"reruns":1,"host":{"vm":{"name":"n","zone":"z"}},
     "script_granted":true,"uploads_granted":false,"cursor":{"log_offset":10,"note":"x\n"},"outcome":{"failed":{"reason":"script","exit_code":3}}}"#;
 
-fn receipt() -> Receipt<()> {
+pub(super) fn receipt() -> Receipt<()> {
     let (runner, token_fingerprint, taken_at) = Default::default();
     Receipt {
         runner,
         token_fingerprint,
+        executor: None,
         server: (),
         taken_at,
         output_limit_bytes: 1,
         rerun: false,
         max_wait: Duration::ZERO,
+        checksum: Some(0),
+        refusal: None,
     }
 }
 
@@ -74,12 +77,13 @@ fn a_payload_is_private_and_goes_with_its_job() {
     store.job_log(2).unwrap();
     store.put(Table::Jobs, "2", &JobRecord::default()).unwrap();
 
-    assert_eq!(store.job_keys().unwrap(), [1]);
-    assert_eq!(store.payload::<()>(1).unwrap().1.expose(), "{\n\"token\": 1}");
+    assert_eq!(store.job_keys().unwrap(), [1, 2].into());
+    store.remove_job(2, None).unwrap();
+    assert_eq!(store.payload::<()>(1, u64::MAX).unwrap().1.expose(), "{\n\"token\": 1}");
     let log = store.job_log(1).unwrap();
     assert_eq!((log.len(), log.checksum(), log.is_mid_line()), (4, crc32fast::hash(b"line"), true));
     let files = || fs::read_dir(folder.path().join("jobs")).unwrap().map(|entry| entry.unwrap().metadata().unwrap());
-    assert_eq!(files().map(|file| file.permissions().mode() & 0o777).collect::<Vec<_>>(), [0o600; 2]);
+    assert_eq!(files().map(|file| file.permissions().mode() & 0o777).collect::<Vec<_>>(), [0o600; 3]);
     store.remove_job(1, None).unwrap();
     assert_eq!((files().count(), store.keys(Table::Jobs).unwrap().len()), (0, 0));
 }

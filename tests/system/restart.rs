@@ -11,7 +11,7 @@ use spotrunner::sandbox::{
 
 use crate::{
     harness::{Job, PROGRAM, Status, TOKEN, World, wait_until},
-    scene::{assert_has, machine},
+    scene::{LISTEN, assert_has, machine},
 };
 
 #[test]
@@ -132,29 +132,17 @@ fn a_second_manager_with_the_same_id_or_state_harms_no_job() {
 }
 
 #[test]
-fn a_rotated_token_keeps_the_builders() {
-    let world = World::new();
-    let manager = world.start(&world.pool(&[], "IdleTime = 600"));
-    let vm = world.vm_of(world.passes_a_job());
-    manager.stop(Signal::SIGTERM);
-    world.gitlab.remove_runner(TOKEN);
-    world.gitlab.add_runner("glrt-rotated");
-    let manager = world.start(&world.pool(&[], "IdleTime = 600").replace(TOKEN, "glrt-rotated"));
-    manager.has_builders("idle", 1);
-    assert_eq!(world.vm_of(world.passes_a_job()).id, vm.id);
-}
-
-#[test]
-fn builders_of_a_renamed_or_removed_runner_finish_their_job_and_go() {
+fn builders_stay_through_a_rename_and_go_with_their_runner_after_their_job() {
     let world = World::new();
     let manager = world.start(&world.pool(&[], "IdleTime = 600"));
     let first = world.begin(world.held_job("first"));
     manager.stop(Signal::SIGTERM);
-    let renamed = [world.runner_as("renamed", TOKEN, "docker+machine"), machine(&[], "IdleCount = 1\nIdleTime = 600")];
-    let manager = world.start(&format!("concurrent = 2\n{}", renamed.concat()));
+    let renamed = [world.runner_as("renamed", TOKEN, "docker+machine"), machine(&[], "IdleTime = 600")];
+    let manager = world.start(&format!("concurrent = 2\n{LISTEN}{}", renamed.concat()));
     let second = world.begin(world.held_job("second"));
     world.release("first");
-    world.loses(&world.vm_of(world.succeeded(first).id));
+    world.succeeded(first);
+    wait_until("its builder to idle", || manager.metric("builders", r#"pool="renamed",state="idle""#) == 1.0);
 
     world.gitlab.add_runner("glrt-unrelated");
     world.write_config(&world.runner_as("local", "glrt-unrelated", "shell"));

@@ -14,7 +14,7 @@ use crate::{
     cloud::{CacheSigner, Gce, Paced},
     gitlab,
     link::RealHosts,
-    manager::{Identity, Services},
+    manager::{Identity, Reader, Services},
     metrics::Metrics,
     store::{Fuse, Store},
 };
@@ -36,6 +36,7 @@ impl Workshop {
         let missing_key = fs::copy(&key, own_state.join("ssh_key")).is_err().then_some(key);
         let metrics = Metrics::default();
         let services = Services {
+            reader: Reader::on_own_thread(store.folder())?,
             store,
             cloud: Paced::new(Arc::new(Gce::default()), metrics.clone(), fastrand::Rng::new()),
             signer: CacheSigner::default(),
@@ -47,7 +48,7 @@ impl Workshop {
             working_directory: own_state,
             metrics,
             health: Arc::default(),
-            disk_is_failing: Default::default(),
+            disk_fault: Default::default(),
             knockers: Arc::default(),
         };
         Ok(Self { services: Arc::new(services), missing_key, _folder: folder })

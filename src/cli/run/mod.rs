@@ -1,6 +1,7 @@
 //! `spotrunner run`: wires the manager to the real world.
 
 mod memory;
+mod panics;
 mod reload;
 mod rotation;
 mod signals;
@@ -35,7 +36,7 @@ use crate::{
     gitlab,
     http::{self, AdminToken},
     link::RealHosts,
-    manager::{self, Control, Health, Identity, Services},
+    manager::{self, Control, Health, Identity, Reader, Services},
     metrics::Metrics,
     name_service::Account,
     registration::Rotation,
@@ -70,7 +71,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, log: &LogFlags) -> ExitCode {
-    let (source, stamp, loaded) = match load(&arguments, log) {
+    let caught = Signals::catch().context("cannot catch signals");
+    let (mut signals, (source, stamp, loaded)) = match caught.and_then(|it| Ok((it, load(&arguments, log)?))) {
         Ok(loaded) => loaded,
         Err(error) => {
             eprintln!("{error:#}");
@@ -79,10 +81,10 @@ pub fn run(arguments: Arguments, log: &LogFlags) -> ExitCode {
     };
     memory::tune_allocator();
     let logging = Logging::start(loaded.settings.log_level, loaded.settings.log_format);
-    // A second worker keeps signals answered while the first waits on the disk.
+    panics::end_the_process();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(serve(arguments, (source, stamp), loaded, logging));
+        let result = runtime.block_on(serve(arguments, (source, stamp), loaded, logging, &mut signals));
         // Shutting it down drops Google's token refresher, which makes a call still under way panic.
         std::mem::forget(runtime);
         result
@@ -117,8 +119,9 @@ async fn serve(
     file: (Source, Stamp),
     mut loaded: Loaded,
     logging: Logging,
+    signals: &mut Signals,
 ) -> anyhow::Result<()> {
-    let (signals, settings) = (Signals::catch()?, &loaded.settings);
+    let settings = &loaded.settings;
     // Each job holds a few sockets and files, and the usual soft limit is 1,024.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files.min(65_536), most_files)?;
@@ -150,7 +153,6 @@ async fn serve(
     });
     reloader.adopt(&mut loaded);
     open_doors(&reloader)?;
-    tokio::spawn(signals.obey(reloader.clone()));
     tokio::spawn(reloader.clone().watch());
     tokio::spawn(rotation::follow(reloader.clone()));
     tokio::spawn(memory::release_start_up_code());
@@ -160,6 +162,7 @@ async fn serve(
     let (version, runners) = (env!("CARGO_PKG_VERSION"), loaded.settings.runners.len());
     info!(version, runners, manager_id = identity.manager_id, state = %store.folder().display(), "Starting spotrunner");
     let services = Services {
+        reader: Reader::on_own_thread(store.folder())?,
         store,
         cloud: Paced::new(Arc::new(Gce::default()), metrics.clone(), fastrand::Rng::new()),
         signer: CacheSigner::default(),
@@ -171,10 +174,14 @@ async fn serve(
         working_directory: env::current_dir().context("cannot find the working directory")?,
         metrics,
         health,
-        disk_is_failing: Default::default(),
+        disk_fault: Default::default(),
         knockers: Arc::default(),
     };
-    let result = manager::run(services, loaded.settings, commands).await;
+    let result = tokio::select! {
+        biased;
+        never = signals.obey(&reloader) => match never {},
+        result = manager::run(services, loaded.settings, commands) => result,
+    };
     rotation.finish().await;
     result.with_context(in_folder)
 }

@@ -2,8 +2,12 @@
 
 use std::{io, sync::Arc};
 
+use nix::sys::signal::{SigSet, Signal as Number};
 use sd_notify::NotifyState;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::{
+    runtime::{Builder, Runtime},
+    signal::unix::{Signal, SignalKind, signal},
+};
 
 use super::{reload::Reloader, systemd};
 use crate::{http::ConfigFile, manager::Command};
@@ -13,35 +17,49 @@ pub struct Signals {
     quit: Signal,
     terminate: Signal,
     interrupt: Signal,
+    /// Only to register with, before there is a second thread. Any runtime that runs delivers the signals.
+    _registrar: Runtime,
 }
 
 impl Signals {
-    /// From here on a signal waits to be obeyed, instead of ending the process.
+    /// From here on a signal waits to be obeyed, instead of ending the process. There must be no other thread.
     pub fn catch() -> io::Result<Self> {
-        Ok(Self {
-            hangup: signal(SignalKind::hangup())?,
-            quit: signal(SignalKind::quit())?,
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-        })
+        // A handler is installed a moment before it has anyone to tell, and would drop what came in between.
+        let held = SigSet::from_iter([Number::SIGHUP, Number::SIGQUIT, Number::SIGTERM, Number::SIGINT]);
+        held.thread_block()?;
+        let registrar = Builder::new_current_thread().enable_io().build()?;
+        let kinds = [SignalKind::hangup(), SignalKind::quit(), SignalKind::terminate(), SignalKind::interrupt()];
+        let [hangup, quit, terminate, interrupt] = kinds.map(|kind| {
+            let _context = registrar.enter();
+            signal(kind)
+        });
+        held.thread_unblock()?;
+        Ok(Self { hangup: hangup?, quit: quit?, terminate: terminate?, interrupt: interrupt?, _registrar: registrar })
     }
 
-    pub async fn obey(mut self, reloader: Arc<Reloader>) {
-        loop {
-            let command = tokio::select! {
-                _ = self.hangup.recv() => {
-                    let _ = reloader.reload("SIGHUP").await;
-                    continue;
-                }
-                _ = self.quit.recv() => Command::Quit,
-                _ = self.terminate.recv() => Command::Terminate,
-                _ = self.interrupt.recv() => Command::Terminate,
-            };
-            // After QUIT it may run for hours yet, and STOPPING would start systemd's timeout.
-            if matches!(command, Command::Terminate) {
-                systemd::notify(&[NotifyState::Stopping]);
+    pub async fn obey(&mut self, reloader: &Arc<Reloader>) -> std::convert::Infallible {
+        let Self { hangup, quit, terminate, interrupt, .. } = self;
+        // Apart, so that a reload which waits on the disk keeps no stop waiting.
+        let reloads = async {
+            while hangup.recv().await.is_some() {
+                let reloader = reloader.clone();
+                let _ = tokio::spawn(async move { reloader.reload("SIGHUP").await }).await;
             }
-            reloader.control.tell(command).await;
-        }
+        };
+        let stops = async {
+            loop {
+                let command = tokio::select! {
+                    Some(()) = quit.recv() => Command::Quit,
+                    Some(()) = terminate.recv() => Command::Terminate,
+                    Some(()) = interrupt.recv() => Command::Terminate,
+                };
+                // After QUIT it may run for hours yet, and STOPPING would start systemd's timeout.
+                if matches!(command, Command::Terminate) {
+                    systemd::notify(&[NotifyState::Stopping]);
+                }
+                reloader.control.tell(command).await;
+            }
+        };
+        tokio::join!(reloads, stops).1
     }
 }

@@ -1,7 +1,7 @@
 //! What the loop, a builder's task and its job's supervisor share about that builder.
 
 use std::sync::{
-    Arc, OnceLock,
+    Arc, Mutex, OnceLock,
     atomic::{AtomicBool, Ordering},
 };
 
@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     manager::warming::Wish,
+    protocol::{RunId, ToAgent},
     store::{Loss, LossKind},
 };
 
@@ -18,7 +19,10 @@ use crate::{
 pub struct Fate {
     loss: OnceLock<Loss>,
     lost: CancellationToken,
+    pub(super) stored: CancellationToken,
     pub(super) release: Notify,
+    /// Unknown if its job was gone before this process began.
+    released_run: Mutex<Option<RunId>>,
     pub(super) wish: watch::Sender<Option<Arc<Wish>>>,
     pub(super) delete_is_failing: AtomicBool,
 }
@@ -28,6 +32,7 @@ impl Fate {
         let fate = Self::default();
         if let Some(loss) = loss {
             fate.seal(loss);
+            fate.note_stored();
         }
         fate
     }
@@ -52,8 +57,18 @@ impl Fate {
         self.loss.wait().clone()
     }
 
-    pub fn ask_release(&self) {
+    /// No later start will take the builder for one in service.
+    pub fn note_stored(&self) {
+        self.stored.cancel();
+    }
+
+    pub fn ask_release(&self, run: Option<RunId>) {
+        *self.released_run.lock().expect("nothing panics under this lock") = run;
         self.release.notify_one();
+    }
+
+    pub(super) fn release_order(&self) -> ToAgent {
+        ToAgent::Release { run: *self.released_run.lock().expect("nothing panics under this lock") }
     }
 
     pub fn ask_to_pull(&self, wish: Arc<Wish>) {

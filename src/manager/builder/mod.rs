@@ -7,10 +7,9 @@ mod port;
 mod removal;
 mod watch;
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 pub use fate::{Fate, going_down};
-use futures::FutureExt;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{Instrument, info_span};
 
@@ -27,6 +26,8 @@ use crate::{
 
 /// Knowing why a VM went is not worth keeping its job waiting.
 const INQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+/// A disk that stays full must not keep VMs running for ever.
+const STORE_PATIENCE: Duration = Duration::from_secs(900);
 
 pub struct Keeper {
     services: Arc<Services>,
@@ -68,14 +69,15 @@ impl Keeper {
         let span = info_span!("builder", builder = self.record.name, pool = self.record.pool);
         let life = async {
             let fate = self.fate.clone();
-            let ending = tokio::select! {
+            let loss = tokio::select! {
                 biased;
-                loss = fate.lost() => Ok(loss),
-                ending = AssertUnwindSafe(self.serve(link, runner)).catch_unwind() => ending,
+                loss = fate.lost() => loss,
+                loss = self.serve(link, runner) => loss,
             };
             // The loop seals the fate, so that it never plans around a refusal before it has learnt from it.
-            let loss = ending.unwrap_or_else(|_| self.loss(LossKind::Broken, "met a bug in spotrunner"));
             self.tell(BuilderNews::Lost(loss)).await;
+            // Otherwise the next start could order it again, or give it a job while its delete is on the way.
+            let _ = timeout(STORE_PATIENCE, fate.stored.cancelled()).await;
             Box::pin(self.remove(&fate.lost().await)).await;
             self.tell(BuilderNews::Gone).await;
         };

@@ -56,7 +56,7 @@ impl Keeper {
     async fn listen(&self, connection: &mut Connection, is_releasing: &mut bool) -> Result<Loss, LinkError> {
         let mut deadline = Instant::now() + RELEASE_TIMEOUT;
         if *is_releasing {
-            connection.send(ToAgent::Release { run: None }).await?;
+            connection.send(self.fate.release_order()).await?;
         }
         let mut wishes = self.fate.wish.subscribe();
         // One may have come while there was no connection.
@@ -74,7 +74,7 @@ impl Keeper {
                 biased;
                 () = self.fate.release.notified(), if !*is_releasing => {
                     (*is_releasing, deadline) = (true, Instant::now() + RELEASE_TIMEOUT);
-                    connection.send(ToAgent::Release { run: None }).await?;
+                    connection.send(self.fate.release_order()).await?;
                     continue;
                 }
                 () = sleep_until(deadline), if *is_releasing => {

@@ -2,19 +2,19 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::{journal::Over, supervisor::Supervisor};
 use crate::{
     config::Runner,
     gitlab::Feed,
-    job::{Failure, Outcome},
+    job::{Failure, Outcome, Refusal},
     link::{Connection, Link, LinkError, printable},
     manager::{
         builder::{Fate, going_down},
         event::JobNews,
     },
-    protocol::{Assignment, Cancel, Frame, FromAgent, Grant, RunId, ToAgent},
+    protocol::{Cancel, Frame, FromAgent, Grant, RunId, ToAgent},
     store::{JobHost, Loss, LossKind},
 };
 
@@ -24,6 +24,8 @@ const OVERTIME: Duration = Duration::from_secs(120);
 const LOG_SLACK: u64 = 16 * 1024;
 /// How long a lost builder's last words may take to arrive.
 const LAST_WORDS: Duration = Duration::from_millis(500);
+/// A channel that is not read stalls its SSH session, and the builder would seem silent.
+const DISK_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Host {
     pub link: Arc<dyn Link>,
@@ -35,6 +37,8 @@ pub struct Host {
 
 pub enum Ending {
     Finished(Outcome),
+    /// A failure that may be the builder's, and its cause.
+    Setback(Outcome, String),
     Failed(Failure, String),
     Lost(Loss),
 }
@@ -43,6 +47,13 @@ enum Break {
     Ended(Result<Ending, Over>),
     Link(LinkError),
     NeverStarted,
+    UnknownJob,
+}
+
+enum Heard {
+    Cancel,
+    Confirmation(Grant),
+    Frame(Frame<FromAgent>),
 }
 
 impl From<LinkError> for Break {
@@ -89,12 +100,24 @@ impl Supervisor<'_> {
         };
         let is_local = matches!(self.journal.record.host, Some(JobHost::Local { .. }));
         let (mut backoff, mut must_start) = (services.backoff(250, 5), host.is_new);
+        // A stop may have cut the start of a local agent short.
+        let mut may_lack_agent = is_local && !host.is_new && self.is_untouched();
         loop {
             let stop = self.visit(host, &outside, std::mem::take(&mut must_start), is_local).await;
             match stop {
-                Ok(outcome) => return Ok(Ending::Finished(outcome)),
+                Ok(ending) => return Ok(ending),
                 Err(Break::Ended(ending)) => return ending,
                 Err(Break::NeverStarted) => must_start = true,
+                Err(Break::Link(LinkError::NoAgent)) if std::mem::take(&mut may_lack_agent) && self.is_untouched() => {
+                    must_start = true;
+                }
+                // It is right not to, if GitLab had ended the job and the store could not be told.
+                Err(Break::UnknownJob) => {
+                    if outside.guard(outside.feed.confirmed()).await.is_ok() {
+                        let error = LinkError::Violation("it does not know the job".into());
+                        host.fate.lose(LossKind::Broken, format!("was dropped: {error}"), services.now());
+                    }
+                }
                 // What becomes of a VM that cannot be reached is for its own task to say.
                 Err(Break::Link(error))
                     if is_local && !matches!(error, LinkError::Unreachable(_))
@@ -114,23 +137,31 @@ impl Supervisor<'_> {
         outside: &Interruptions<'_>,
         must_start: bool,
         is_local: bool,
-    ) -> Result<Outcome, Break> {
-        let mut assignment = None;
-        if must_start {
-            let refused = |(reason, message)| Break::Ended(Ok(Ending::Failed(reason, message)));
-            assignment = Some(Box::new(outside.guard(Box::pin(self.assignment(host))).await?.map_err(refused)?));
-            if is_local {
-                outside.guard(host.link.install()).await??;
-            }
-        }
-        let mut connection = outside.guard(Box::pin(Connection::open(&*host.link))).await??;
-        let stop = self.converse(&mut connection, host, outside, assignment).await;
+    ) -> Result<Ending, Break> {
+        let mut connection = match must_start {
+            true => Box::pin(self.start(host, outside, is_local)).await?,
+            false => outside.guard(Box::pin(Connection::open(&*host.link))).await??,
+        };
+        let stop = self.converse(&mut connection, host, outside, must_start).await;
         if let Err(Break::Ended(Ok(Ending::Lost(_)))) = stop
-            && let Some(outcome) = self.hear_last_words(&mut connection).await
+            && self.hears_of_success(&mut connection).await
         {
-            return Ok(outcome);
+            return Ok(Ending::Finished(Outcome::Success));
         }
         stop
+    }
+
+    async fn start(&mut self, host: &Host, outside: &Interruptions<'_>, is_local: bool) -> Result<Connection, Break> {
+        // After a restart, GitLab may have ended the job, and this builder have been released from it.
+        outside.guard(outside.feed.confirmed()).await?;
+        let refused = |Refusal { reason, message }| Break::Ended(Ok(Ending::Failed(reason, message)));
+        let assignment = Box::new(outside.guard(self.assignment(host)).await?.map_err(refused)?);
+        if is_local {
+            outside.guard(host.link.install()).await??;
+        }
+        let (mut connection, run) = (outside.guard(Connection::open(&*host.link)).await??, self.run_id());
+        let sending = async move { connection.send(ToAgent::Start { run, assignment }).await.map(|()| connection) };
+        Ok(outside.guard(self.journal.services.reader.read(self.job.key, sending)).await??)
     }
 
     async fn converse(
@@ -138,60 +169,69 @@ impl Supervisor<'_> {
         connection: &mut Connection,
         host: &Host,
         outside: &Interruptions<'_>,
-        assignment: Option<Box<Assignment>>,
-    ) -> Result<Outcome, Break> {
+        has_sent_start: bool,
+    ) -> Result<Ending, Break> {
         let (run, feed, services) = (self.run_id(), self.journal.feed, self.journal.services);
-        let has_sent_start = assignment.is_some();
-        if let Some(assignment) = assignment {
-            outside.guard(connection.send(ToAgent::Start { run, assignment })).await??;
-        }
         outside.guard(connection.send(ToAgent::Attach { run, offset: self.journal.agent_offset() })).await??;
-        let mut has_sent_cancel = false;
+        let (mut has_sent_cancel, mut asked) = (false, None);
         loop {
             let heard = async {
+                let confirmed = async {
+                    let grant = asked?;
+                    feed.confirmed().await;
+                    Some(grant)
+                };
                 tokio::select! {
                     biased;
-                    () = feed.canceling.cancelled(), if !has_sent_cancel => None,
-                    frame = connection.next() => Some(frame),
+                    () = feed.canceling.cancelled(), if !has_sent_cancel => Ok(Heard::Cancel),
+                    Some(grant) = confirmed => Ok(Heard::Confirmation(grant)),
+                    frame = connection.next() => frame.map(Heard::Frame),
                 }
             };
-            let reply = match outside.guard(heard).await?.transpose()? {
-                None => {
+            let reply = match outside.guard(heard).await?? {
+                Heard::Cancel => {
                     has_sent_cancel = true;
                     ToAgent::Cancel { run, how: Cancel::Graceful }
                 }
-                Some(Frame::Message(FromAgent::Ask { run: asker, grant })) if asker == run => {
+                Heard::Confirmation(grant) => {
+                    asked = None;
                     match self.grant(grant).await? {
                         true => ToAgent::Grant { run, grant },
                         false => continue,
                     }
                 }
-                Some(Frame::Message(FromAgent::NoSuchRun { .. })) if !has_sent_start && self.is_untouched() => {
+                Heard::Frame(Frame::Message(FromAgent::Ask { run: asker, grant })) if asker == run => {
+                    asked = Some(grant);
+                    continue;
+                }
+                Heard::Frame(Frame::Message(FromAgent::NoSuchRun { .. })) if !has_sent_start && self.is_untouched() => {
                     return Err(Break::NeverStarted);
                 }
-                Some(Frame::Message(FromAgent::NoSuchRun { .. })) => return Err(violation("it does not know the job")),
-                Some(Frame::Message(FromAgent::GoingDown { preempted, .. })) => {
+                Heard::Frame(Frame::Message(FromAgent::NoSuchRun { .. })) => return Err(Break::UnknownJob),
+                Heard::Frame(Frame::Message(FromAgent::GoingDown { preempted, .. })) => {
                     host.fate.seal(going_down(preempted, services.now()));
                     continue;
                 }
                 // A script that has started may yet finish; the builder is retired after it.
-                Some(Frame::Message(FromAgent::Sick { cause })) => {
+                Heard::Frame(Frame::Message(FromAgent::Sick { cause })) => {
                     if !self.journal.record.script_granted {
                         host.fate.lose(LossKind::Broken, format!("fell sick ({})", printable(&cause)), services.now());
                     }
                     continue;
                 }
-                Some(frame) => match self.take(frame).await? {
-                    Some(outcome) => return Ok(outcome),
-                    None => continue,
+                Heard::Frame(frame) => match timeout(DISK_PATIENCE, self.take(frame)).await {
+                    Ok(Ok(None)) => continue,
+                    Ok(Ok(Some(ending))) => return Ok(ending),
+                    Ok(Err(stop)) => return Err(stop),
+                    Err(_) => return Err(LinkError::Unreachable("the log cannot be stored".into()).into()),
                 },
             };
             outside.guard(connection.send(reply)).await??;
         }
     }
 
-    /// Stores a piece of log, or returns the outcome.
-    async fn take(&mut self, frame: Frame<FromAgent>) -> Result<Option<Outcome>, Break> {
+    /// Stores a piece of log, or returns the attempt's end.
+    async fn take(&mut self, frame: Frame<FromAgent>) -> Result<Option<Ending>, Break> {
         match frame {
             Frame::Log { offset, .. } if offset != self.journal.agent_offset() => {
                 Err(violation("its log has a gap or a repeat"))
@@ -208,7 +248,12 @@ impl Supervisor<'_> {
             {
                 Err(violation("it claims success for a script that was never allowed to start"))
             }
-            Frame::Message(FromAgent::Finished { run, outcome, .. }) if run == self.run_id() => Ok(Some(outcome)),
+            Frame::Message(FromAgent::Finished { run, outcome, setback }) if run == self.run_id() => {
+                Ok(Some(match setback.filter(|_| outcome != Outcome::Success) {
+                    Some(cause) => Ending::Setback(outcome, cause),
+                    None => Ending::Finished(outcome),
+                }))
+            }
             Frame::Message(FromAgent::Progress { progress }) => {
                 self.job.progress.send_replace(progress);
                 Ok(None)
@@ -221,10 +266,11 @@ impl Supervisor<'_> {
     async fn grant(&mut self, grant: Grant) -> Result<bool, Over> {
         let record = &self.journal.record;
         match grant {
-            Grant::Script if record.script_granted => {}
             Grant::Script if self.journal.feed.canceling.is_cancelled() => return Ok(false),
+            Grant::Script if record.script_granted => {}
             Grant::Script => {
                 self.journal.commit(|record| record.script_granted = true).await?;
+                self.blame_earlier_builder().await;
                 let images = std::mem::take(&mut self.images);
                 if !images.is_empty() {
                     self.tell(JobNews::Pulled(images)).await;
@@ -237,19 +283,22 @@ impl Supervisor<'_> {
     }
 
     /// The log's last lines, and even the result, may be right behind the news of the builder's end.
-    async fn hear_last_words(&mut self, connection: &mut Connection) -> Option<Outcome> {
+    async fn hears_of_success(&mut self, connection: &mut Connection) -> bool {
         let deadline = Instant::now() + LAST_WORDS;
-        loop {
-            match timeout_at(deadline, connection.next()).await.ok()?.ok()? {
-                Frame::Message(FromAgent::GoingDown { .. } | FromAgent::Sick { .. } | FromAgent::Ask { .. }) => {}
-                frame => {
-                    if let Some(outcome) = self.take(frame).await.ok()? {
-                        // A failure at this point may be the shutdown's doing.
-                        return (outcome == Outcome::Success).then_some(outcome);
-                    }
-                }
+        while let Ok(Ok(frame)) = timeout_at(deadline, connection.next()).await {
+            if matches!(
+                frame,
+                Frame::Message(FromAgent::GoingDown { .. } | FromAgent::Sick { .. } | FromAgent::Ask { .. })
+            ) {
+                continue;
+            }
+            match self.take(frame).await {
+                Ok(None) => {}
+                // A failure at this point may be the shutdown's doing.
+                ending => return matches!(ending, Ok(Some(Ending::Finished(Outcome::Success)))),
             }
         }
+        false
     }
 
     fn run_id(&self) -> RunId {

@@ -3,50 +3,55 @@
 mod attempt;
 mod dispatch;
 mod journal;
+mod loss;
+mod opening;
 mod supervisor;
 mod tally;
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
-use futures::FutureExt;
 use journal::Journal;
 use supervisor::Supervisor;
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
-use tracing::{Instrument, error, info_span};
+use tokio::{sync::watch, time::sleep};
+use tracing::{Instrument, info_span};
 
 use super::{
     Services,
+    containment::contain,
     event::{Event, Events, JobNews},
 };
 use crate::{
-    briefing,
     config::Runner,
     gitlab::{Feed, JobAddress, Server, Uploader},
     job::{Secret, Ticket},
+    link::Link,
     protocol::Progress,
-    store::{JobEntry, JobKey, JobRecord, Receipt, StoreError, Table},
+    store::{JobKey, Receipt},
 };
-
-/// Even a job past its timeout is owed a final state, until GitLab has surely dropped it.
-const DISK_PATIENCE: Duration = Duration::from_secs(24 * 3600);
 
 pub struct TakenJob {
     pub key: JobKey,
     pub receipt: Receipt<Server>,
     pub ticket: Ticket,
-    /// The disk would not take it.
-    pub unstored_payload: Option<Secret>,
+    pub origin: Origin,
     /// The agent's last word on this attempt.
     pub progress: watch::Sender<Progress>,
 }
 
+pub enum Origin {
+    /// GitLab gave it to this process. The payload is here if the disk would not take it.
+    GitLab {
+        unstored: Option<Secret>,
+    },
+    Stored,
+    /// Stored, and earlier processes have died of reading it.
+    Poison,
+}
+
 impl TakenJob {
-    pub fn new(key: JobKey, receipt: Receipt<Server>, ticket: Ticket, unstored_payload: Option<Secret>) -> Self {
-        Self { key, receipt, ticket, unstored_payload, progress: watch::Sender::default() }
+    pub fn new(key: JobKey, receipt: Receipt<Server>, ticket: Ticket, origin: Origin) -> Self {
+        Self { key, receipt, ticket, origin, progress: watch::Sender::default() }
     }
 
     pub fn deadline(&self) -> DateTime<Utc> {
@@ -59,78 +64,71 @@ pub async fn supervise(services: Arc<Services>, events: Events, job: Arc<TakenJo
     let life = async {
         // After a panic the job is taken up again from the store, only to be failed.
         for has_panicked in [false, true] {
-            let run = see_through(&services, &events, &job, runner.as_ref(), has_panicked);
-            if AssertUnwindSafe(run).catch_unwind().await.is_ok() {
+            if contain(see_through(&services, &events, &job, runner.as_ref(), has_panicked)).await.is_ok() {
                 break;
             }
+            discard_local_agents(&services, job.key);
         }
-        let remove = || services.written(services.store.remove_job(job.key, Some(services.now()))).is_some();
-        let mut is_removed = remove();
-        events.send(Event::Job { key: job.key, news: JobNews::Reported }).await;
-        // Its secrets must not stay behind. Should the process end first, the next start does this.
-        while !is_removed {
-            sleep(Duration::from_secs(5)).await;
-            is_removed = remove();
-        }
+        let reported = events.send(Event::Job { key: job.key, news: JobNews::Reported });
+        futures::join!(clear_away(&services, job.key, Some(services.now())), reported);
     };
     life.instrument(span).await;
 }
 
+/// A job's secrets must not stay behind. Should the process end first, the next start does this.
+pub async fn clear_away(services: &Services, key: JobKey, ended_at: Option<DateTime<Utc>>) {
+    while services.written(services.store.remove_job(key, ended_at)).is_none() {
+        sleep(Duration::from_secs(5)).await;
+    }
+}
+
+/// For a job whose record cannot be relied on to name its agent.
+pub fn discard_local_agents(services: &Services, key: JobKey) {
+    (0..loss::MOST_ATTEMPTS).for_each(|attempt| local_link(services, key, attempt).discard());
+}
+
+fn local_link(services: &Services, key: JobKey, attempt: u32) -> Arc<dyn Link> {
+    services.hosts.local(&format!("{key}-{attempt}"))
+}
+
 async fn see_through(
-    services: &Services,
+    services: &Arc<Services>,
     events: &Events,
     job: &TakenJob,
     runner: Option<&Arc<Runner>>,
     has_panicked: bool,
 ) {
-    let open = || -> Result<_, StoreError> {
-        if let Some(payload) = &job.unstored_payload {
-            services.store.put_payload(job.key, &job.receipt, payload)?;
-        }
-        let mut record: JobRecord = services.store.get(Table::Jobs, &job.key.to_string())?.unwrap_or_default();
-        if record.outcome.is_none() {
-            record.entry.get_or_insert_with(|| JobEntry::taken(&job.receipt, &job.ticket));
-        }
-        let mut refusal = None;
-        if let Some(runner) = runner.filter(|_| record.host.is_none() && record.outcome.is_none() && !has_panicked) {
-            let (_, payload) = services.store.payload::<Server>(job.key)?;
-            record.style.get_or_insert_with(|| briefing::log_style(payload.expose(), &runner.job));
-            refusal = briefing::screen(payload.expose(), &runner.job).err();
-        }
-        Ok((record, refusal, services.store.job_log(job.key)?))
-    };
-    let opened = async {
-        loop {
-            match services.written(open()) {
-                Some(opened) => return opened,
-                None => sleep(Duration::from_secs(1)).await,
-            }
-        }
-    };
-    let Ok((record, refusal, log)) = timeout(DISK_PATIENCE, opened).await else {
-        return error!("Giving up on a job that the disk would not take");
-    };
     let feed = Feed::default();
-    let uploader = Uploader {
-        gitlab: services.gitlab.clone(),
-        job: JobAddress {
+    if let Origin::GitLab { .. } = job.origin {
+        feed.confirm();
+    }
+    let uploader = |debug_trace| {
+        let short_token = runner.map(|runner| runner.short_token.clone()).unwrap_or_default();
+        let address = JobAddress {
             server: job.receipt.server.clone(),
             id: job.ticket.id,
             token: job.ticket.token.clone(),
-            debug_trace: record.style.unwrap_or_default().debug_trace,
-            caller: [
-                runner.map(|runner| runner.short_token.clone()).unwrap_or_default(),
-                services.identity.system_id.clone(),
-            ],
-        },
-        known_failure_reasons: &job.ticket.failure_reasons,
-        log: &log,
-        feed: &feed,
+            debug_trace,
+            caller: [short_token, services.identity.system_id.clone()],
+        };
+        Uploader::new(services.gitlab.clone(), address, &feed)
     };
-    let journal = Journal { services, key: job.key, record, log: &log, feed: &feed };
-    let refusal = refusal.or(has_panicked.then(|| briefing::Refusal {
-        reason: crate::job::Failure::System,
-        message: "spotrunner met a bug; its own log has the details".into(),
-    }));
-    futures::join!(Supervisor::new(journal, events, job, runner).run(refusal), uploader.run(services.random()));
+    // A job that the disk will not take is kept alive until it does, or GitLab ends the job.
+    let opening = Box::pin(async {
+        let uploader = uploader(false);
+        tokio::select! {
+            biased;
+            opened = opening::open(services, job, runner, has_panicked) => Some(opened),
+            () = uploader.keep_alive(services.random()) => None,
+        }
+    });
+    let Some(opening::Opened { record, needs_saving, refusal, log }) = opening.await else {
+        return discard_local_agents(services, job.key);
+    };
+    let uploader = uploader(record.style.unwrap_or_default().debug_trace);
+    let journal = Journal { services, key: job.key, record, log: &log, feed: &feed, runner };
+    futures::join!(
+        Supervisor::new(journal, events, job).run(needs_saving, refusal),
+        uploader.run(&log, &job.ticket.failure_reasons, services.random())
+    );
 }

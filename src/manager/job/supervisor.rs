@@ -1,6 +1,6 @@
-//! A job's story: find it a host, follow it there, and decide what the loss of that host means.
+//! A job's story: find it a host, and follow it there until it has an outcome.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{oneshot, watch},
@@ -16,17 +16,13 @@ use super::{
 };
 use crate::{
     briefing::Refusal,
-    config::Runner,
     job::{Failure, Outcome, Tone},
     link::{Connection, Link},
     manager::event::{Event, Events, HostRequest, JobNews, Lease, Offered, Wait},
     protocol::ToAgent,
-    store::{JobHost, Loss, LossKind},
+    store::JobHost,
 };
 
-const MOST_RERUNS: u32 = 2;
-/// Bounds the builders that one job can use up, should it be what breaks them.
-const MOST_ATTEMPTS: u32 = 8;
 const MOST_WAITING_NOTES: u32 = 10;
 const LOCAL_RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -34,8 +30,6 @@ pub struct Supervisor<'a> {
     pub journal: Journal<'a>,
     pub job: &'a TakenJob,
     events: &'a Events,
-    /// As configured when the job was taken or resumed. A host comes with the current one.
-    pub runner: Option<&'a Arc<Runner>>,
     /// The job's timeout, on the clock that does not jump.
     pub deadline: Instant,
     /// Those that are worth pulling ahead for later jobs, should this one get as far as its script.
@@ -43,30 +37,31 @@ pub struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(journal: Journal<'a>, events: &'a Events, job: &'a TakenJob, runner: Option<&'a Arc<Runner>>) -> Self {
+    pub fn new(journal: Journal<'a>, events: &'a Events, job: &'a TakenJob) -> Self {
         let deadline = Instant::now() + journal.services.until(job.deadline()).min(job.ticket.timeout);
-        Self { journal, job, events, runner, deadline, images: Vec::new() }
+        Self { journal, job, events, deadline, images: Vec::new() }
     }
 
-    pub async fn run(mut self, refusal: Option<Refusal>) {
-        let outcome = self.conclude(refusal).await.unwrap_or(Outcome::failed(Failure::Canceled));
+    pub async fn run(mut self, needs_saving: bool, refusal: Option<Refusal>) {
+        let outcome = self.conclude(needs_saving, refusal).await.unwrap_or(Outcome::failed(Failure::Canceled));
         self.tally_outcome(&outcome);
-        self.journal.feed.finish(outcome);
+        self.journal.feed.finish(outcome, !self.journal.record.is_log_mended);
         Box::pin(self.release_local_agent()).await;
         self.tell(JobNews::Vacated).await;
     }
 
-    async fn conclude(&mut self, refusal: Option<Refusal>) -> Result<Outcome, Over> {
-        self.journal.complete_note().await?;
-        if self.journal.log.len() == 0 {
-            let on =
-                self.runner.map(|runner| format!("\n  on {} {}", runner.name, runner.short_token)).unwrap_or_default();
-            let greeting = format!("Running with spotrunner {}{on}", env!("CARGO_PKG_VERSION"));
-            self.journal.announce(Tone::Plain, &greeting, |_| {}).await?;
+    async fn conclude(&mut self, needs_saving: bool, refusal: Option<Refusal>) -> Result<Outcome, Over> {
+        self.journal.mend_log().await?;
+        if needs_saving {
+            self.journal.commit(|_| {}).await?;
         }
-        if let Some(Refusal { reason, message }) = refusal.filter(|_| self.journal.record.outcome.is_none()) {
-            self.fail(reason, &message).await?;
+        // The refusal is the first write, since any other would make a job whose record was lost look new.
+        match refusal.filter(|_| self.journal.record.outcome.is_none()) {
+            Some(Refusal { reason, message }) => self.fail(reason, &message).await?,
+            None if self.journal.log.len() == 0 => self.journal.announce(Tone::Plain, "", |_| {}).await?,
+            None => {}
         }
+        self.blame_earlier_builder().await;
         loop {
             if let Some(outcome) = &self.journal.record.outcome {
                 return Ok(outcome.clone());
@@ -80,6 +75,7 @@ impl<'a> Supervisor<'a> {
                     self.journal.commit(|record| record.outcome = Some(outcome)).await?;
                     self.tell(JobNews::LeftItsFolders).await;
                 }
+                Ending::Setback(outcome, cause) => self.meet_setback(outcome, &cause).await?,
                 Ending::Failed(reason, message) => self.fail(reason, &message).await?,
                 Ending::Lost(loss) => self.lose_host(&loss).await?,
             }
@@ -92,16 +88,26 @@ impl<'a> Supervisor<'a> {
             return Ok(Some(Host {
                 link: self.local_link(),
                 fate: Arc::default(),
-                runner: self.runner.cloned(),
+                runner: self.journal.runner.cloned(),
                 is_new: false,
             }));
         }
-        let (reply, mut offered) = oneshot::channel();
+        let (reply, offered) = oneshot::channel();
+        // The loop drops the request only as the process ends, which is no answer.
+        let mut offered =
+            std::pin::pin!(async { if let Ok(offered) = offered.await { offered } else { pending().await } });
         let (why_waiting, mut why) = watch::channel(None);
         let (record, feed) = (&self.journal.record, self.journal.feed);
         let is_resuming = record.host.is_some();
-        let request =
-            HostRequest { attempt: record.attempt, is_resuming, is_rerun: record.reruns > 0, reply, why_waiting };
+        let avoids = record.setback.as_ref().map(|setback| setback.builder.clone());
+        let request = HostRequest {
+            attempt: record.attempt,
+            is_resuming,
+            is_rerun: record.reruns > 0,
+            avoids,
+            reply,
+            why_waiting,
+        };
         self.tell(JobNews::NeedsHost(request)).await;
         let (max_wait, mut notes) = (self.job.receipt.max_wait, 0);
         let (mut wait, mut patience) = (Wait::Builder(None), Instant::now() + max_wait);
@@ -111,7 +117,7 @@ impl<'a> Supervisor<'a> {
                 () = feed.over.cancelled() => return Err(Over),
                 () = feed.canceling.cancelled(), if !is_resuming => break (Failure::Canceled, "canceled".into()),
                 () = sleep_until(self.deadline), if !is_resuming => break (Failure::Timeout, self.timeout_message()),
-                offered = &mut offered => return self.accept(offered.unwrap_or(Offered::RunnerIsGone)).await,
+                offered = &mut offered => return self.accept(offered).await,
                 () = sleep_until(patience), if wait != Wait::Turn => {
                     let seconds = max_wait.as_secs();
                     break (Failure::System, format!("no builder was to be had within max_wait ({seconds} s)\n{wait}"));
@@ -122,8 +128,10 @@ impl<'a> Supervisor<'a> {
                     }
                     wait = why.borrow_and_update().clone().unwrap_or(wait);
                     notes += 1;
-                    if notes <= MOST_WAITING_NOTES {
-                        self.journal.announce(Tone::Plain, &wait.to_string(), |_| {}).await?;
+                    // A restart is no reason to say it again.
+                    let text = wait.to_string();
+                    if notes <= MOST_WAITING_NOTES && !self.journal.record.cursor.note.trim_end().ends_with(&text) {
+                        self.journal.announce(Tone::Plain, &text, |_| {}).await?;
                     }
                 }
             }
@@ -137,9 +145,10 @@ impl<'a> Supervisor<'a> {
             Offered::Vm(lease) if self.journal.record.host.is_some() => {
                 return Ok(Some(Host { link: lease.link, fate: lease.fate, runner: lease.runner, is_new: false }));
             }
-            Offered::Vm(Lease { name, placement, is_warm, link, fate, runner }) => {
+            Offered::Vm(Lease { name, project, placement, is_warm, link, fate, runner }) => {
                 let description = format!("builder {name} ({placement}, {})", if is_warm { "warm" } else { "fresh" });
-                (Host { link, fate, runner, is_new: true }, JobHost::Vm { name, zone: placement.zone }, description)
+                let place = JobHost::Vm { name, zone: placement.zone, project: Some(project) };
+                (Host { link, fate, runner, is_new: true }, place, description)
             }
             Offered::Local(slot, runner) => {
                 let description = format!("the manager's own host ({} executor)", runner.executor());
@@ -150,11 +159,7 @@ impl<'a> Supervisor<'a> {
                     description,
                 )
             }
-            Offered::BuilderIsGone => {
-                let loss =
-                    Loss { kind: LossKind::Vanished, cause: "was found gone".into(), at: self.journal.services.now() };
-                return self.lose_host(&loss).await.map(|()| None);
-            }
+            Offered::BuilderIsGone => return self.miss_builder().await.map(|()| None),
             Offered::RunnerIsGone => {
                 return self.fail(Failure::System, super::dispatch::RUNNER_IS_GONE).await.map(|()| None);
             }
@@ -174,70 +179,31 @@ impl<'a> Supervisor<'a> {
         Ok(Some(host))
     }
 
-    async fn lose_host(&mut self, loss: &Loss) -> Result<(), Over> {
-        self.journal.record.count_loss(loss.kind);
-        let (record, at) = (&self.journal.record, loss.at.format("%Y-%m-%d %H:%M:%S UTC"));
-        let what = match &record.host {
-            Some(JobHost::Vm { name, zone }) => format!("builder {name} in {zone} {} at {at}", loss.cause),
-            _ => format!("the local agent {} at {at}", loss.cause),
-        };
-        let is_rerun = record.script_granted;
-        if let Some(obstacle) = self.obstacle_to_another_attempt() {
-            return self.fail(Failure::System, &format!("{what}. {obstacle}")).await;
-        }
-        let (kind, next) = match is_rerun {
-            true => ("rerun", "The job runs again from the start once that VM has stopped"),
-            false => ("move", "The script has not started, so the job moves to another builder"),
-        };
-        warn!(builder = builder_name(record.host.as_ref()), cause = what, "{next}");
-        self.journal.services.metrics.job_restarts.with_label_values(&[&self.job.receipt.runner, kind]).inc();
-        self.local_link().discard();
-        let change = |record: &mut crate::store::JobRecord| {
-            (record.attempt, record.reruns) = (record.attempt + 1, record.reruns + u32::from(is_rerun));
-            (record.host, record.script_granted) = (None, false);
-        };
-        self.journal.announce(Tone::Warning, &format!("{what}. {next}"), change).await
-    }
-
-    fn obstacle_to_another_attempt(&self) -> Option<&'static str> {
+    pub(super) async fn blame_earlier_builder(&self) {
         let record = &self.journal.record;
-        let wants_rerun = match self.job.ticket.rerun.as_deref().map(str::to_lowercase).as_deref() {
-            Some("always") => true,
-            None | Some("") => self.job.receipt.rerun,
-            Some(_) => false,
-        };
-        if self.journal.feed.canceling.is_cancelled() {
-            Some("The job was being canceled")
-        } else if record.uploads_granted {
-            Some("It may have uploaded artifacts, which GitLab would not replace, so it cannot run again")
-        } else if record.attempt + 1 >= MOST_ATTEMPTS {
-            Some("It has lost too many builders to be given another")
-        } else if !record.script_granted {
-            None
-        } else if !matches!(record.host, Some(JobHost::Vm { .. })) {
-            Some("Its script had started")
-        } else if !wants_rerun {
-            Some(
-                "Its script had started. To have such a job run again, set the variable SPOTRUNNER_RERUN to \"always\", or add `retry: {max: 2, when: runner_system_failure}`",
-            )
-        } else {
-            (record.reruns >= MOST_RERUNS).then_some("It has been run again twice already")
+        if let Some(setback) = record.setback.as_ref().filter(|_| record.script_granted) {
+            self.tell(JobNews::Blames(setback.clone())).await;
         }
     }
 
-    async fn fail(&mut self, reason: Failure, message: &str) -> Result<(), Over> {
-        let label = if reason == Failure::System { " (system failure)" } else { "" };
+    pub(super) async fn fail(&mut self, reason: Failure, message: &str) -> Result<(), Over> {
+        self.end(Outcome::failed(reason), message).await
+    }
+
+    pub(super) async fn end(&mut self, failure: Outcome, message: &str) -> Result<(), Over> {
+        let is_system = matches!(failure, Outcome::Failed { reason: Failure::System, .. });
+        let label = if is_system { " (system failure)" } else { "" };
         warn!(builder = builder_name(self.journal.record.host.as_ref()), cause = message, "Failing the job");
         let text = format!("Job failed{label}: {message}");
-        self.journal.announce(Tone::Error, &text, |record| record.outcome = Some(Outcome::failed(reason))).await
+        self.journal.announce(Tone::Error, &text, |record| record.outcome = Some(failure)).await
     }
 
     pub fn timeout_message(&self) -> String {
         format!("execution took longer than {} s", self.job.ticket.timeout.as_secs())
     }
 
-    fn local_link(&self) -> Arc<dyn Link> {
-        self.journal.services.hosts.local(&format!("{}-{}", self.job.key, self.journal.record.attempt))
+    pub(super) fn local_link(&self) -> Arc<dyn Link> {
+        super::local_link(self.journal.services, self.job.key, self.journal.record.attempt)
     }
 
     async fn release_local_agent(&self) {

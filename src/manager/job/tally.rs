@@ -41,7 +41,9 @@ impl Supervisor<'_> {
             Outcome::Failed { exit_code, .. } => warn!(builder, seconds, reason = result, exit_code, "Job failed"),
         }
         services.metrics.jobs_finished.with_label_values(&[&self.job.receipt.runner, result]).inc();
-        let Some([token, name, system_id]) = self.runner.map(|runner| services.labels_of(runner)) else { return };
+        let Some([token, name, system_id]) = self.journal.runner.map(|runner| services.labels_of(runner)) else {
+            return;
+        };
         let stock = &services.metrics.stock;
         stock.job_duration.with_label_values(&[token, name, system_id, GitLabRunner::MODE]).observe(took);
         if let Some(reason) = failure_reason {

@@ -12,12 +12,13 @@ use tokio::{
 use tokio_util::{codec::Framed, sync::CancellationToken};
 
 use super::{
-    hosts::Hostility,
-    world::{Reach, State, World},
+    hosts::{Host, Hostility},
+    setup::runner_of,
+    world::{Reach, Spell, State, World},
 };
 use crate::{
     job::{Failure, Outcome},
-    protocol::{Frame, FromAgent, Grant, HEARTBEAT, RunId, ToAgent, VERSION, Wire},
+    protocol::{Assignment, Frame, FromAgent, Grant, HEARTBEAT, RunId, ToAgent, VERSION, Wire},
 };
 
 pub struct Run {
@@ -27,6 +28,9 @@ pub struct Run {
     cancel: CancellationToken,
     pub is_in_script: bool,
     pub outcome: Option<Outcome>,
+    is_setback: bool,
+    /// What names its checkout and volumes.
+    folder: (String, u64, u32),
     task: AbortHandle,
 }
 
@@ -63,7 +67,7 @@ pub async fn converse(reach: Reach, name: String, stream: DuplexStream) -> Optio
         let change = changed.notified();
         let hostility = {
             let mut state = world.lock();
-            state.hosts.get(&name)?.has_agent.then_some(())?;
+            state.hosts.get_mut(&name).filter(|host| host.has_agent)?.last_visit = Instant::now();
             if let Some(message) = inbox.take() {
                 outbox.extend(state.obey(world, &name, message, &mut told).map(Frame::Message));
             }
@@ -128,9 +132,7 @@ impl State {
                 host.run = None;
                 return Some(FromAgent::Ready);
             }
-            ToAgent::Start { run, assignment } if host.run.is_none() => {
-                self.start(world, name, run, assignment.time_left)
-            }
+            ToAgent::Start { run, assignment } if host.run.is_none() => self.start(world, name, run, &assignment),
             ToAgent::Attach { run, .. } if host.run.as_ref().is_none_or(|held| held.id != run) => {
                 return Some(FromAgent::NoSuchRun { run });
             }
@@ -139,6 +141,9 @@ impl State {
                 let held = host.run.as_mut().filter(|held| held.id == run && held.asking == Some(grant))?;
                 held.asking = None;
                 held.granted.notify_one();
+                let canceled_at = self.jobs[&run.job].canceled_at.filter(|_| grant == Grant::Script);
+                let is_unheeded = canceled_at.zip(self.life_began).is_some_and(|(canceled, began)| canceled < began);
+                self.require(!is_unheeded, || format!("{run:?} was canceled before this start, and got its grant"));
             }
             ToAgent::Cancel { run, .. } => host.run.as_ref().filter(|held| held.id == run)?.cancel.cancel(),
             _ => {}
@@ -146,21 +151,49 @@ impl State {
         None
     }
 
-    fn start(&mut self, world: &World, name: &str, id: RunId, time_left: Duration) {
-        let (granted, cancel) = (Arc::new(Notify::new()), CancellationToken::new());
-        let player = Player { world: world.clone(), name: name.into(), id, granted: granted.clone() };
-        let task = tokio::spawn(player.play(cancel.clone(), time_left)).abort_handle();
+    fn start(&mut self, world: &World, name: &str, id: RunId, assignment: &Assignment) {
+        let (granted, cancel, seat) = (Arc::new(Notify::new()), CancellationToken::new(), &assignment.seat);
+        let player = Player {
+            world: world.clone(),
+            name: name.into(),
+            id,
+            granted: granted.clone(),
+            may_move: assignment.may_move,
+        };
+        let task = tokio::spawn(player.play(cancel.clone(), assignment.time_left)).abort_handle();
+        let folder = (seat.short_token.clone(), self.jobs[&id.job].project, seat.concurrent_project_id);
+        self.check_place(name, id, &folder);
         let (host, job) = (self.hosts.get_mut(name).unwrap(), self.jobs.get_mut(&id.job).unwrap());
-        host.run = Some(Run { id, asking: None, granted, cancel, is_in_script: false, outcome: None, task });
+        let (asking, outcome) = (None, None);
+        host.run =
+            Some(Run { id, asking, granted, cancel, is_in_script: false, outcome, is_setback: false, folder, task });
         job.is_harmed |= host.is_harmed;
-        let is_new = job.spools.insert(id.attempt, Vec::new()).is_none();
+        // A local agent that has crashed unseen cannot be told from one whose start was cut short.
+        let is_new = job.spools.insert(id.attempt, Vec::new()).is_none() || (host.is_local && host.has_crashed);
         let is_trusted = !(job.protected && host.is_tainted);
         (host.uses, host.is_tainted) = (host.uses + 1, host.is_tainted || !job.protected);
-        let (uses, max_builds) = (host.uses, self.setup.max_builds);
+        let (uses, max_builds) = (host.uses, if host.is_local { 0 } else { self.setup.max_builds });
         self.note(format!("{id:?} starts on {name}"));
         self.require(is_new, || format!("{id:?} was dispatched twice"));
         self.require(is_trusted, || format!("the protected {id:?} got the tainted {name}"));
         self.require(max_builds == 0 || uses <= max_builds, || format!("{name} exceeds MaxBuilds"));
+    }
+
+    fn check_place(&mut self, name: &str, id: RunId, folder: &(String, u64, u32)) {
+        let (job, is_local) = (&self.jobs[&id.job], self.hosts[name].is_local);
+        let maker = self.cloud.machines.get(name).and_then(|machine| machine.runner);
+        let is_its_own = runner_of(&folder.0) == job.runner
+            && is_local == job.is_local
+            && maker.is_none_or(|runner| runner == job.runner);
+        let is_in_use =
+            |host: &Host| host.run.as_ref().is_some_and(|run| run.outcome.is_none() && run.folder == *folder);
+        let clashes = is_local && self.hosts.values().any(|host| host.is_local && is_in_use(host));
+        // The manager knows of a failure only if it has heard of it.
+        let knows_of = |attempt| String::from_utf8_lossy(&job.log).contains(&format!("@{}.{attempt} end", id.job));
+        let returns = job.failed_starts.iter().any(|(host, attempt)| host == name && knows_of(attempt));
+        self.require(is_its_own, || format!("{id:?} got {name}, or the settings, of another runner"));
+        self.require(!clashes, || format!("{id:?} got the folder of another job"));
+        self.require(!returns, || format!("{id:?} went back to {name}, which had failed it"));
     }
 
     fn news(&mut self, name: &str, told: &mut Told) -> Vec<Frame<FromAgent>> {
@@ -188,7 +221,11 @@ impl State {
         if let Some(outcome) =
             held.outcome.clone().filter(|outcome| is_reportable(outcome) && is_news(&mut told.finished))
         {
-            news.push(Frame::Message(FromAgent::Finished { run: *run, outcome, setback: None }));
+            news.push(Frame::Message(FromAgent::Finished {
+                run: *run,
+                outcome,
+                setback: held.is_setback.then(|| "cannot clone".into()),
+            }));
         }
         news
     }
@@ -200,6 +237,7 @@ struct Player {
     name: String,
     id: RunId,
     granted: Arc<Notify>,
+    may_move: bool,
 }
 
 impl Player {
@@ -217,6 +255,17 @@ impl Player {
     async fn stages(&self) -> Outcome {
         let job = self.world.lock().jobs[&self.id.job].clone();
         self.print("fetching").await;
+        if job.cannot_start || self.world.lock().hosts[&self.name].cannot_start_jobs {
+            self.world
+                .lock()
+                .jobs
+                .get_mut(&self.id.job)
+                .unwrap()
+                .failed_starts
+                .push((self.name.clone(), self.id.attempt));
+            self.change(|run| run.is_setback = self.may_move);
+            return Outcome::Failed { reason: Failure::Script, exit_code: Some(128) };
+        }
         self.ask(Grant::Script).await;
         self.begin_script();
         for line in 0..job.lines {
@@ -240,10 +289,19 @@ impl Player {
                 .filter_map(|host| Some((host, host.run.as_ref().filter(|run| run.is_in_script)?.id.job)))
         };
         let overlaps = scripts().any(|(_, job)| job == id.job);
-        let others = scripts().filter(|(host, job)| !host.is_harmed && state.jobs[job].is_wanted()).count() as u32;
+        let others = scripts()
+            .filter(|(host, job)| !host.is_harmed && !host.is_forgotten && state.jobs[job].is_wanted())
+            .count() as u32;
         let job = state.jobs.get_mut(&id.job).unwrap();
         job.scripts_started += 1;
         let is_allowed = job.scripts_started <= if job.reruns { 3 } else { 1 } && !job.has_uploaded;
+        let moved_from = String::from_utf8_lossy(&job.log)
+            .split_once(" could not get the job ready")
+            .map(|(before, _)| before.rsplit(' ').next().unwrap_or_default().to_owned());
+        // The blame may go unstored on a full disk, or with a record.
+        if !state.is_damaged && !state.spells.contains_key(&Spell::DiskFull) {
+            moved_from.and_then(|name| state.hosts.get_mut(&name)).into_iter().for_each(|host| host.is_blamed = true);
+        }
         let is_within = others < state.setup.concurrent;
         state.note(format!("{id:?} begins its script"));
         state.require(is_allowed, || format!("{id:?} started its script once too often"));

@@ -26,7 +26,8 @@ pub struct CloudState {
 pub struct Machine {
     pub vm: Vm,
     pub manager: String,
-    pub pool: String,
+    /// The runner whose settings it was made with.
+    pub runner: Option<usize>,
     pub spot: bool,
     /// The `Setup::edition` that was in force when it was made.
     pub edition: (u32, u32),
@@ -34,10 +35,19 @@ pub struct Machine {
     pub is_released: bool,
     /// Someone else's, or in use by a second manager with the same id.
     pub is_foreign: bool,
+    /// Its record was damaged, so the manager cannot count it.
+    pub is_forgotten: bool,
+}
+
+impl CloudState {
+    /// The VMs that count towards the runner's limits.
+    pub fn members(&self, runner: usize) -> impl Iterator<Item = &Machine> {
+        self.machines.values().filter(move |it| it.runner == Some(runner) && !it.is_released && !it.is_forgotten)
+    }
 }
 
 impl State {
-    pub fn add_machine(&mut self, name: VmName, manager: &str, pool: &str, spot: bool) -> &mut Machine {
+    pub fn add_machine(&mut self, name: VmName, manager: &str, runner: Option<usize>, spot: bool) -> &mut Machine {
         self.cloud.made += 1;
         let address = Some(format!("10.0.0.{}", self.cloud.made));
         let vm = Vm {
@@ -52,11 +62,12 @@ impl State {
         let machine = Machine {
             vm,
             manager: manager.into(),
-            pool: pool.into(),
+            runner,
             spot,
             edition: self.setup.edition(),
             is_released: false,
             is_foreign: false,
+            is_forgotten: false,
         };
         self.cloud.machines.entry(machine.vm.name.name.clone()).insert_entry(machine).into_mut()
     }
@@ -92,7 +103,7 @@ impl State {
         Operation { vm: vm.clone(), name: index.to_string() }
     }
 
-    fn insert(&mut self, world: &World, order: &Order) -> Result<Option<Operation>, CloudError> {
+    fn insert(&mut self, world: &World, order: &Order, life: u64) -> Result<Option<Operation>, CloudError> {
         if self.is(Spell::Forbidden) {
             return Err(CloudError::Rejected("Required 'compute.instances.create' permission".into()));
         }
@@ -103,7 +114,9 @@ impl State {
         if self.cloud.machines.contains_key(&name) {
             return Ok(None);
         }
-        let in_use = || self.cloud.machines.values().filter(|other| other.pool == order.pool && !other.is_released);
+        let runner: usize = order.shape.labels["runner"].parse().unwrap();
+        let is_forgotten = self.first_life_of_database.is_some_and(|first| life < first);
+        let in_use = || self.cloud.members(runner).filter(|_| !is_forgotten);
         let (count, standard) = (in_use().count() as u32, in_use().filter(|other| !other.spot).count() as u32);
         let is_dry = self
             .spells
@@ -115,7 +128,8 @@ impl State {
         } else if self.is(Spell::OverQuota) && count >= 1 {
             Progress::Failed(CloudError::OverQuota("Quota 'CPUS' exceeded".into()))
         } else {
-            let (limit, on_demand_limit) = (self.setup.limit, self.setup.on_demand_limit);
+            let pools = self.setup.pools_of(runner);
+            let (limit, on_demand_limit) = (self.setup.limit * pools, self.setup.on_demand_limit * pools);
             self.require(limit == 0 || count < limit, || format!("{name} is VM {} under limit = {limit}", count + 1));
             self.require(order.placement.spot || standard < on_demand_limit, || {
                 format!("{name} exceeds on_demand_limit")
@@ -123,7 +137,8 @@ impl State {
             let is_first = !self.hosts.contains_key(&name);
             self.require(is_first, || format!("{name} was made twice"));
             self.count("VMs made");
-            self.add_machine(order.vm.clone(), &order.manager_id, &order.pool, order.placement.spot);
+            self.add_machine(order.vm.clone(), &order.manager_id, Some(runner), order.placement.spot).is_forgotten =
+                is_forgotten;
             let host = Host::new(takes + self.millis(0..8000), self.is(Spell::BootsFail).then(|| self.random.u8(..4)));
             self.hosts.insert(name.clone(), host);
             let booted = name.clone();
@@ -150,13 +165,20 @@ impl State {
         let is_foreign = machine.is_foreign;
         self.note(format!("{} {name}", if deletes { "delete" } else { "stop" }));
         self.require(!is_foreign, || format!("the foreign VM {name} was touched"));
-        let victim = self.hosts.get(name).and_then(Host::healthy_job).filter(|id| self.jobs[id].is_wanted());
+        let victim = self
+            .hosts
+            .get(name)
+            .filter(|host| !host.is_abandoned())
+            .and_then(Host::healthy_job)
+            .filter(|id| self.jobs[id].is_wanted());
         let was_cut_off = self.hosts.get(name).is_some_and(|host| host.was_cut_off);
+        // A builder whose record is lost, or whose job is, cannot speak for the others.
         let is_fellow = |host: &&Host| {
             let has_job = host.run.as_ref().is_some_and(|run| self.jobs[&run.id.job].is_wanted());
             has_job
                 && host.cut_off_with == host.run.as_ref().map(|run| run.id.job)
                 && !host.is_harmed
+                && !host.is_forgotten
                 && host.going_down.is_none()
         };
         let is_excused = was_cut_off && self.hosts.values().filter(is_fellow).count() < 2;
@@ -194,8 +216,8 @@ impl Reach {
 #[async_trait]
 impl Cloud for Reach {
     async fn create(&self, order: &Order) -> Result<Option<Operation>, CloudError> {
-        let order = order.clone();
-        self.ask(move |state, world| state.insert(world, &order)).await
+        let (order, life) = (order.clone(), self.life);
+        self.ask(move |state, world| state.insert(world, &order, life)).await
     }
 
     async fn delete(&self, vm: &VmName) -> Result<Option<Operation>, CloudError> {
@@ -235,9 +257,13 @@ impl Cloud for Reach {
     }
 
     async fn agent_mark(&self, vm: &VmName) -> Result<AgentMark, CloudError> {
-        let has_agent =
-            self.read(vm, |state, name| state.cloud.machines.get(name).is_some_and(|machine| machine.is_foreign));
-        Ok(if has_agent.await? { AgentMark::Started } else { AgentMark::None })
+        let mark = |state: &State, name: &str| match state.hosts.get(name) {
+            _ if state.cloud.machines.get(name).is_some_and(|machine| machine.is_foreign) => AgentMark::Started,
+            Some(host) if host.is_abandoned() => AgentMark::Abandoned,
+            Some(host) if host.has_agent => AgentMark::Started,
+            _ => AgentMark::None,
+        };
+        self.read(vm, mark).await
     }
 
     async fn console(&self, vm: &VmName) -> Result<String, CloudError> {

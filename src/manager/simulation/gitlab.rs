@@ -4,10 +4,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
-use super::world::{Reach, Spell, State, World};
-use crate::gitlab::{Answer, ApiError, GitLab, JobAddress, JobRequest, Offer, Server, Update, Verdict};
+use super::{
+    damage::Damage,
+    setup::runner_of,
+    world::{Reach, Spell, State, World},
+};
+use crate::gitlab::{Answer, ApiError, GitLab, JobAddress, JobRequest, Offer, Reply, Server, Update};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Status {
@@ -22,6 +26,9 @@ pub enum Status {
 
 #[derive(Clone, Debug, Default)]
 pub struct Job {
+    /// The one runner whose tags it has.
+    pub runner: usize,
+    /// The executor that took it was `shell`.
     pub is_local: bool,
     pub project: u64,
     pub protected: bool,
@@ -30,7 +37,12 @@ pub struct Job {
     pub lines: u32,
     pub fails: bool,
     pub uploads: bool,
+    /// Its own fault, such as a mistyped image, fails it before the script on any builder.
+    pub cannot_start: bool,
+    /// A firewall lets no log past this offset through.
+    pub log_refused_from: Option<usize>,
     pub status: Status,
+    pub canceled_at: Option<Instant>,
     pub log: Vec<u8>,
     /// The manager has stored it, so nothing excuses its loss.
     pub is_owed: bool,
@@ -45,6 +57,16 @@ pub struct Job {
     pub is_harmed: bool,
     /// Its timeout may have come early or late to a manager whose clock jumped.
     pub may_time_out: bool,
+    /// The hosts on which it failed before its script, with the attempt.
+    pub failed_starts: Vec<(String, u32)>,
+    /// A manager has started without its runner.
+    pub has_lost_its_runner: bool,
+    pub has_forgotten_builder: bool,
+    pub may_be_unrecorded: bool,
+    pub has_bad_payload: bool,
+    pub log_damage: Option<Damage>,
+    /// Its token went with its payload.
+    pub is_written_off: bool,
 }
 
 impl Job {
@@ -53,31 +75,34 @@ impl Job {
     }
 
     pub fn is_wanted(&self) -> bool {
-        self.status == Status::Running && !self.may_time_out
+        self.status == Status::Running && !self.may_time_out && !self.is_written_off && !self.may_be_unrecorded
+    }
+
+    /// The manager owes GitLab its final state.
+    pub fn is_due(&self) -> bool {
+        self.is_executing() && self.is_owed && !self.is_written_off
     }
 
     fn payload(&self, id: u64) -> String {
         let rerun = json!({ "key": "SPOTRUNNER_RERUN", "value": if self.reruns { "always" } else { "never" } });
-        let payload = json!({
-            "id": id,
-            "token": format!("job-token-{id}"),
+        let rest = json!({
             "job_info": { "name": "test", "project_id": self.project },
             "git_info": { "repo_url": "http://gitlab.test/group/project.git", "ref": "main", "sha": "0".repeat(40), "protected": self.protected },
             "runner_info": { "timeout": self.timeout },
             "variables": [rerun],
             "steps": [{ "name": "script", "script": ["true"] }],
         });
-        payload.to_string()
+        format!(r#"{{"id":{id},"token":"job-token-{id}",{}"#, &rest.to_string()[1..])
     }
 }
 
 impl State {
-    fn offer(&mut self, is_local: bool, last_update: Option<String>) -> (Offer, Option<u64>) {
+    fn offer(&mut self, runner: usize, is_local: bool, last_update: Option<String>) -> (Offer, Option<u64>) {
         let (version, long_polling) = (self.queue_version.to_string(), self.setup.long_polling);
-        let next = self.jobs.iter_mut().find(|(_, job)| job.status == Status::Pending && job.is_local == is_local);
+        let next = self.jobs.iter_mut().find(|(_, job)| job.status == Status::Pending && job.runner == runner);
         match next.filter(|_| last_update.as_ref() != Some(&version)) {
             Some((&id, job)) => {
-                job.status = Status::Running;
+                (job.status, job.is_local) = (Status::Running, is_local);
                 let payload = job.payload(id);
                 self.note(format!("job {id} is handed out"));
                 (Offer::Job(payload.into()), Some(id))
@@ -86,13 +111,19 @@ impl State {
         }
     }
 
-    fn conclude(&mut self, id: u64, update: &Update) -> Verdict {
-        let Update::Final { failure_reason, checksum, bytes, .. } = update else { return Verdict::Accepted };
+    /// Returns the answer's status.
+    fn conclude(&mut self, id: u64, update: &Update) -> u16 {
+        let Update::Final { failure_reason, log, .. } = update else { return 200 };
         let job = self.jobs.get_mut(&id).unwrap();
-        if !std::mem::replace(&mut job.is_noted, true) {
-            return Verdict::Repeat;
+        if log.is_some() && !std::mem::replace(&mut job.is_noted, true) {
+            return 202;
         }
-        let is_whole = (crc32fast::hash(&job.log), job.log.len() as u64) == (*checksum, *bytes);
+        let is_whole = match log {
+            // A log that has lost only what was never synced cannot be told from a whole one.
+            _ if matches!(job.log_damage, Some(Damage::CutLog)) => true,
+            Some(log) => (crc32fast::hash(&job.log), job.log.len() as u64) == (log.checksum, log.bytes),
+            None => job.log_refused_from.is_some() || job.log_damage.is_some() || job.may_be_unrecorded,
+        };
         job.status = match failure_reason {
             _ if job.status == Status::Canceling => Status::Canceled,
             Some(reason) => Status::Failed(reason),
@@ -100,32 +131,48 @@ impl State {
         };
         let status = job.status.clone();
         self.note(format!("job {id} ends as {status:?}"));
-        self.require(is_whole, || format!("job {id}'s checksum does not match its log"));
-        Verdict::Accepted
+        self.require(is_whole, || format!("job {id}'s checksum is missing, or does not match its log"));
+        200
     }
 }
 
 impl Reach {
-    async fn send<T: Send + 'static>(
-        &self,
-        effect: impl FnOnce(&mut State) -> T + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let guarded = |state: &mut State, _: &World| (!state.is(Spell::GitLabDown)).then(|| effect(state));
-        self.call(Spell::GitLabFlaky, guarded).await.flatten().ok_or(ApiError::unavailable("GitLab answered 502"))
+    /// `Err` is an answer from something in front of GitLab.
+    async fn send<T: Send + 'static>(&self, effect: impl FnOnce(&mut State) -> T + Send + 'static) -> Result<T, Reply> {
+        let guarded = |state: &mut State, _: &World| match () {
+            () if state.is(Spell::GitLabDown) => Err(page(502)),
+            () if state.is(Spell::Proxy) => Err(page(state.random.choice([200, 202, 403, 404, 413]).unwrap())),
+            () => Ok(effect(state)),
+        };
+        self.call(Spell::GitLabFlaky, guarded).await.unwrap_or_else(|| Err(page(504)))
     }
 
     async fn about_job(
         &self,
         id: u64,
-        effect: impl FnOnce(&mut State) -> Verdict + Send + 'static,
-    ) -> Result<Answer, ApiError> {
-        self.send(move |state| {
-            let verdict = if state.jobs[&id].is_executing() { effect(state) } else { Verdict::Over };
-            let interval = Some(Duration::from_secs(if verdict == Verdict::Repeat { 1 } else { 3 + 57 * (id % 2) }));
-            Answer { verdict, canceling: state.jobs[&id].status == Status::Canceling, interval }
-        })
-        .await
+        effect: impl FnOnce(&mut State) -> Result<u16, Reply> + Send + 'static,
+    ) -> Reply {
+        let answer = self.send(move |state| {
+            if !state.jobs[&id].is_executing() {
+                // GitLab has no status for a job that was erased.
+                let headers = if id % 2 == 0 { &[("Job-Status", "canceled")][..] } else { &[] };
+                return Ok(Reply::new(403, headers, r#"{"message":"403 Forbidden - Job is not running"}"#));
+            }
+            let code = effect(state)?;
+            let job = &state.jobs[&id];
+            let status = if job.status == Status::Canceling { "canceling" } else { "running" };
+            let interval = if job.is_noted { 1 } else { 3 + 57 * (id % 2) }.to_string();
+            let range = format!("0-{}", job.log.len());
+            let headers = [("Range", &*range), ("Job-Status", status), ("X-GitLab-Trace-Update-Interval", &interval)];
+            Ok(Reply::new(code, &headers[..if code == 416 { 1 } else { 3 }], ""))
+        });
+        let (Ok(reply) | Err(reply)) = answer.await.flatten();
+        reply
     }
+}
+
+fn page(status: u16) -> Reply {
+    Reply::new(status, &[], "<html></html>")
 }
 
 #[async_trait]
@@ -141,28 +188,35 @@ impl GitLab for Reach {
             }
             return Ok(Offer::Nothing { last_update: None, long_polling: true });
         }
-        let (is_local, last_update) = (request.executor == "shell", request.last_update.clone());
-        let (offer, id) = self.send(move |state| state.offer(is_local, last_update)).await?;
-        self.world.lock().just_handed_over = id;
+        let (runner, is_local) = (runner_of(request.token.expose()), request.executor == "shell");
+        let last_update = request.last_update.clone();
+        self.world.lock().open_requests += 1;
+        let answer = self.send(move |state| state.offer(runner, is_local, last_update)).await;
+        let mut state = self.world.lock();
+        state.open_requests -= 1;
+        let (offer, id) = answer.map_err(|reply| reply.refusal())?;
+        state.just_handed_over = id;
         Ok(offer)
     }
 
     async fn patch_trace(&self, job: &JobAddress, offset: u64, bytes: Vec<u8>) -> Result<Answer, ApiError> {
         let id = job.id;
-        self.about_job(id, move |state| {
+        let append = move |state: &mut State| {
             let job = state.jobs.get_mut(&id).unwrap();
             job.is_owed = true;
-            if offset != job.log.len() as u64 {
-                return Verdict::ResumeAt(job.log.len() as u64);
+            if job.log_refused_from.is_some_and(|first| offset as usize + bytes.len() > first) {
+                return Err(page(403));
+            } else if offset != job.log.len() as u64 {
+                return Ok(416);
             }
             job.log.extend(bytes);
-            Verdict::Accepted
-        })
-        .await
+            Ok(202)
+        };
+        self.about_job(id, append).await.to_patch()
     }
 
     async fn update_job(&self, job: &JobAddress, update: &Update) -> Result<Answer, ApiError> {
         let (id, update) = (job.id, update.clone());
-        self.about_job(id, move |state| state.conclude(id, &update)).await
+        self.about_job(id, move |state| Ok(state.conclude(id, &update))).await.to_update()
     }
 }

@@ -33,11 +33,19 @@ pub struct Host {
     pub is_on: bool,
     pub is_local: bool,
     pub has_agent: bool,
+    pub has_crashed: bool,
     pub has_other_key: bool,
     pub cut_off_until: Instant,
     /// Whether by preemption.
     pub going_down: Option<bool>,
     pub is_sick: bool,
+    /// It fails every job before the script, and does not know it.
+    pub cannot_start_jobs: bool,
+    /// A job that it failed has started elsewhere.
+    pub is_blamed: bool,
+    /// Its record was damaged.
+    pub is_forgotten: bool,
+    pub last_visit: Instant,
     pub hostility: Option<Hostility>,
     /// It has met a fault that entitles the manager to give it up.
     pub is_harmed: bool,
@@ -59,10 +67,15 @@ impl Host {
             is_on: true,
             is_local: false,
             has_agent: false,
+            has_crashed: false,
             has_other_key: false,
             cut_off_until: Instant::now(),
             going_down: None,
             is_sick: false,
+            cannot_start_jobs: false,
+            is_blamed: false,
+            is_forgotten: false,
+            last_visit: Instant::now(),
             hostility: None,
             is_harmed: false,
             was_cut_off: false,
@@ -81,6 +94,11 @@ impl Host {
     /// The job that would be lost to nothing but the manager's own doing.
     pub fn healthy_job(&self) -> Option<u64> {
         self.run.as_ref().filter(|run| !self.is_harmed && run.outcome.is_none()).map(|run| run.id.job)
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        let is_in_script = self.run.as_ref().is_some_and(|run| run.is_in_script);
+        self.has_agent && !is_in_script && self.last_visit.elapsed() > Duration::from_secs(30 * 60)
     }
 
     pub fn begin_shutdown(&mut self, preempted: bool) {

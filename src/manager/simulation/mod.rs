@@ -5,119 +5,29 @@
 mod agent;
 mod books;
 mod cloud;
+mod damage;
 mod gitlab;
 mod hosts;
 mod scenario;
+mod service;
+mod setup;
 mod verdict;
 mod world;
 
-use std::{
-    collections::BTreeMap,
-    env, fs,
-    path::Path,
-    sync::{Arc, Mutex},
-    thread,
-    time::Duration,
-};
+use std::{collections::BTreeMap, env, fs, path::Path, sync::Mutex, thread, time::Duration};
 
 use gitlab::Status;
-use scenario::{ACTION, MANAGER_ID, Setup, Upset};
+use scenario::{ACTION, Upset};
+use service::keep_running;
+use setup::{RUNNERS, Setup};
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep, sleep_until},
 };
-use world::{Reach, State, World};
-
-use super::{Command, Identity, Services};
-use crate::{
-    cloud::{CacheSigner, Paced},
-    metrics::Metrics,
-    store::{Fuse, Store, StoreError},
-};
+use world::{State, World};
 
 /// Outlasts every fault, and the longest pause that the manager makes after one.
 const HORIZON: Duration = Duration::from_secs(3 * 3600);
-
-fn services(world: &World, folder: &Path) -> Services {
-    let (life, mut random) = {
-        let mut state = world.lock();
-        (state.life, state.random.fork())
-    };
-    let reach = Arc::new(Reach { world: world.clone(), life });
-    let (disk, clock, metrics) = (reach.clone(), world.clone(), Metrics::default());
-    let fuse = Fuse(Some(Arc::new(move || disk.write())));
-    // A process that another test is forking holds the lock for an instant.
-    let opened =
-        (0..100_000).map(|_| Store::open(folder, fuse.clone())).find(|store| !matches!(store, Err(StoreError::InUse)));
-    Services {
-        store: opened.expect("the last life has let go of the store").unwrap(),
-        cloud: Paced::new(reach.clone(), metrics.clone(), random.fork()),
-        signer: CacheSigner::default(),
-        gitlab: reach.clone(),
-        hosts: reach,
-        clock: Box::new(move || {
-            let state = clock.lock();
-            state.now() + state.clock_error
-        }),
-        random: Mutex::new(random),
-        identity: Identity { system_id: "s_000000000000".into(), manager_id: MANAGER_ID.into() },
-        working_directory: "/builds".into(),
-        metrics,
-        health: Arc::default(),
-        disk_is_failing: Default::default(),
-        knockers: Arc::default(),
-    }
-}
-
-/// Plays the service manager: starts the manager again whenever it ends.
-async fn keep_running(world: &World, folder: &Path, mut upsets: mpsc::Receiver<Option<Upset>>) {
-    loop {
-        let (commands, receiver) = mpsc::channel(16);
-        let settings = world.lock().setup.settings();
-        let mut manager = tokio::spawn(super::run(services(world, folder), settings, receiver));
-        loop {
-            let upset = tokio::select! {
-                biased;
-                () = world.crash.notified() => break,
-                ended = &mut manager => {
-                    // A store that cannot be written at the start ends the manager, and a panic must end the test.
-                    let _ = ended.unwrap();
-                    break;
-                }
-                Some(upset) = upsets.recv() => upset,
-            };
-            let state = &mut *world.lock();
-            state.note(format!("upset: {upset:?}"));
-            match upset {
-                Some(Upset::Kill) => break state.count("kills"),
-                Some(Upset::CrashSoon) => state.writes_until_crash = Some(state.random.u32(..12)),
-                Some(Upset::Upgrade) => state.agent_build += 1,
-                Some(Upset::Rename) if state.setup.token == 0 => state.setup.name += 1,
-                Some(Upset::RotateToken) if state.setup.name == 0 => state.setup.token += 1,
-                Some(Upset::Reshape) => state.setup.shape += 1,
-                Some(Upset::NewImage) => state.setup.image += 1,
-                None => (state.setup.idle_count, state.setup.min_builders) = (0, 0),
-                Some(_) => {}
-            }
-            let command = match upset {
-                Some(Upset::CrashSoon) => continue,
-                Some(Upset::Restart | Upset::Upgrade) => Command::Terminate,
-                Some(_) if state.one_in(2) => Command::Terminate,
-                _ => Command::Reload(Box::new(state.setup.settings())),
-            };
-            state.count(if matches!(command, Command::Terminate) { "restarts and upgrades" } else { "reloads" });
-            let _ = commands.try_send(command);
-        }
-        manager.abort();
-        let downtime = {
-            let mut state = world.lock();
-            state.life += 1;
-            state.note("the manager is down".into());
-            if state.one_in(10) { state.millis(10_000..120_000) } else { state.millis(10..3000) }
-        };
-        sleep(downtime).await;
-    }
-}
 
 async fn direct(world: &World, folder: &Path, upsets: mpsc::Sender<Option<Upset>>) {
     let began = Instant::now();
@@ -126,16 +36,19 @@ async fn direct(world: &World, folder: &Path, upsets: mpsc::Sender<Option<Upset>
         upsets.send(Some(upset)).await.unwrap();
     }
     sleep_until(began + ACTION).await;
+    upsets.send(Some(Upset::RestoreRunners)).await.unwrap();
     await_floor(world, began + HORIZON / 2).await;
     upsets.send(None).await.unwrap();
     let remains = || {
         let state = world.lock();
-        let jobs =
-            state.jobs.iter().filter(|(_, job)| job.status == Status::Pending || (job.is_executing() && job.is_owed));
+        let jobs = state.jobs.iter().filter(|(_, job)| job.status == Status::Pending || job.is_due());
         let machines = state.cloud.machines.iter().filter(|(_, machine)| !machine.is_foreign).map(|(name, _)| name);
         let agents = state.hosts.iter().filter(|(_, host)| host.is_local).map(|(name, _)| name);
         let files = fs::read_dir(folder.join("jobs")).unwrap().map(|entry| format!("{:?}", entry.unwrap().file_name()));
-        jobs.map(|(id, _)| format!("job {id}")).chain(machines.chain(agents).cloned()).chain(files).collect::<Vec<_>>()
+        // What a crash has cut short is finished by the next start.
+        let downtime = state.life_began.is_none().then(|| "a manager that is down".into());
+        let jobs = jobs.map(|(id, _)| format!("job {id}"));
+        jobs.chain(machines.chain(agents).cloned()).chain(files).chain(downtime).collect::<Vec<_>>()
     };
     // Calls may be a minute late, so quiet must last.
     let mut quiet_since = Instant::now();
@@ -149,18 +62,21 @@ async fn direct(world: &World, folder: &Path, upsets: mpsc::Sender<Option<Upset>
     world.lock().require(left.is_empty(), || format!("left over: {left:?}"));
 }
 
-/// Whatever has happened, the pool comes to stand on its floor with builders of the latest shape and image.
+/// Whatever has happened, each pool comes to stand on its floor with sound builders of the latest shape and image.
 async fn await_floor(world: &World, deadline: Instant) {
     let stands = |state: &State| {
-        let pool = format!("pool-{}", state.setup.name);
-        let members: Vec<_> = state.cloud.machines.values().filter(|it| it.pool == pool && !it.is_released).collect();
-        members.len() as u32 >= state.setup.min_builders && members.iter().all(|it| it.edition == state.setup.edition())
+        (0..RUNNERS).all(|runner| {
+            let members: Vec<_> = state.cloud.members(runner).collect();
+            let is_blamed = |name| state.hosts.get(name).is_some_and(|host| host.is_blamed);
+            members.len() as u32 >= state.setup.min_builders * state.setup.pools_of(runner)
+                && members.iter().all(|it| it.edition == state.setup.edition() && !is_blamed(&it.vm.name.name))
+        })
     };
     while !stands(&world.lock()) && Instant::now() < deadline {
         sleep(Duration::from_secs(10)).await;
     }
     let state = &mut *world.lock();
-    state.require(stands(state), || "the pool is below its floor, or has an outdated builder".into());
+    state.require(stands(state), || "a pool is below its floor, or has an outdated or faulty builder".into());
 }
 
 struct Report {
@@ -185,7 +101,9 @@ fn simulate(seed: u64) -> Report {
         }
         let state = &mut *world.lock();
         state.judge();
-        state.audit(folder.path());
+        if !state.is_damaged {
+            state.audit(folder.path());
+        }
         use std::mem::take;
         Report { trace: take(&mut state.trace), violations: take(&mut state.violations), tally: take(&mut state.tally) }
     })

@@ -1,135 +1,36 @@
-//! What a seed stands for: a configuration, neighbours, jobs and faults.
+//! What a seed stands for: neighbours, jobs and faults.
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use chrono::TimeDelta;
 use tokio::time::Instant;
 
 use super::{
+    damage::Damage,
     gitlab::{Job, Status},
     hosts::Hostility,
+    setup::{Edit, ZONES},
     world::{Spell, State, World},
 };
-use crate::{
-    cloud::{Power, VmName},
-    config::{self, Settings},
-};
+use crate::cloud::{Power, VmName};
 
 pub const MANAGER_ID: &str = "ours";
 /// Jobs and faults begin within this time.
 pub const ACTION: Duration = Duration::from_secs(150);
-const JUMP_HOST: &str = r#", jump_host = "ci@jump.test", jump_host_key = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcH""#;
-const ZONES: [&str; 2] = ["europe-north1-a", "europe-north1-b"];
-
-#[derive(Clone, Debug)]
-pub struct Setup {
-    pub concurrent: u32,
-    pub limit: u32,
-    pub max_builds: u32,
-    pub on_demand_limit: u32,
-    pub long_polling: bool,
-    pub idle_count: u32,
-    pub min_builders: u32,
-    pub has_jump_host: bool,
-    /// Raised for each change of the shape, and of the image behind the family.
-    pub shape: u32,
-    pub image: u32,
-    idle_time: u32,
-    max_growth_rate: u32,
-    request_concurrency: u32,
-    pub name: u32,
-    pub token: u32,
-}
-
-impl Setup {
-    pub fn choose(random: &mut fastrand::Rng) -> Self {
-        let limit = random.u32(..5);
-        Self {
-            concurrent: random.u32(1..6),
-            limit,
-            min_builders: random.u32(..6).saturating_sub(2).min(if limit == 0 { 3 } else { limit }),
-            has_jump_host: random.u32(..4) == 0,
-            shape: 0,
-            image: 0,
-            max_builds: random.u32(..3),
-            on_demand_limit: random.u32(..2),
-            long_polling: random.bool(),
-            idle_count: random.u32(..3),
-            idle_time: random.u32(..40),
-            max_growth_rate: random.u32(..4),
-            request_concurrency: random.u32(1..4),
-            name: 0,
-            token: 0,
-        }
-    }
-
-    pub fn edition(&self) -> (u32, u32) {
-        (self.shape, self.image)
-    }
-
-    pub fn settings(&self) -> Settings {
-        let Self {
-            concurrent,
-            limit,
-            max_builds,
-            on_demand_limit,
-            min_builders,
-            shape,
-            idle_count,
-            idle_time,
-            max_growth_rate,
-            name,
-            token,
-            ..
-        } = self;
-        let ([first, second], requests) = (ZONES, self.request_concurrency);
-        let jump = if self.has_jump_host { JUMP_HOST } else { "" };
-        let text = format!(
-            r#"
-            concurrent = {concurrent}
-            [[runners]]
-            name = "pool-{name}"
-            url = "http://gitlab.test"
-            token = "pool-token-{token}"
-            executor = "docker+machine"
-            limit = {limit}
-            request_concurrency = {requests}
-            output_limit = 8
-            feature_flags = {{ FF_TIMESTAMPS = false }}
-            docker = {{ image = "alpine", privileged = true }}
-            spotrunner = {{ on_demand_limit = {on_demand_limit}, min_builders = {min_builders}{jump} }}
-            [runners.machine]
-            MachineDriver = "google"
-            MachineName = "ci-%s"
-            MachineOptions = ["google-project=simulated", "google-zone={first}", "google-zone={second}", "google-preemptible", "google-label=shape:{shape}"]
-            IdleCount = {idle_count}
-            IdleTime = {idle_time}
-            MaxBuilds = {max_builds}
-            MaxGrowthRate = {max_growth_rate}
-            [[runners]]
-            name = "local"
-            url = "http://gitlab.test"
-            token = "local-token"
-            executor = "shell"
-            output_limit = 8
-            feature_flags = {{ FF_TIMESTAMPS = false }}
-            "#
-        );
-        config::parse(&text, Path::new("/nonexistent/config.toml")).unwrap().settings
-    }
-}
 
 /// What befalls the manager itself.
 #[derive(Clone, Copy, Debug)]
 pub enum Upset {
     Kill,
     CrashSoon,
-    Restart,
+    /// The loop ends without warning.
+    FatalError,
+    Terminate,
+    Quit,
     Upgrade,
-    Rename,
-    RotateToken,
-    Reshape,
-    NewImage,
+    Edit(Edit),
+    RestoreRunners,
+    Damage(Damage),
 }
 
 /// Sets the jobs and the outside faults going, and returns the manager's upsets in order of time.
@@ -146,25 +47,23 @@ pub fn stage(world: &World) -> Vec<(Duration, Upset)> {
         let jobs = state.random.usize(..3);
         world.later(moment(&mut state), move |state, world| lie_in_wait(state, world, jobs));
     }
-    use Upset::*;
-    let kinds = [
-        Kill,
-        Kill,
-        CrashSoon,
-        CrashSoon,
-        CrashSoon,
-        CrashSoon,
-        Restart,
-        Upgrade,
-        Rename,
-        RotateToken,
-        Reshape,
-        NewImage,
-    ];
-    let mut upsets: Vec<_> =
-        (0..state.random.u32(..9)).map(|_| (moment(&mut state), state.random.choice(kinds).unwrap())).collect();
+    let mut upsets: Vec<_> = (0..state.random.u32(..11)).map(|_| (moment(&mut state), upset(&mut state))).collect();
     upsets.sort_by_key(|(at, _)| *at);
     upsets
+}
+
+fn upset(state: &mut State) -> Upset {
+    use Edit::*;
+    match state.random.u32(..20) {
+        0 | 1 => Upset::Kill,
+        2..=5 => Upset::CrashSoon,
+        6 => Upset::FatalError,
+        7 | 8 => Upset::Terminate,
+        9 => Upset::Quit,
+        10 => Upset::Upgrade,
+        11 | 12 => Upset::Damage(state.random.choice(Damage::ALL).unwrap()),
+        _ => Upset::Edit(state.random.choice([Rename, RotateToken, Swap, Remove, Remove, Reshape, NewImage]).unwrap()),
+    }
 }
 
 fn add_neighbours(state: &mut State) {
@@ -177,15 +76,18 @@ fn add_neighbours(state: &mut State) {
     ];
     for (name, manager, power, is_foreign) in neighbours {
         let name = VmName { project: "simulated".into(), zone: ZONES[0].into(), name: name.into() };
-        let machine = state.add_machine(name, manager, "elsewhere", true);
+        let machine = state.add_machine(name, manager, None, true);
         (machine.vm.power, machine.vm.created_at, machine.is_foreign) = (power, long_ago, is_foreign);
     }
 }
 
 fn enqueue(state: &mut State, id: u64) {
     let is_short = state.one_in(12);
+    let (index, pool) = (state.random.usize(..state.setup.entries.len()), state.one_in(2));
     let job = Job {
-        is_local: state.one_in(6),
+        runner: if pool { 0 } else { state.setup.entries[index].runner },
+        cannot_start: state.one_in(12),
+        log_refused_from: state.one_in(25).then(|| state.random.usize(..200)),
         project: state.random.u64(1..3),
         protected: state.one_in(4),
         reruns: state.one_in(2),
@@ -219,20 +121,27 @@ fn strike(state: &mut State, world: &World) {
             state.note(format!("the manager's clock is off by {}", state.clock_error));
             state.count("clock jumps");
         }
-        _ => {
-            let running: Vec<_> =
-                state.jobs.iter().filter(|(_, job)| job.status == Status::Running).map(|(id, _)| *id).collect();
-            let Some(id) = state.random.choice(running) else { return };
-            let status = if state.one_in(2) { Status::Canceling } else { Status::Canceled };
-            state.note(format!("job {id} is set to {status:?}"));
-            state.jobs.get_mut(&id).unwrap().status = status;
-        }
+        _ => state.cancel_a_job(),
+    }
+}
+
+impl State {
+    pub fn cancel_a_job(&mut self) {
+        let running: Vec<_> =
+            self.jobs.iter().filter(|(_, job)| job.status == Status::Running).map(|(id, _)| *id).collect();
+        let Some(id) = self.random.choice(running) else { return };
+        let status = if self.one_in(2) { Status::Canceling } else { Status::Canceled };
+        self.note(format!("job {id} is set to {status:?}"));
+        let job = self.jobs.get_mut(&id).unwrap();
+        (job.status, job.canceled_at) = (status, Some(Instant::now()));
     }
 }
 
 fn cast_spell(state: &mut State) {
     use Spell::*;
-    let choices: [&[Spell]; 15] = [
+    let choices: [&[Spell]; 17] = [
+        &[Proxy],
+        &[Proxy],
         &[GitLabDown],
         &[GitLabFlaky],
         &[CloudDown],
@@ -257,6 +166,7 @@ fn cast_spell(state: &mut State) {
     };
     state.note(format!("{spells:?} for {span:?}"));
     state.count("outages, stock-outs and other spells");
+    state.was_hindered |= spells.iter().any(|spell| !matches!(spell, GitLabDown | GitLabFlaky | Proxy));
     for spell in spells {
         let end = state.spells.entry(*spell).or_insert_with(Instant::now);
         *end = (Instant::now() + span).max(*end);
@@ -273,16 +183,22 @@ fn harm_host(state: &mut State, world: &World) {
     let is_target = |name: &&String| state.hosts[*name].is_on;
     let names: Vec<_> = state.hosts.keys().filter(is_target).cloned().collect();
     let Some(name) = state.random.choice(names) else { return };
-    let kind = if state.hosts[&name].is_local { 0 } else { state.random.u32(..14) };
+    let kind = if state.hosts[&name].is_local { 0 } else { state.random.u32(..17) };
     let (notice, span, deletes) = (state.millis(500..30_000), state.millis(1000..250_000), state.one_in(2));
     use Hostility::*;
     let hostility = state.random.choice([EndlessLog, HugeFrame, Garbage, OtherJob, Flood]);
+    state.was_hindered = true;
+    if kind >= 14 {
+        state.hosts.get_mut(&name).unwrap().cannot_start_jobs = true;
+        state.note(format!("{name} can start no job"));
+        return state.count("builders that fail jobs before their script");
+    }
     mark_harmed(state, &name);
     let host = state.hosts.get_mut(&name).unwrap();
     host.changed.notify_waiters();
     let what = match kind {
         0 => {
-            (host.has_agent, host.run) = (false, None);
+            (host.has_agent, host.run, host.has_crashed) = (false, None, true);
             "agent crashes"
         }
         1 | 2 => {

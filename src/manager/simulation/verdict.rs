@@ -9,7 +9,7 @@ impl State {
     pub fn judge(&mut self) {
         for (id, job) in self.jobs.clone() {
             let log = String::from_utf8_lossy(&job.log).into_owned();
-            if let Err(fault) = check_end(&job, &log).and_then(|()| check_log(&job, &log)) {
+            if let Err(fault) = check_end(&job, &log, self.was_hindered).and_then(|()| check_log(&job, &log)) {
                 self.require(false, || format!("job {id} {fault}; its log:\n{log}"));
             }
             self.count(match job.status {
@@ -18,6 +18,9 @@ impl State {
                 Status::Failed("runner_system_failure") => "jobs failed by a fault",
                 _ => "jobs failed by script, timed out or canceled",
             });
+            if job.log_refused_from.is_some() && !job.is_executing() {
+                self.count("jobs reported though their log was refused");
+            }
             if job.scripts_started > 1 {
                 self.count("jobs rerun");
             } else if log.contains("moves to another builder") {
@@ -27,27 +30,46 @@ impl State {
     }
 }
 
-fn check_end(job: &Job, log: &str) -> Result<(), String> {
+/// Every failure must go back to a fault that the seed has planted.
+fn check_end(job: &Job, log: &str, was_hindered: bool) -> Result<(), String> {
+    // What a log that is cut or mended would have said cannot be told.
+    let says = |text| log.contains(text) || job.log_refused_from.is_some() || job.log_damage.is_some();
+    let setbacks = log.matches("could not get the job ready").count();
     let is_justified = match job.status {
         Status::Pending => false,
-        Status::Running | Status::Canceling => !job.is_owed,
+        Status::Running | Status::Canceling => !job.is_due(),
         Status::Canceled => true,
         Status::Success => job.finished_by.is_some() && !job.fails,
-        Status::Failed("script_failure") => job.finished_by.is_some() && job.fails,
+        Status::Failed("script_failure") => match job.failed_starts.last() {
+            // One builder's word is not enough.
+            Some((_, attempt)) if Some(*attempt) == job.finished_by => job.is_local || job.failed_starts.len() > 1,
+            _ => job.finished_by.is_some() && job.fails,
+        },
         Status::Failed("job_execution_timeout") => job.may_time_out,
-        Status::Failed("runner_system_failure") if log.contains("within max_wait") => true,
-        // A fault before the script is a reason to move, and one after it a reason to rerun if asked.
         Status::Failed("runner_system_failure") => {
-            let could_go_on = job.reruns && !job.is_local && !job.uploads && log.matches("runs again").count() < 2;
-            job.is_harmed && log.contains("fetching") && !could_go_on
+            // A fault before the script is a reason to move, and one after it a reason to rerun if asked.
+            let could_go_on = job.reruns && !job.is_local && !job.uploads && job.scripts_started < 3;
+            let could_go_on = could_go_on && log.matches("runs again").count() < 2 && !says("again twice");
+            (job.is_harmed && says("fetching") && !could_go_on)
+                || (was_hindered && says("within max_wait"))
+                || (job.has_lost_its_runner && says("removed from the config"))
+                || (job.has_forgotten_builder && (says("lost its record of builder") || says("manager's records")))
+                || (job.may_be_unrecorded && says("lost its record of this job"))
+                || (job.has_bad_payload && says("is damaged"))
         }
         Status::Failed(_) => false,
     };
+    if setbacks > 1 {
+        return Err("was given a third builder for a fault that is its own".into());
+    }
     if is_justified { Ok(()) } else { Err(format!("is {:?} for no good reason", job.status)) }
 }
 
 /// Between the manager's own lines stands each attempt's output, with nothing lost, doubled or mixed.
 fn check_log(job: &Job, log: &str) -> Result<(), String> {
+    if job.log_damage.is_some() || job.log_refused_from.is_some() || job.is_written_off {
+        return Ok(());
+    }
     if log.is_empty() {
         return if job.is_owed && job.status != Status::Canceled { Err("has no log".into()) } else { Ok(()) };
     }

@@ -14,13 +14,15 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{cloud::CloudState, gitlab::Job, hosts::Host, scenario::Setup};
+use super::{cloud::CloudState, damage::Damage, gitlab::Job, hosts::Host, setup::Setup};
 
 /// A fault that lasts for a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Spell {
     GitLabDown,
     GitLabFlaky,
+    /// Something in front of GitLab answers in its place.
+    Proxy,
     CloudDown,
     CloudFlaky,
     RateLimited,
@@ -47,6 +49,16 @@ pub struct State {
     pub clock_error: TimeDelta,
     /// Counts the manager's starts and ends. Calls from an earlier life go nowhere.
     pub life: u64,
+    /// `None` while it is down.
+    pub life_began: Option<Instant>,
+    /// Those of its job requests that GitLab is not holding.
+    pub open_requests: u32,
+    pub coming_damage: Option<Damage>,
+    pub is_damaged: bool,
+    /// The first life with a new database. A VM that an earlier one has ordered is a stray, even if it is made later.
+    pub first_life_of_database: Option<u64>,
+    /// A fault was planted that can keep jobs from getting builders.
+    pub was_hindered: bool,
     pub writes_until_crash: Option<u32>,
     /// The job whose payload the manager's next write will store.
     pub just_handed_over: Option<u64>,
@@ -75,6 +87,12 @@ impl State {
             spells: BTreeMap::new(),
             clock_error: TimeDelta::zero(),
             life: 0,
+            life_began: None,
+            open_requests: 0,
+            coming_damage: None,
+            is_damaged: false,
+            first_life_of_database: None,
+            was_hindered: false,
             writes_until_crash: None,
             just_handed_over: None,
             agent_build: 0,

@@ -35,7 +35,7 @@ impl<'a> Planner<'a> {
         let mut shelf = (waiting.len().min(self.idle.len()) > FEW).then(|| Shelf::new(builders, policy.reuse, ranked));
         let mut later = Vec::with_capacity(waiting.len());
         for (index, job) in waiting.iter().enumerate() {
-            let best = match &shelf {
+            let best = match shelf.as_ref().filter(|_| job.avoids.is_none()) {
                 Some(shelf) => self.best_for(job, shelf.contenders(job).map(|(.., slot)| slot)),
                 None => self.best_for(job, 0..self.idle.len()),
             };
@@ -62,7 +62,7 @@ impl<'a> Planner<'a> {
             let (index, builder) = (self.idle[slot], &self.given.builders[self.idle[slot]]);
             let kind = (self.is_current(index), builder.tainted, builder.last_project == Some(job.project));
             let merit = Some((kind, builder.idle_since(), slot));
-            if merit > best && builder.may_serve(job, self.given.policy.reuse) {
+            if merit > best && job.avoids != Some(index) && builder.may_serve(job, self.given.policy.reuse) {
                 best = merit;
             }
         }
@@ -72,6 +72,14 @@ impl<'a> Planner<'a> {
     /// Takes the first that may serve the job.
     fn claim_coming(&mut self, job: &WaitingJob, shelf: &mut Option<Shelf<'a, Reverse<usize>>>) -> bool {
         let Situation { builders, policy, .. } = self.given;
+        if let Some(avoided) = job.avoids {
+            let is_fit = |index: &usize| *index != avoided && builders[*index].may_serve(job, policy.reuse);
+            let Some(first) = self.coming.iter().position(is_fit).and_then(|slot| self.coming.remove(slot)) else {
+                return false;
+            };
+            shelf.iter_mut().for_each(|shelf| shelf.set(first, None));
+            return true;
+        }
         if shelf.is_none() {
             let near = self.coming.iter().take(FEW).position(|index| builders[*index].may_serve(job, policy.reuse));
             if near.is_some() || self.coming.len() <= FEW {

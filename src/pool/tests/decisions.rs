@@ -46,6 +46,18 @@ fn a_tainted_builder_makes_way_for_a_protected_job_even_at_limit() {
 }
 
 #[test]
+fn a_job_never_returns_to_the_builder_that_let_it_down() {
+    let (idle, again) = (vm(State::Idle { since: start() }), WaitingJob { avoids: Some(0), ..job(1, false, 1) });
+    let warm = Vm { last_project: Some(1), uses: 1, ..idle.clone() };
+    let mut world = World { vms: vec![warm.clone(), idle], waiting: vec![again], ..World::new() };
+    assert_eq!(world.plan().steps, [Step::Assign { job: 0, builder: 1 }]);
+    world.vms = vec![vm(State::Settling)];
+    assert_eq!(created(&world.plan()), ["a"]);
+    (world.vms, world.policy.limit) = (vec![warm], Some(1));
+    assert_eq!(world.plan().steps, [Step::Delete { builder: 0, why: Retirement::MakesWayForJob }]);
+}
+
+#[test]
 fn a_job_longer_than_max_age_gets_a_builder_that_outlives_it() {
     let mut world =
         World { vms: vec![vm(State::Idle { since: start() })], waiting: vec![job(1, false, 48)], ..World::new() };

@@ -53,7 +53,7 @@ fn keeping(count: u32, seconds: u64) -> Schedule {
 }
 
 fn job(project: u64, protected: bool, hours: i64) -> WaitingJob {
-    WaitingJob { project, protected, deadline: start() + TimeDelta::hours(hours) }
+    WaitingJob { project, protected, deadline: start() + TimeDelta::hours(hours), avoids: None }
 }
 
 fn vm(state: State) -> Vm {

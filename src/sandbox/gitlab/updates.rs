@@ -40,7 +40,7 @@ pub(super) async fn state(State(shared): State<Arc<Shared>>, Path(id): Path<u64>
     }
     let response = [("job-status", job.status.name())].into_response();
     let (checksum, size) = (format!("crc32:{:08x}", crc32fast::hash(&job.trace)), job.trace.len());
-    if body["output"]["checksum"] != checksum || body["output"]["bytesize"] != size {
+    if !body["output"].is_null() && (body["output"]["checksum"] != checksum || body["output"]["bytesize"] != size) {
         ledger.complaints.push(format!("job {id}: the log has {size} bytes and {checksum}, not {}", body["output"]));
     }
     if ledger.jobs.iter().any(|other| other.job.needs.contains(&id)) {

@@ -139,7 +139,7 @@ impl Store {
     pub(super) fn remove_job_record(&self, key: JobKey, now: Option<DateTime<Utc>>) -> Result<(), StoreError> {
         let (jobs, key) = (Table::Jobs.name(), key.to_string());
         let close = |chronicle: &mut Chronicle, database: &Connection| {
-            let Some(JobRecord { entry: Some(mut entry), outcome, .. }) = super::get(database, jobs, &key)? else {
+            let Ok(Some(JobRecord { entry: Some(mut entry), outcome, .. })) = super::get(database, jobs, &key) else {
                 return Ok(());
             };
             entry.conclude(outcome.as_ref(), now);

@@ -17,7 +17,8 @@ impl Store {
         let catch_up = |chronicle: &mut Chronicle, database: &Connection| {
             chronicle.tend(database, now)?;
             for name in store::keys(database, Table::Builders.name())? {
-                if let Some(record) = store::get(database, Table::Builders.name(), &name)? {
+                // The manager reports a record that cannot be read.
+                if let Ok(Some(record)) = store::get(database, Table::Builders.name(), &name) {
                     chronicle.follow_builder(database, &record, now)?;
                 }
             }

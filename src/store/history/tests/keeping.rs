@@ -21,7 +21,7 @@ fn a_jobs_entry_follows_its_last_attempt_and_is_kept_once() {
     let store = start(folder.path(), &Accounting::default(), 0);
     let taken = JobEntry { id: u64::MAX, queued_at: Some(at(-1)), taken_at: at(0), ..JobEntry::default() };
     let mut record = JobRecord { entry: Some(taken.clone()), ..JobRecord::default() };
-    let vm = |name: &str| Some(JobHost::Vm { name: name.into(), zone: "z".into() });
+    let vm = |name: &str| Some(JobHost::Vm { name: name.into(), zone: "z".into(), project: None });
     let mut change = |minute, change: &dyn Fn(&mut JobRecord)| {
         let before = record.clone();
         change(&mut record);
@@ -38,7 +38,7 @@ fn a_jobs_entry_follows_its_last_attempt_and_is_kept_once() {
     change(5, &|record| record.script_granted = true);
     change(9, &|record| record.outcome = Some(Outcome::failed(Failure::ImagePull)));
     // A crash has taken the payload, and left the record.
-    assert!(store.job_keys().unwrap().is_empty());
+    store.job_keys().unwrap().into_iter().for_each(|key| store.remove_job(key, None).unwrap());
     store.remove_job(1, Some(at(20))).unwrap();
 
     let (placed_at, started_at, builder, outcome) = (Some(at(4)), Some(at(5)), Some("b".into()), "image_pull".into());

@@ -144,3 +144,26 @@ fn an_unreadable_payload_fails_that_job_alone() {
     assert_has(&job.log(), &["Job failed"]);
     world.passes_a_job();
 }
+
+#[test]
+fn a_job_too_large_to_read_is_failed_with_the_limit() {
+    let world = World::new();
+    let _manager = world.start(&world.runner("shell"));
+    let job = world.run(Job::new(["true"]).variable_with("LARGE", &"x".repeat(25 << 20), &["file"]));
+    assert_eq!(job.status, Status::Failed);
+    assert_has(&job.log(), &["24 MiB"]);
+    world.passes_a_job();
+}
+
+#[test]
+fn a_proxys_answers_end_no_job_and_reject_no_token() {
+    let world = World::new();
+    let manager = world.start(&format!("concurrent = 2\n{}", world.runner("shell")));
+    let id = world.begin(Job::new(["echo started", "for n in $(seq 20); do echo $n; sleep 0.2; done"]));
+    for endpoint in [Endpoint::Request, Endpoint::Trace, Endpoint::Update] {
+        [403, 200].into_iter().for_each(|status| world.gitlab.fail(endpoint, Fault::Status(status), 1));
+    }
+    assert_eq!(world.succeeded(id).lines_equal_to("20"), 1);
+    world.passes_a_job();
+    assert!(manager.log().contains("a proxy or firewall") && !manager.log().contains("rejected the runner token"));
+}

@@ -1,4 +1,4 @@
-//! Many jobs through real processes, while VMs are preempted and the manager is killed.
+//! Many jobs through real processes, while VMs are preempted and the manager is killed, stopped and reloaded.
 
 use std::{
     collections::BTreeMap,
@@ -27,10 +27,61 @@ fn the_full_soak() {
     soak(1000);
 }
 
+#[test]
+fn terms_under_load_fail_no_job() {
+    terms(12);
+}
+
+#[test]
+#[ignore = "takes several minutes: cargo test --test system five_hundred_terms -- --ignored --nocapture"]
+fn five_hundred_terms() {
+    terms(500);
+}
+
+/// Builders serve two jobs each, so that at any moment some jobs wait for a boot while others run or upload.
+fn terms(count: usize) {
+    let world = World::new();
+    let (gitlab, compute) = (&world.gitlab, &world.google.compute);
+    compute.change(|conditions| conditions.boot_time = Duration::from_millis(500));
+    gitlab.add_runner("glrt-local");
+    let script = [&format!("echo $CI_JOB_ID >>{:?}", world.path("starts")), "sleep 0.5", "seq 50000 >numbers"];
+    let job = Job::new(script).artifacts(&["numbers"]);
+    let config = world.pool(&[], "IdleTime = 2\nMaxBuilds = 2").replace("concurrent = 4", "concurrent = 8");
+    let mut manager = world.start(&(config + &world.runner_as("local", "glrt-local", "shell") + "limit = 2\n"));
+    let (mut random, mut met) = (fastrand::Rng::with_seed(2), BTreeMap::<&str, usize>::new());
+    for _ in 0..count {
+        gitlab.enqueue_all(vec![job.clone(); 8 - gitlab.count(|job| job.status == Status::Pending)]).unwrap();
+        // This places the signal, every fifth time within the start.
+        sleep(Duration::from_millis(if random.u8(..5) == 0 { random.u64(..60) } else { random.u64(60..1200) }));
+        manager.signal(Signal::SIGTERM);
+        manager.exit();
+        for job in gitlab.jobs().iter().filter(|job| job.status.is_live()) {
+            let stage = match (job.log().contains("Using "), world.starts_of(job.id), job.artifacts.len()) {
+                (false, ..) => "waiting",
+                (_, 0, _) => "preparing",
+                (_, _, 0) => "running or uploading",
+                _ => "reporting",
+            };
+            *met.entry(stage).or_default() += 1;
+        }
+        manager = world.restart();
+    }
+    wait_until_within(LONGEST_STALL, "every job to end", || gitlab.count(|job| !job.status.is_final()) == 0);
+    for job in gitlab.jobs() {
+        let (id, log) = (job.id, job.log());
+        assert_eq!((job.status, world.starts_of(id), job.artifacts.len()), (Status::Success, 1, 1), "job {id}:\n{log}");
+        assert!(!log.contains("moves to"), "job {id}:\n{log}");
+    }
+    wait_until_within(LONGEST_STALL, "every VM to go", || compute.vms().is_empty());
+    println!("{count} TERMs, {} jobs, all passed once. The TERMs met jobs that were {met:?}", gitlab.jobs().len());
+}
+
 fn soak(count: usize) {
     let world = World::new();
     let (gitlab, compute, started) = (&world.gitlab, &world.google.compute, Instant::now());
     compute.change(|conditions| conditions.boot_time = Duration::from_millis(300));
+    // QUIT waits for a held request.
+    gitlab.configure(|options| options.long_poll = Duration::from_secs(2));
     let script = [
         format!("echo $CI_JOB_ID >>{:?}", world.path("starts")),
         format!("for n in $(seq {LINES}); do echo line $n; sleep 0.05; done"),
@@ -40,11 +91,15 @@ fn soak(count: usize) {
     };
     gitlab.enqueue_all((0..count).map(job)).unwrap();
     let config = world.pool(&[], "IdleTime = 2").replace("concurrent = 4", "concurrent = 8");
-    let mut manager = world.start(&config.replace("[runners.machine]", "limit = 8\n[runners.machine]"));
+    let config = config.replace("[runners.machine]", "limit = 8\n[runners.machine]");
+    let mut manager = world.start(&config);
 
     let mut received = Vec::new();
     let mut random = fastrand::Rng::with_seed(1);
     let (mut kills, mut preemptions, mut progress) = (Vec::new(), 0, (0, Instant::now()));
+    use Signal::*;
+    let mut signals = [SIGKILL, SIGTERM, SIGHUP, SIGKILL, SIGQUIT, SIGTERM].into_iter().cycle();
+    let mut sent = BTreeMap::<_, usize>::new();
     while gitlab.count(|job| job.status == Status::Pending || (job.status.is_live() && job.heard_from)) > 0 {
         // These pauses pace the faults; nothing is waited for by them.
         sleep(Duration::from_millis(random.u64(500..2000)));
@@ -55,9 +110,17 @@ fn soak(count: usize) {
         }
         sleep(Duration::from_millis(random.u64(500..2000)));
         assert!(manager.is_running());
-        manager.signal(Signal::SIGKILL);
-        kills.push(Instant::now());
-        manager.exit();
+        let signal = signals.next().unwrap();
+        *sent.entry(signal.as_str()).or_default() += 1;
+        manager.logs("Starting spotrunner");
+        if signal == SIGHUP {
+            world.write_config(&config.replace("name = \"test\"", &format!("name = \"test-{}\"", random.u8(..))));
+            manager.signal(signal);
+            continue;
+        }
+        manager.signal(signal);
+        kills.extend((signal == SIGKILL).then(Instant::now));
+        assert!(manager.exit().success() || signal == SIGKILL);
         received.extend(manager.log().lines().filter_map(received_job));
         manager = world.restart();
         let ended = gitlab.count(|job| job.status.is_final());
@@ -80,10 +143,7 @@ fn soak(count: usize) {
     }
     assert!(compute.most_vms() <= 8 && preemptions > 0 && !received.is_empty());
     let (vms, seconds) = (compute.all_vms_ever().len(), started.elapsed().as_secs());
-    println!(
-        "{count} jobs, {} kills, {preemptions} preemptions, {vms} VMs made, 0 left, {seconds} s: {outcomes:#?}",
-        kills.len()
-    );
+    println!("{count} jobs, {sent:?}, {preemptions} preemptions, {vms} VMs made, 0 left, {seconds} s: {outcomes:#?}");
 }
 
 fn received_job(line: &str) -> Option<u64> {

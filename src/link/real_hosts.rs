@@ -52,7 +52,10 @@ impl RealHosts {
             found => found.ok().map(Arc::new),
         };
         let key_path = state.join("ssh_key");
-        let identity = identity(&key_path).with_context(|| format!("cannot use the SSH key {}", key_path.display()))?;
+        let identity = identity(&key_path).with_context(|| {
+            let fix = "restore it, or delete it and lose the builders that admit it";
+            format!("cannot use the SSH key {} (if it is damaged, {fix})", key_path.display())
+        })?;
         let (dialer, uploads) = (Arc::new(Dialer::new(identity)), Arc::new(Uploads::new(state.into())));
         Ok(Self { state: state.into(), manager, program, foreign_program: OnceLock::new(), dialer, uploads, rehearsal })
     }

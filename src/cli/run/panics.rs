@@ -11,10 +11,13 @@ const STATUS: i32 = 70;
 pub fn end_the_process() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        if !is_panic_contained() {
-            process::exit(STATUS);
+        if is_panic_contained() {
+            // The message may quote the job's text, and so a secret.
+            let panic = panic.location().map(|location| format!("panicked at {location}"));
+            return tracing::error!(panic, "spotrunner met a bug");
         }
+        report(panic);
+        process::exit(STATUS);
     }));
 }
 
@@ -39,6 +42,8 @@ mod tests {
         let mut child = Command::new(env::current_exe().unwrap());
         let ended = child.args(["a_jobs_panic_passes", "--nocapture"]).env(IS_CHILD, "").output().unwrap();
         assert!(String::from_utf8_lossy(&ended.stdout).contains("outlived the job"));
+        let reports = String::from_utf8_lossy(&ended.stderr);
+        assert!(reports.contains("elsewhere") && !reports.contains("in a job"), "{reports}");
         assert_eq!(ended.status.code(), Some(STATUS));
     }
 }

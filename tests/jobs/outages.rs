@@ -82,8 +82,14 @@ fn gitlabs_own_refusal_is_the_jobs_failure_and_its_absence_is_not() {
 fn a_clone_is_tried_again_once_its_server_is_back() {
     let clone = |job, url: &str| cloning(job, &format!("{url}/a/b.git"));
     // Git takes this for a repository without branches.
-    let (outcome, log, _) = against(vec![page(502), page(502), (200, "text/plain", Vec::new())], 90, clone);
-    assert_eq!(outcome, "success", "{log}");
+    for (status, may_move) in [(502, true), (404, false), (403, true)] {
+        let answers = vec![page(status), page(status), (200, "text/plain", Vec::new())];
+        let (outcome, log, _) = against(answers, 90, |mut job, url| {
+            job["may_move"] = may_move.into();
+            clone(job, url)
+        });
+        assert_eq!(outcome, "success", "{log}");
+    }
     let (outcome, log, _) = against(vec![page(502)], 0, clone);
     assert_eq!(outcome, "external_dependency", "{log}");
 }

@@ -104,6 +104,7 @@ impl Context {
             environment,
             open_umask: job.settings.docker.is_some() && !job.flag("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR"),
             work,
+            outage: self.outage,
         };
         serde_json::to_string(&task).expect("all of a task's paths came from text") + "\n"
     }

@@ -28,7 +28,7 @@ impl Submodules {
             "recursive" => true,
             other => {
                 return Err(Refusal::configuration(format!(
-                    "GIT_SUBMODULE_STRATEGY is {other:?}. Use none, normal or recursive."
+                    "GIT_SUBMODULE_STRATEGY is \"{other}\". Use none, normal or recursive."
                 )));
             }
         };

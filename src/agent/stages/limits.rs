@@ -43,7 +43,7 @@ impl Limits {
             Ok(Some(Some(limit))) => return Some(limit),
             Ok(Some(None)) => log.warning(format_args!("{variable} is ignored: the job has less time than that left")),
             Err(text) => {
-                log.warning(format_args!("{variable} is ignored: {text:?} is not a duration such as 90s or 1h30m"))
+                log.warning(format_args!("{variable} is ignored: \"{text}\" is not a duration such as 90s or 1h30m"))
             }
             Ok(None) => {}
         }

@@ -159,12 +159,15 @@ impl Stages {
         let limit = self.limits.stage("get_sources_timeout", job.settings.get_sources_timeout);
         let (first, later) = (Work::Script(first), Work::Script(later));
         let result = self.attempt("GET_SOURCES_ATTEMPTS", &limit, first, later.clone()).await;
-        // A job that may move does not wait, since it may be only this builder that cannot get through.
         let git_gave_up = result.as_ref().is_err_and(|fault| fault.exit_code == Some(GIT_FATAL));
         let remote = script::remote(job).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let Some(url) = remote.filter(|_| git_gave_up && !context.assignment.may_move) else { return result };
-        let repository =
-            Repository { url: url.into(), tls: context.assignment.builder_tls(), patience: context.outage };
+        let Some(url) = remote.filter(|_| git_gave_up) else { return result };
+        let repository = Repository {
+            url: url.into(),
+            tls: context.assignment.builder_tls(),
+            patience: context.outage,
+            may_move: context.assignment.may_move,
+        };
         let code =
             self.limits.bound(&limit, Cancel::Graceful, self.executor.work(Work::AwaitServer(repository))).await?;
         match u8::try_from(code) {

@@ -13,9 +13,6 @@ use crate::{
     protocol::{CacheKey, CachePlan, Grant},
 };
 
-/// A job can do without its cache, so a bucket gets this part of the time that GitLab gets to come back.
-const BUCKETS_SHARE: u32 = 6;
-
 impl Stages {
     pub(super) async fn restore_caches(&mut self) -> Result<(), Fault> {
         let context = self.context.clone();
@@ -33,7 +30,7 @@ impl Stages {
             };
             restores.push(Restore { keys: [own].into_iter().chain(&plan.fallbacks).map(names).collect() });
         }
-        let work = Work::RestoreCaches(restores, context.outage / BUCKETS_SHARE);
+        let work = Work::RestoreCaches(restores);
         unless_only_the_cache_failed(self.attempt("RESTORE_CACHE_ATTEMPTS", &None, work.clone(), work).await)
     }
 
@@ -59,7 +56,7 @@ impl Stages {
             })
         };
         let saves = plans.iter().filter_map(save).collect();
-        unless_only_the_cache_failed(self.work(Work::SaveCaches(saves, context.outage / BUCKETS_SHARE)).await)
+        unless_only_the_cache_failed(self.work(Work::SaveCaches(saves)).await)
     }
 
     pub(super) async fn download_artifacts(&mut self) -> Result<(), Fault> {

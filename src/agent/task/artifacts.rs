@@ -36,6 +36,7 @@ pub struct GitLab {
     pub upload_timeout: Duration,
     pub response_timeout: Duration,
     /// How long an outage is waited out.
+    #[serde(default)]
     pub patience: Duration,
 }
 
@@ -103,7 +104,10 @@ impl GitLab {
                 };
             }
             _ if redirected => {
-                return Err(anyhow!("object storage answered {}", transfer::complaint(response).await).into());
+                let is_refusal =
+                    response.status().is_client_error() && response.status() != StatusCode::TOO_MANY_REQUESTS;
+                let kind = if is_refusal { Kind::Other } else { Kind::Outage };
+                return Err(kind.of(anyhow!("object storage answered {}", transfer::complaint(response).await)));
             }
             StatusCode::NOT_FOUND => Some("They may have expired: run that job again"),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Some("This job's token may not read them"),

@@ -41,6 +41,8 @@ use crate::job::LONGEST_VARIABLE;
 
 /// How long a transfer waits for GitLab: a minute's outage, and the time that it takes to warm up.
 pub const OUTAGE_SECONDS: u64 = 90;
+/// A job can do without its cache, so a bucket gets this part of the time that GitLab gets to come back.
+const BUCKETS_SHARE: u32 = 6;
 
 /// What the exit codes of a transfer mean, beside 0 and 1.
 pub mod exit {
@@ -49,6 +51,7 @@ pub mod exit {
     pub const REFUSED: u8 = 77;
 }
 
+/// An upgrade can put a later program in the helper than the agent that sends this, so new fields need defaults.
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     pub place: Place,
@@ -56,6 +59,9 @@ pub struct Task {
     /// Lets an image's non-root user write to all that the task makes.
     pub open_umask: bool,
     pub work: Work,
+    /// How long an outage of GitLab is waited out.
+    #[serde(default)]
+    pub outage: Duration,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -73,14 +79,13 @@ pub enum Work {
     Prepare(Vec<(String, String)>),
     Script(String),
     AwaitServer(Repository),
-    /// With how long to wait for a bucket that is away, as also in `SaveCaches`.
-    RestoreCaches(Vec<Restore>, Duration),
+    RestoreCaches(Vec<Restore>),
     DownloadArtifacts(GitLab, Vec<Download>),
     HandOver {
         uid: u32,
         gid: u32,
     },
-    SaveCaches(Vec<Save>, Duration),
+    SaveCaches(Vec<Save>),
     UploadArtifacts(GitLab, Vec<Upload>),
     ReportFullDisk,
     CleanUp {
@@ -120,7 +125,7 @@ pub fn main() -> ExitCode {
         if task.work.needs_environment() {
             adopt_environment(&task);
         }
-        block_on(perform(task.work, &task.place))
+        block_on(perform(task.work, &task.place, task.outage))
     });
     ExitCode::from(code.inspect_err(|error| Console.error(explain(error))).unwrap_or(1))
 }
@@ -146,7 +151,7 @@ fn adopt_environment(task: &Task) {
     }
 }
 
-async fn perform(work: Work, place: &Place) -> anyhow::Result<u8> {
+async fn perform(work: Work, place: &Place, outage: Duration) -> anyhow::Result<u8> {
     match work {
         Work::SetUp(volumes) => {
             workspace::open_volumes(&volumes);
@@ -156,10 +161,10 @@ async fn perform(work: Work, place: &Place) -> anyhow::Result<u8> {
         Work::Prepare(files) => workspace::prepare(place, &files)?,
         Work::Script(text) => return run_script(&text),
         Work::AwaitServer(repository) => return repository.await_server().await,
-        Work::RestoreCaches(caches, patience) => return Ok(cache::restore_all(place, &caches, patience).await),
+        Work::RestoreCaches(caches) => return Ok(cache::restore_all(place, &caches, outage / BUCKETS_SHARE).await),
         Work::DownloadArtifacts(gitlab, downloads) => return Ok(report(gitlab.download_all(place, &downloads).await)),
         Work::HandOver { uid, gid } => workspace::hand_over(place, uid, gid)?,
-        Work::SaveCaches(caches, patience) => cache::save_all(place, &caches, patience).await,
+        Work::SaveCaches(caches) => cache::save_all(place, &caches, outage / BUCKETS_SHARE).await,
         Work::UploadArtifacts(gitlab, uploads) => return Ok(report(gitlab.upload_all(place, &uploads).await)),
         Work::ReportFullDisk => workspace::report_full_disk(place),
         Work::CleanUp { project_too } => workspace::clean_up(place, project_too)?,

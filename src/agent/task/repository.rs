@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use reqwest::StatusCode;
+use reqwest::{Response, header::CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -21,6 +21,8 @@ pub struct Repository {
     pub url: String,
     pub tls: TlsPem,
     pub patience: Duration,
+    /// With no answer at all the fault may be this builder's, and then another is tried at once.
+    pub may_move: bool,
 }
 
 impl Repository {
@@ -29,13 +31,15 @@ impl Repository {
         let client = transfer::client(&self.tls)?;
         let url = format!("{}/info/refs?service=git-upload-pack", self.url);
         let ask = async |number| {
-            let trouble = match transfer::send(client.get(&url).timeout(ANSWER_DEADLINE)).await {
-                Ok(answer) if is_away(answer.status()) => anyhow!("it answered {}", answer.status()),
+            let (kind, trouble) = match transfer::send(client.get(&url).timeout(ANSWER_DEADLINE)).await {
+                Ok(answer) if is_away(&answer) => (Kind::Outage, anyhow!("it answered {}", answer.status())),
                 // A server that disagrees about certificates is there, and will go on disagreeing.
-                Err(error) if !format!("{error:#}").to_lowercase().contains("certificate") => error,
+                Err(error) if !format!("{error:#}").to_lowercase().contains("certificate") => {
+                    (if self.may_move { Kind::Other } else { Kind::Outage }, error)
+                }
                 _ => return Ok(number),
             };
-            Err(Kind::Outage.of(trouble.context("The repository's server cannot be reached")))
+            Err(kind.of(trouble.context("The repository's server cannot be reached")))
         };
         Ok(match persist(self.patience, ask).await {
             Ok(1) => 0,
@@ -45,6 +49,12 @@ impl Repository {
     }
 }
 
-fn is_away(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 429 | 502..=504 | 520..)
+/// A git server says yes, asks for credentials or refuses in plain text. A page is a proxy's.
+fn is_away(answer: &Response) -> bool {
+    let is_page = answer.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
+    match answer.status().as_u16() {
+        300..=399 | 401 => false,
+        429 | 500.. => true,
+        _ => is_page,
+    }
 }

@@ -50,7 +50,7 @@ impl Pull<'_> {
         // The name becomes part of a request's path.
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte));
         if !is_plain || name.split('/').any(|part| matches!(part, "" | "." | "..")) {
-            return Err(Fault::new(Failure::Configuration, format!("{name:?} is not a valid image name")));
+            return Err(Fault::new(Failure::Configuration, format!("\"{name}\" is not a valid image name")));
         }
         let mut result = Err(Fault::new(Failure::Configuration, format!("no pull policy applies to {name}")));
         for (index, policy) in self.policies.iter().enumerate() {

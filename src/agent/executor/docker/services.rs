@@ -48,7 +48,9 @@ pub fn plan(job: &Job, settings: &DockerSettings, log: &Log) -> Result<Vec<Servi
         let admitted = admit(job, settings, image, Role::Service, log)?;
         if let Some(name) = names.iter().find(|name| name.contains(|c: char| c == ':' || c == '#' || c.is_whitespace()))
         {
-            return Err(Refusal::configuration(format!("{name:?} cannot be a service's host name. Change its alias.")));
+            return Err(Refusal::configuration(format!(
+                "\"{name}\" cannot be a service's host name. Change its alias."
+            )));
         }
         names.retain(|name| claimed.insert(name.clone()));
         if names.is_empty() {

@@ -33,7 +33,7 @@ pub async fn create(engine: &Engine, job: &Job, settings: &DockerSettings) -> Re
     let (mut volumes, mut creations) = (Volumes::default(), Vec::new());
     for (source, destination, mode, worth_keeping) in mounts {
         if destination.contains(':') {
-            let message = format!("the volume destination {destination:?} holds a colon. Check the variables in it.");
+            let message = format!("the volume destination \"{destination}\" holds a colon. Check the variables in it.");
             return Err(crate::job::Refusal::configuration(message).into());
         }
         let kept = worth_keeping && !settings.disable_cache;

@@ -16,7 +16,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::runtime::{Builder, Handle};
+use tokio::{
+    runtime::{Builder, Handle},
+    sync::{Semaphore, SemaphorePermit},
+};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -28,11 +31,16 @@ const FILE: &str = "reading";
 const CRASHES_KEPT: usize = 64;
 /// Far beyond what a job's budget allows, even on a throttled core.
 const STUCK_AFTER: Duration = Duration::from_secs(120);
+/// The payloads that may be on their way to builders at once. Each is held a few times over.
+const ROOM_BYTES: u32 = 32 * 1024 * 1024;
+/// A usual payload takes no room, so that it never waits behind a large one.
+const USUAL_BYTES: u64 = 256 * 1024;
 
 pub struct Reader {
     runtime: Handle,
     mark: Arc<Mutex<Mark>>,
     crashes: Vec<JobKey>,
+    room: Semaphore,
 }
 
 struct Mark {
@@ -58,7 +66,12 @@ impl Reader {
         let file = OpenOptions::new().write(true).create(true).truncate(false).open(path).ok();
         let bytes: Vec<_> = [0].iter().chain(&crashes).flat_map(|key: &JobKey| key.to_le_bytes()).collect();
         let file = file.filter(|file| file.write_all_at(&bytes, 0).is_ok());
-        Self { runtime, mark: Arc::new(Mutex::new(Mark { file, since: None })), crashes }
+        Self {
+            runtime,
+            mark: Arc::new(Mutex::new(Mark { file, since: None })),
+            crashes,
+            room: Semaphore::new(ROOM_BYTES as usize),
+        }
     }
 
     /// How many earlier processes died while they read this job.
@@ -88,6 +101,12 @@ impl Reader {
             // The process is ending, which says nothing about the job.
             Err(_) => pending().await,
         }
+    }
+
+    /// To be held for as long as the payload is in memory.
+    pub(super) async fn room_for(&self, payload_bytes: u64) -> Option<SemaphorePermit<'_>> {
+        let large = Some(payload_bytes).filter(|bytes| *bytes > USUAL_BYTES)?;
+        self.room.acquire_many(large.min(ROOM_BYTES.into()) as u32).await.ok()
     }
 
     pub(super) fn is_stuck(&self) -> bool {
@@ -135,6 +154,18 @@ mod tests {
         let waiting = tokio::time::timeout(Duration::from_millis(1), reader.read(8, pending::<()>())).await;
         assert!(waiting.is_err());
         assert_eq!([start().crashes_of(7), start().crashes_of(8)], [3, 0]);
+    }
+
+    #[tokio::test]
+    async fn large_payloads_take_turns_and_usual_ones_pass_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let reader = Reader::on(Handle::current(), folder.path());
+        let first = reader.room_for(20 << 20).await;
+        let mut second = pin!(reader.room_for(20 << 20));
+        assert!(futures::poll!(&mut second).is_pending());
+        assert!(futures::poll!(pin!(reader.room_for(50_000))).is_ready());
+        drop(first);
+        assert!(second.await.is_some());
     }
 
     #[tokio::test]

@@ -1,6 +1,8 @@
 //! Takes up the jobs that an earlier process has stored.
 
-use std::io::ErrorKind;
+use std::{io::ErrorKind, time::Duration};
+
+use futures::future::join_all;
 
 use super::{
     Manager, Services,
@@ -14,11 +16,13 @@ use crate::{
 };
 
 const MOST_CRASHES: usize = 2;
+/// A script has 10 s to end, and the start must not look stuck.
+const AGENT_PATIENCE: Duration = Duration::from_secs(20);
 
 impl Manager {
     /// True if the database has fallen behind the jobs' own files.
     pub(super) async fn resume_jobs(&mut self) -> Result<bool, StoreError> {
-        let (mut found, mut is_behind) = (Vec::new(), false);
+        let (mut found, mut unreadable, mut unplaced, mut is_behind) = (Vec::new(), Vec::new(), Vec::new(), false);
         for key in self.services.store.job_keys()? {
             self.last_key = self.last_key.max(key);
             let is_poison = self.services.reader.crashes_of(key) >= MOST_CRASHES;
@@ -28,12 +32,17 @@ impl Manager {
                 Some((receipt, ticket)) => {
                     let stored = self.services.store.job(key, &receipt)?;
                     is_behind |= matches!(stored.condition, Condition::Restored | Condition::Lost);
+                    unplaced.extend((stored.condition == Condition::Lost).then_some(key));
                     let origin = if is_poison { Origin::Poison } else { Origin::Stored };
                     found.push((TakenJob::new(key, receipt, ticket, origin), stored.record.host));
                 }
-                None => self.write_off(key),
+                None => unreadable.push(key),
             }
         }
+        // Nothing holds the slots of these jobs, so they must have left their folders before another is placed.
+        let keys = unreadable.iter().chain(&unplaced);
+        join_all(keys.map(|key| job::end_local_agents(&self.services, *key, AGENT_PATIENCE))).await;
+        unreadable.into_iter().for_each(|key| self.write_off(key));
         // Only now, so that a start which fails has begun nothing.
         for (job, host) in found {
             self.admit(job.receipt.runner.clone(), job, host);
@@ -51,7 +60,6 @@ impl Manager {
                 "If GitLab shows the job as running, cancel it there and retry it",
             );
         }
-        job::discard_local_agents(&self.services, key);
         let services = self.services.clone();
         self.tasks.spawn(async move { job::clear_away(&services, key, None).await });
     }

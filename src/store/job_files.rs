@@ -66,6 +66,10 @@ impl Store {
         }
     }
 
+    pub fn payload_bytes(&self, key: JobKey) -> u64 {
+        fs::metadata(self.job_path(key, PAYLOAD)).map_or(0, |file| file.len())
+    }
+
     pub(super) fn log_bytes(&self, key: JobKey) -> u64 {
         fs::metadata(self.job_path(key, LOG)).map_or(0, |file| file.len())
     }

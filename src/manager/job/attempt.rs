@@ -154,6 +154,8 @@ impl Supervisor<'_> {
     async fn start(&mut self, host: &Host, outside: &Interruptions<'_>, is_local: bool) -> Result<Connection, Break> {
         // After a restart, GitLab may have ended the job, and this builder have been released from it.
         outside.guard(outside.feed.confirmed()).await?;
+        let services = self.journal.services;
+        let _room = outside.guard(services.reader.room_for(services.store.payload_bytes(self.job.key))).await?;
         let refused = |Refusal { reason, message }| Break::Ended(Ok(Ending::Failed(reason, message)));
         let assignment = Box::new(outside.guard(self.assignment(host)).await?.map_err(refused)?);
         if is_local {
@@ -161,7 +163,7 @@ impl Supervisor<'_> {
         }
         let (mut connection, run) = (outside.guard(Connection::open(&*host.link)).await??, self.run_id());
         let sending = async move { connection.send(ToAgent::Start { run, assignment }).await.map(|()| connection) };
-        Ok(outside.guard(self.journal.services.reader.read(self.job.key, sending)).await??)
+        Ok(outside.guard(services.reader.read(self.job.key, sending)).await??)
     }
 
     async fn converse(

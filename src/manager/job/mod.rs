@@ -11,9 +11,13 @@ mod tally;
 use std::{sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
+use futures::future::join_all;
 use journal::Journal;
 use supervisor::Supervisor;
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tracing::{Instrument, info_span};
 
 use super::{
@@ -25,10 +29,12 @@ use crate::{
     config::Runner,
     gitlab::{Feed, JobAddress, Server, Uploader},
     job::{Secret, Ticket},
-    link::Link,
-    protocol::Progress,
+    link::{Connection, Link},
+    protocol::{Progress, ToAgent},
     store::{JobKey, Receipt},
 };
+
+const LOCAL_RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct TakenJob {
     pub key: JobKey,
@@ -67,7 +73,7 @@ pub async fn supervise(services: Arc<Services>, events: Events, job: Arc<TakenJo
             if contain(see_through(&services, &events, &job, runner.as_ref(), has_panicked)).await.is_ok() {
                 break;
             }
-            discard_local_agents(&services, job.key);
+            Box::pin(end_local_agents(&services, job.key, LOCAL_RELEASE_TIMEOUT)).await;
         }
         let reported = events.send(Event::Job { key: job.key, news: JobNews::Reported });
         futures::join!(clear_away(&services, job.key, Some(services.now())), reported);
@@ -83,8 +89,21 @@ pub async fn clear_away(services: &Services, key: JobKey, ended_at: Option<DateT
 }
 
 /// For a job whose record cannot be relied on to name its agent.
-pub fn discard_local_agents(services: &Services, key: JobKey) {
-    (0..loss::MOST_ATTEMPTS).for_each(|attempt| local_link(services, key, attempt).discard());
+pub async fn end_local_agents(services: &Services, key: JobKey, patience: Duration) {
+    join_all((0..loss::MOST_ATTEMPTS).map(|attempt| end_local_agent(local_link(services, key, attempt), patience)))
+        .await;
+}
+
+/// When this returns, the next job can have the folders.
+async fn end_local_agent(link: Arc<dyn Link>, patience: Duration) {
+    let release = async {
+        let mut connection = Connection::open(&*link).await?;
+        connection.send(ToAgent::Release { run: None }).await?;
+        connection.next().await
+    };
+    // An agent that has not answered ends when its folder goes.
+    let _ = timeout(patience, release).await;
+    link.discard();
 }
 
 fn local_link(services: &Services, key: JobKey, attempt: u32) -> Arc<dyn Link> {
@@ -123,7 +142,7 @@ async fn see_through(
         }
     });
     let Some(opening::Opened { record, needs_saving, refusal, log }) = opening.await else {
-        return discard_local_agents(services, job.key);
+        return Box::pin(end_local_agents(services, job.key, LOCAL_RELEASE_TIMEOUT)).await;
     };
     let uploader = uploader(record.style.unwrap_or_default().debug_trace);
     let journal = Journal { services, key: job.key, record, log: &log, feed: &feed, runner };

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 
-use super::{Origin, TakenJob, discard_local_agents};
+use super::{Origin, TakenJob};
 use crate::{
     briefing,
     config::Runner,
@@ -43,7 +43,6 @@ pub async fn open(
     let mut refusal = match job.origin {
         _ if condition == Condition::Lost => {
             record.is_log_mended = true;
-            discard_local_agents(services, job.key);
             Some(Refusal::system(
                 "the runner's manager has lost its record of this job. The script may have started, and may still be running, so it is not started again",
             ))

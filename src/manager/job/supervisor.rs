@@ -1,10 +1,10 @@
 //! A job's story: find it a host, and follow it there until it has an outcome.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc};
 
 use tokio::{
     sync::{oneshot, watch},
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep_until},
 };
 use tracing::{info, warn};
 
@@ -17,14 +17,12 @@ use super::{
 use crate::{
     briefing::Refusal,
     job::{Failure, Outcome, Tone},
-    link::{Connection, Link},
+    link::Link,
     manager::event::{Event, Events, HostRequest, JobNews, Lease, Offered, Wait},
-    protocol::ToAgent,
     store::JobHost,
 };
 
 const MOST_WAITING_NOTES: u32 = 10;
-const LOCAL_RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Supervisor<'a> {
     pub journal: Journal<'a>,
@@ -208,15 +206,7 @@ impl<'a> Supervisor<'a> {
 
     async fn release_local_agent(&self) {
         if let Some(JobHost::Local { .. }) = self.journal.record.host {
-            let link = self.local_link();
-            let release = async {
-                let mut connection = Connection::open(&*link).await?;
-                connection.send(ToAgent::Release { run: None }).await?;
-                connection.next().await
-            };
-            // An agent that has not answered ends when its folder goes.
-            let _ = timeout(LOCAL_RELEASE_TIMEOUT, release).await;
-            link.discard();
+            super::end_local_agent(self.local_link(), super::LOCAL_RELEASE_TIMEOUT).await;
         }
     }
 

@@ -191,6 +191,8 @@ impl State {
         // The manager knows of a failure only if it has heard of it.
         let knows_of = |attempt| String::from_utf8_lossy(&job.log).contains(&format!("@{}.{attempt} end", id.job));
         let returns = job.failed_starts.iter().any(|(host, attempt)| host == name && knows_of(attempt));
+        let is_blamed = self.hosts[name].blamed_at.zip(job.taken_at).is_some_and(|(blamed, taken)| blamed < taken);
+        self.require(!is_blamed, || format!("{id:?} got {name}, which was known to be faulty"));
         self.require(is_its_own, || format!("{id:?} got {name}, or the settings, of another runner"));
         self.require(!clashes, || format!("{id:?} got the folder of another job"));
         self.require(!returns, || format!("{id:?} went back to {name}, which had failed it"));
@@ -300,7 +302,10 @@ impl Player {
             .map(|(before, _)| before.rsplit(' ').next().unwrap_or_default().to_owned());
         // The blame may go unstored on a full disk, or with a record.
         if !state.is_damaged && !state.spells.contains_key(&Spell::DiskFull) {
-            moved_from.and_then(|name| state.hosts.get_mut(&name)).into_iter().for_each(|host| host.is_blamed = true);
+            moved_from
+                .and_then(|name| state.hosts.get_mut(&name))
+                .into_iter()
+                .for_each(|host| _ = host.blamed_at.get_or_insert_with(Instant::now));
         }
         let is_within = others < state.setup.concurrent;
         state.note(format!("{id:?} begins its script"));

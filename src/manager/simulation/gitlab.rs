@@ -42,6 +42,7 @@ pub struct Job {
     /// A firewall lets no log past this offset through.
     pub log_refused_from: Option<usize>,
     pub status: Status,
+    pub taken_at: Option<Instant>,
     pub canceled_at: Option<Instant>,
     pub log: Vec<u8>,
     /// The manager has stored it, so nothing excuses its loss.
@@ -102,7 +103,7 @@ impl State {
         let next = self.jobs.iter_mut().find(|(_, job)| job.status == Status::Pending && job.runner == runner);
         match next.filter(|_| last_update.as_ref() != Some(&version)) {
             Some((&id, job)) => {
-                (job.status, job.is_local) = (Status::Running, is_local);
+                (job.status, job.is_local, job.taken_at) = (Status::Running, is_local, Some(Instant::now()));
                 let payload = job.payload(id);
                 self.note(format!("job {id} is handed out"));
                 (Offer::Job(payload.into()), Some(id))
@@ -192,6 +193,12 @@ impl GitLab for Reach {
         let last_update = request.last_update.clone();
         self.world.lock().open_requests += 1;
         let answer = self.send(move |state| state.offer(runner, is_local, last_update)).await;
+        // A busy GitLab takes seconds to find a job.
+        if self.world.lock().one_in(12) {
+            let delay = self.world.lock().millis(2000..15_000);
+            sleep(delay).await;
+            self.halt_if_dead().await;
+        }
         let mut state = self.world.lock();
         state.open_requests -= 1;
         let (offer, id) = answer.map_err(|reply| reply.refusal())?;

@@ -42,7 +42,7 @@ pub struct Host {
     /// It fails every job before the script, and does not know it.
     pub cannot_start_jobs: bool,
     /// A job that it failed has started elsewhere.
-    pub is_blamed: bool,
+    pub blamed_at: Option<Instant>,
     /// Its record was damaged.
     pub is_forgotten: bool,
     pub last_visit: Instant,
@@ -73,7 +73,7 @@ impl Host {
             going_down: None,
             is_sick: false,
             cannot_start_jobs: false,
-            is_blamed: false,
+            blamed_at: None,
             is_forgotten: false,
             last_visit: Instant::now(),
             hostility: None,

@@ -67,7 +67,7 @@ async fn await_floor(world: &World, deadline: Instant) {
     let stands = |state: &State| {
         (0..RUNNERS).all(|runner| {
             let members: Vec<_> = state.cloud.members(runner).collect();
-            let is_blamed = |name| state.hosts.get(name).is_some_and(|host| host.is_blamed);
+            let is_blamed = |name| state.hosts.get(name).is_some_and(|host| host.blamed_at.is_some());
             members.len() as u32 >= state.setup.min_builders * state.setup.pools_of(runner)
                 && members.iter().all(|it| it.edition == state.setup.edition() && !is_blamed(&it.vm.name.name))
         })

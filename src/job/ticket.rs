@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{
     Deserializer,
-    de::{MapAccess, Visitor},
+    de::{MapAccess, SeqAccess, Visitor},
 };
 use serde_json::{Map, Value, value::RawValue};
 
@@ -108,18 +108,44 @@ impl<'de> Visitor<'de> for Gleaner<'_> {
     }
 
     fn visit_map<Fields: MapAccess<'de>>(self, mut fields: Fields) -> Result<(), Fields::Error> {
-        let tree = |text: &RawValue| serde_json::from_str::<Value>(text.get()).unwrap_or_default();
         while let Some((name, text)) = fields.next_entry::<String, &RawValue>()? {
             if name == "variables" {
-                let all: Vec<&RawValue> = serde_json::from_str(text.get()).unwrap_or_default();
-                let small = all.into_iter().filter(|entry| entry.get().len() <= LARGEST_VARIABLE).map(tree);
-                self.0.insert(name, small.filter(|entry| VARIABLES.iter().any(|key| entry["key"] == *key)).collect());
+                self.0.insert(name, text.deserialize_seq(WantedVariables).unwrap_or_default().into());
             } else if FIELDS.contains(&name.as_str()) && text.get().len() <= Ticket::HEAD_BYTES {
                 self.0.insert(name, tree(text));
             }
         }
         Ok(())
     }
+}
+
+/// Keeps the first and the last definition of each, however long the list is.
+struct WantedVariables;
+
+impl<'de> Visitor<'de> for WantedVariables {
+    type Value = Vec<Value>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list of variables")
+    }
+
+    fn visit_seq<Entries: SeqAccess<'de>>(self, mut entries: Entries) -> Result<Vec<Value>, Entries::Error> {
+        let mut kept: Vec<Value> = Vec::new();
+        while let Some(text) = entries.next_element::<&RawValue>()? {
+            let entry = if text.get().len() <= LARGEST_VARIABLE { tree(text) } else { continue };
+            if VARIABLES.iter().any(|key| entry["key"] == *key) {
+                match kept.iter_mut().filter(|other| other["key"] == entry["key"]).nth(1) {
+                    Some(later) => *later = entry,
+                    None => kept.push(entry),
+                }
+            }
+        }
+        Ok(kept)
+    }
+}
+
+fn tree(text: &RawValue) -> Value {
+    serde_json::from_str(text.get()).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -134,6 +160,13 @@ mod tests {
         let deep = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));
         let ticket = Ticket::read(PAYLOAD.replace("STEPS", &deep).as_bytes()).unwrap();
         assert_eq!((ticket.id, ticket.timeout.as_secs(), ticket.rerun.as_deref()), (7, 60, Some("always")));
+    }
+
+    #[test]
+    fn of_many_definitions_only_the_first_and_the_last_are_kept() {
+        let define = |value: u32| serde_json::json!({"key": "SPOTRUNNER_RERUN", "value": value});
+        let list = serde_json::value::to_raw_value(&(0..1000).map(define).collect::<Value>()).unwrap();
+        assert_eq!(list.deserialize_seq(WantedVariables).unwrap(), [define(0), define(999)]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Hides known values however the output is split. Matches that overlap or touch become one mark.
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 pub const MARK: &[u8] = b"[MASKED]";
 
@@ -27,7 +27,9 @@ impl Secrets {
         let mut sorted: Vec<Vec<u8>> = values.map(str::trim).filter(|it| !it.is_empty()).map(Into::into).collect();
         sorted.sort();
         sorted.dedup();
-        let searcher = AhoCorasick::new(&sorted).expect("variables are far smaller than the searcher's limits");
+        // The default for few secrets is a table with up to a kilobyte for each of their bytes.
+        let searcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(&sorted);
+        let searcher = searcher.expect("variables are far smaller than the searcher's limits");
         Self { longest: sorted.iter().map(Vec::len).max().unwrap_or(0), sorted, searcher: Some(searcher) }
     }
 
@@ -77,6 +79,14 @@ mod tests {
 
     use super::*;
     use crate::agent::seeded;
+
+    #[test]
+    fn a_large_secret_takes_memory_in_proportion() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let secret: String = (0..100_000).map(|_| random.alphanumeric()).collect();
+        let searcher = Secrets::new([secret.as_str()].into_iter()).searcher.unwrap();
+        assert!(searcher.memory_usage() < 40 * secret.len(), "{}", searcher.memory_usage());
+    }
 
     /// Marks every byte of every occurrence, with the whole text in view.
     fn masked_at_once(secrets: &[String], text: &str) -> String {

@@ -44,6 +44,7 @@ struct Contact {
     last_heard: Instant,
     interval: Duration,
     log: Flow,
+    is_patching: bool,
     is_failing: bool,
 }
 
@@ -66,8 +67,13 @@ struct Over;
 
 impl<'a> Uploader<'a> {
     pub fn new(gitlab: Arc<dyn GitLab>, job: JobAddress, feed: &'a Feed) -> Self {
-        let contact =
-            Contact { last_heard: Instant::now(), interval: FIRST_INTERVAL, log: Flow::Flowing, is_failing: false };
+        let contact = Contact {
+            last_heard: Instant::now(),
+            interval: FIRST_INTERVAL,
+            log: Flow::Flowing,
+            is_patching: false,
+            is_failing: false,
+        };
         Self { gitlab, job, feed, contact: watch::Sender::new(contact) }
     }
 
@@ -114,7 +120,7 @@ impl<'a> Uploader<'a> {
 
     /// Returns how many bytes GitLab has, once the job has ended and none is left to send.
     async fn send_log(&self, log: &JobLog, backoff: &mut Backoff) -> Result<u64, Over> {
-        let (mut sent, mut most, mut was_redirected) = (0, LARGEST_PATCH, false);
+        let (mut sent, mut furthest, mut most, mut was_redirected) = (0, 0, LARGEST_PATCH, false);
         loop {
             // Read before the log's length, so that a final state never overtakes the last lines.
             let has_ended = self.feed.ended.is_cancelled();
@@ -125,6 +131,11 @@ impl<'a> Uploader<'a> {
             if size > 0 {
                 let error = match self.patch(log, sent, size).await {
                     Ok(Answer { verdict: Verdict::ResumeAt(offset), .. }) => {
+                        furthest = furthest.max(sent);
+                        if offset > furthest {
+                            // The log gets through, and only answers are lost.
+                            self.contact.send_modify(|contact| contact.log = Flow::Flowing);
+                        }
                         sent = offset;
                         std::mem::replace(&mut was_redirected, true)
                             .then(|| ApiError::unavailable("GitLab keeps asking for another part of the log"))
@@ -163,7 +174,11 @@ impl<'a> Uploader<'a> {
 
     async fn patch(&self, log: &JobLog, offset: u64, size: u64) -> Result<Answer, ApiError> {
         let unreadable = |error| ApiError::unavailable(format!("the job's log cannot be read: {error}"));
-        self.gitlab.patch_trace(&self.job, offset, log.read(offset, size).map_err(unreadable)?).await
+        let bytes = log.read(offset, size).map_err(unreadable)?;
+        self.contact.send_modify(|contact| contact.is_patching = true);
+        let answer = self.gitlab.patch_trace(&self.job, offset, bytes).await;
+        self.contact.send_modify(|contact| contact.is_patching = false);
+        answer
     }
 
     fn doubt_the_log(&self, error: &ApiError) {
@@ -186,6 +201,7 @@ impl<'a> Uploader<'a> {
             // An outage may have begun or ended just now, so GitLab is asked once more, and the log has a last try.
             if self.contact().log == flow && self.ask_how_it_stands().await.is_ok() {
                 sleep(LAST_TRY).await;
+                let _ = contact.wait_for(|contact| !contact.is_patching).await;
                 if self.contact().log == flow {
                     return;
                 }

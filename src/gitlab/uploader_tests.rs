@@ -17,7 +17,11 @@ use crate::{
 
 const LOG_BYTES: usize = 600_000;
 
-/// Given the seconds since the start and a patch's size, the proxy's own status if it has one. 0 never answers.
+const NEVER_ANSWERS: u16 = 0;
+const IS_SLOW: u16 = 1;
+const LOSES_THE_ANSWER: u16 = 2;
+
+/// Given the seconds since the start and a patch's size, the proxy's own status if it has one.
 type Proxy = fn(u64, Option<usize>) -> Option<u16>;
 
 #[derive(Default)]
@@ -37,10 +41,15 @@ struct Behind {
 impl Behind {
     async fn proxied(&self, size: Option<usize>) -> Option<Reply> {
         match (self.proxy)(self.began.elapsed().as_secs(), size)? {
-            0 => {
+            NEVER_ANSWERS => {
                 sleep(Duration::from_secs(60)).await;
                 Some(Reply::new(504, &[], ""))
             }
+            IS_SLOW => {
+                sleep(Duration::from_secs(50)).await;
+                None
+            }
+            LOSES_THE_ANSWER => None,
             status => Some(Reply::new(status, &[], "<html></html>")),
         }
     }
@@ -55,9 +64,14 @@ impl GitLab for Behind {
     async fn patch_trace(&self, _: &JobAddress, offset: u64, bytes: Vec<u8>) -> Result<Answer, ApiError> {
         let reply = self.proxied(Some(bytes.len())).await.unwrap_or_else(|| {
             let log = &mut self.seen.lock().unwrap().log;
-            assert_eq!(offset, log.len() as u64);
-            log.extend(bytes);
-            Reply::new(202, &[("Job-Status", "running")], "")
+            if offset != log.len() as u64 {
+                return Reply::new(416, &[("Range", &format!("0-{}", log.len()))], "");
+            }
+            log.extend(&bytes);
+            match (self.proxy)(self.began.elapsed().as_secs(), Some(bytes.len())) {
+                Some(LOSES_THE_ANSWER) => Reply::new(504, &[], ""),
+                _ => Reply::new(202, &[("Job-Status", "running")], ""),
+            }
         });
         reply.to_patch()
     }
@@ -96,7 +110,9 @@ async fn deliver(seconds: u64, proxy: Proxy) -> Seen {
 #[tokio::test(start_paused = true)]
 async fn all_is_delivered_after_hours_of_a_proxys_answers() {
     for seconds in [1, 9000] {
-        let seen = deliver(seconds, |now, _| [502, 404, 403, 200, 202, 400, 0].get(now as usize / 1200).copied()).await;
+        let seen =
+            deliver(seconds, |now, _| [502, 404, 403, 200, 202, 400, NEVER_ANSWERS].get(now as usize / 1200).copied())
+                .await;
         assert_eq!((seen.log.len(), seen.result.map(|(_, has_checksum)| has_checksum)), (LOG_BYTES, Some(true)));
     }
 }
@@ -112,16 +128,29 @@ async fn patches_shrink_to_what_a_proxy_lets_through() {
 
 #[tokio::test(start_paused = true)]
 async fn a_log_that_never_passes_holds_back_neither_keep_alives_nor_the_result() {
-    let proxies: [Proxy; 3] = [|_, size| size.map(|_| 403), |_, size| size.map(|_| 500), |_, size| size.map(|_| 0)];
-    for proxy in proxies {
+    let proxies: [(Proxy, u64); 3] = [
+        (|_, size| size.and(Some(403)), 605),
+        (|_, size| size.and(Some(500)), 605),
+        (|_, size| size.and(Some(NEVER_ANSWERS)), 665),
+    ];
+    for (proxy, latest) in proxies {
         let Seen { keep_alives, result, .. } = deliver(600, proxy).await;
         let times = [&[0], &keep_alives[..], &[600]].concat();
         assert!(times.windows(2).all(|pair| pair[1] <= pair[0] + 30), "{keep_alives:?}");
-        assert_eq!(result, Some((605, false)));
+        assert!(result.is_some_and(|(at, has_checksum)| at <= latest && !has_checksum), "{result:?}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_result_waits_out_a_minute_in_which_only_logs_fail() {
     assert_eq!(deliver(1, |now, size| size.and((now < 60).then_some(500))).await.log.len(), LOG_BYTES);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_log_that_gets_through_slowly_or_unanswered_is_not_given_up() {
+    let is_slow: Proxy = |now, size| size.and(Some(if now < 60 { 500 } else { IS_SLOW }));
+    let loses_answers: Proxy = |_, size| Some(if size? > 2000 { 413 } else { LOSES_THE_ANSWER });
+    for proxy in [is_slow, loses_answers] {
+        assert_eq!(deliver(1, proxy).await.log.len(), LOG_BYTES);
+    }
 }

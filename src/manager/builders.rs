@@ -106,17 +106,17 @@ impl Builder {
 impl Manager {
     /// Records that are `behind` may not tell of the latest jobs.
     pub(super) fn adopt_builders(&mut self, are_behind: bool) -> Result<(), StoreError> {
+        let mut records: Vec<BuilderRecord> = Vec::new();
         for name in self.services.store.keys(Table::Builders)? {
-            let mut record: BuilderRecord = match self.services.store.get(Table::Builders, &name) {
-                Ok(Some(record)) => record,
-                Ok(None) | Err(StoreError::Record(_)) => {
-                    self.forget_builder(&name)?;
-                    continue;
-                }
+            match self.services.store.get(Table::Builders, &name) {
+                Ok(Some(record)) => records.push(record),
+                Ok(None) | Err(StoreError::Record(_)) => self.forget_builder(&name)?,
                 Err(error) => return Err(error),
-            };
-            let last_id = record.pool.clone();
-            let is_relabeled = self.relabel(&mut record, &last_id);
+            }
+        }
+        let relabeled = self.relabel(records.iter_mut().collect(), &Default::default());
+        for mut record in records {
+            let is_relabeled = relabeled.contains(&record.name);
             record.tainted |= are_behind;
             if record.agent_build != self.services.hosts.agent_build() {
                 record.unfit.get_or_insert("its agent is of another release".into());
@@ -129,7 +129,7 @@ impl Manager {
             // A key that a builder still names must not go to a new job.
             self.last_key = self.last_key.max(record.claim.map_or(0, |claim| claim.job));
             let is_left_over = record.claim.is_some_and(|claim| !self.jobs.contains_key(&claim.job));
-            info!(builder = name, pool = record.pool, uses = record.uses, "Machine adopted");
+            info!(builder = record.name, pool = record.pool, uses = record.uses, "Machine adopted");
             self.watch_project(record.project.clone());
             let builder = self.keep(record, true);
             builder.is_dirty = is_relabeled || are_behind;

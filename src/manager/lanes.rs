@@ -2,7 +2,10 @@
 //!
 //! A lane is known by its token. Its id only labels it, and may pass to another lane when the file changes.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use tokio::task::AbortHandle;
 use tracing::{error, info};
@@ -100,10 +103,8 @@ impl Manager {
         for job in jobs.values_mut() {
             job.lane = self.lane_of_job(new_ids.get(&job.lane).unwrap_or(&job.lane), &job.taken);
         }
-        for builder in builders.values_mut() {
-            let id = new_ids.get(&builder.record.pool).unwrap_or(&builder.record.pool).clone();
-            builder.is_dirty |= self.relabel(&mut builder.record, &id);
-        }
+        let changed = self.relabel(builders.values_mut().map(|builder| &mut builder.record).collect(), &new_ids);
+        builders.iter_mut().for_each(|(name, builder)| builder.is_dirty |= changed.contains(name));
         (self.jobs, self.builders) = (jobs, builders);
         let projects: Vec<_> =
             self.lanes.values().filter_map(|lane| Some(lane.runner.pool.as_ref()?.shape.project.clone())).collect();
@@ -164,24 +165,46 @@ impl Manager {
     }
 
     pub(super) fn lane_of_job(&self, last_id: &str, TakenJob { receipt, .. }: &TakenJob) -> String {
-        self.lane_of(last_id, &receipt.token_fingerprint, receipt.executor.as_deref())
+        self.lane_of(last_id, &receipt.token_fingerprint, receipt.executor.as_deref(), |_| true)
     }
 
-    /// Gives a builder the id and the present token of its runner. True if that changes the record.
-    pub(super) fn relabel(&self, record: &mut BuilderRecord, last_id: &str) -> bool {
-        // An earlier release stored no token. Its builders get no more jobs, since their agent is another's.
-        let token = record.token_fingerprint.as_ref();
-        let id = token.map_or(last_id.into(), |token| self.lane_of(last_id, token, Some("docker+machine")));
-        let token = token.map(|old| self.lanes.get(&id).map_or(old.clone(), |lane| lane.runner.token_fingerprint()));
-        let is_change = (&record.pool, &record.token_fingerprint) != (&id, &token);
-        (record.pool, record.token_fingerprint) = (id, token);
-        is_change
+    /// Gives each builder the id and the present token of its runner. Returns the names of those that this changes.
+    ///
+    /// Entries that share a token are told apart by their limits as well, since their ids may all have changed.
+    pub(super) fn relabel(
+        &self,
+        mut records: Vec<&mut BuilderRecord>,
+        new_ids: &BTreeMap<String, String>,
+    ) -> BTreeSet<String> {
+        // Those that stay, and of them the ones with two limits to fit, choose first.
+        records.sort_by_key(|record| (record.loss.is_some(), record.placement.spot));
+        let (mut counts, mut changed) = (BTreeMap::<String, u32>::new(), BTreeSet::new());
+        for record in records {
+            let has_room = |lane: &Lane| {
+                let count = counts.get(&lane.runner.id).copied().unwrap_or(0);
+                lane.runner.pool.as_ref().is_some_and(|Pool { policy, .. }| {
+                    let stands_in = !record.placement.spot && policy.placements.iter().any(|it| it.spot);
+                    policy.limit.is_none_or(|limit| count < limit) && (!stands_in || count < policy.on_demand_limit)
+                })
+            };
+            let last_id = new_ids.get(&record.pool).unwrap_or(&record.pool);
+            // An earlier release stored no token. Its builders get no more jobs, since their agent is another's.
+            let token = record.token_fingerprint.as_ref();
+            let id = token.map_or(last_id.clone(), |it| self.lane_of(last_id, it, Some("docker+machine"), has_room));
+            let token = token.map(|old| self.lanes.get(&id).map_or(old.clone(), |it| it.runner.token_fingerprint()));
+            if (&record.pool, &record.token_fingerprint) != (&id, &token) {
+                changed.insert(record.name.clone());
+            }
+            *counts.entry(id.clone()).or_default() += 1;
+            (record.pool, record.token_fingerprint) = (id, token);
+        }
+        changed
     }
 
     /// An id that no lane has if the runner is gone.
-    fn lane_of(&self, last_id: &str, token_fingerprint: &str, executor: Option<&str>) -> String {
-        let owners = self.lanes.iter().filter(|(_, lane)| owns(&lane.runner, token_fingerprint, executor));
-        let nearest = owners.min_by_key(|(id, lane)| (*id != last_id, lane.is_retired));
+    fn lane_of(&self, last_id: &str, token: &str, executor: Option<&str>, has_room: impl Fn(&Lane) -> bool) -> String {
+        let owners = self.lanes.iter().filter(|(_, lane)| owns(&lane.runner, token, executor));
+        let nearest = owners.min_by_key(|(id, lane)| (!has_room(lane), *id != last_id, lane.is_retired));
         nearest.map_or_else(|| self.unused_id(last_id), |(id, _)| id.clone())
     }
 

@@ -169,7 +169,8 @@ impl State {
             Some(Run { id, asking, granted, cancel, is_in_script: false, outcome, is_setback: false, folder, task });
         job.is_harmed |= host.is_harmed;
         // A local agent that has crashed unseen cannot be told from one whose start was cut short.
-        let is_new = job.spools.insert(id.attempt, Vec::new()).is_none() || (host.is_local && host.has_crashed);
+        let is_new =
+            job.spools.insert(id.attempt, Vec::new()).is_none() || job.crashed_locally.take() == Some(id.attempt);
         let is_trusted = !(job.protected && host.is_tainted);
         (host.uses, host.is_tainted) = (host.uses + 1, host.is_tainted || !job.protected);
         let (uses, max_builds) = (host.uses, if host.is_local { 0 } else { self.setup.max_builds });

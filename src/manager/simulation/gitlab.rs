@@ -60,6 +60,8 @@ pub struct Job {
     pub may_time_out: bool,
     /// The hosts on which it failed before its script, with the attempt.
     pub failed_starts: Vec<(String, u32)>,
+    /// The attempt whose agent on the manager's host has crashed.
+    pub crashed_locally: Option<u32>,
     /// A manager has started without its runner.
     pub has_lost_its_runner: bool,
     pub has_forgotten_builder: bool,

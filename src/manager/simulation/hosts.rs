@@ -33,7 +33,6 @@ pub struct Host {
     pub is_on: bool,
     pub is_local: bool,
     pub has_agent: bool,
-    pub has_crashed: bool,
     pub has_other_key: bool,
     pub cut_off_until: Instant,
     /// Whether by preemption.
@@ -67,7 +66,6 @@ impl Host {
             is_on: true,
             is_local: false,
             has_agent: false,
-            has_crashed: false,
             has_other_key: false,
             cut_off_until: Instant::now(),
             going_down: None,

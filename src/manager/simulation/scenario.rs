@@ -198,7 +198,10 @@ fn harm_host(state: &mut State, world: &World) {
     host.changed.notify_waiters();
     let what = match kind {
         0 => {
-            (host.has_agent, host.run, host.has_crashed) = (false, None, true);
+            host.has_agent = false;
+            if let Some(run) = host.run.take().filter(|_| host.is_local) {
+                state.jobs.get_mut(&run.id.job).unwrap().crashed_locally = Some(run.id.attempt);
+            }
             "agent crashes"
         }
         1 | 2 => {

@@ -49,6 +49,7 @@ fn check_end(job: &Job, log: &str, was_hindered: bool) -> Result<(), String> {
         Status::Failed("runner_system_failure") => {
             // A fault before the script is a reason to move, and one after it a reason to rerun if asked.
             let could_go_on = job.reruns && !job.is_local && !job.uploads && job.scripts_started < 3;
+            let could_go_on = could_go_on && !job.has_bad_payload;
             let could_go_on = could_go_on && log.matches("runs again").count() < 2 && !says("again twice");
             (job.is_harmed && says("fetching") && !could_go_on)
                 || (was_hindered && says("within max_wait"))

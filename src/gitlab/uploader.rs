@@ -228,16 +228,16 @@ impl<'a> Uploader<'a> {
                 (Some(reason.gitlab_name(known)), exit_code.filter(|code| *code != 0))
             }
         };
-        let (began, mut noted_at) = (Instant::now(), None::<Instant>);
+        let (began, mut put_off_for) = (Instant::now(), Duration::ZERO);
         backoff.reset();
         while began.elapsed() < DELIVERY_PATIENCE {
             // Without a checksum GitLab has nothing to wait for.
-            let log = log.filter(|_| noted_at.is_none_or(|noted| noted.elapsed() < CHECKSUM_PATIENCE));
+            let (log, asked) = (log.filter(|_| put_off_for < CHECKSUM_PATIENCE), Instant::now());
             match self.gitlab.update_job(&self.job, &Update::Final { failure_reason, exit_code, log }).await {
                 Ok(answer) if self.heed(answer).is_err() || answer.verdict == Verdict::Accepted => return,
                 Ok(answer) => {
-                    noted_at.get_or_insert_with(Instant::now);
                     sleep(answer.interval.unwrap_or(Duration::from_secs(1))).await;
+                    put_off_for += asked.elapsed();
                 }
                 Err(error) if self.wait_out(&error, &mut backoff).await.is_err() => return,
                 Err(_) => {}

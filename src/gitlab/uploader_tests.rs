@@ -20,6 +20,7 @@ const LOG_BYTES: usize = 600_000;
 const NEVER_ANSWERS: u16 = 0;
 const IS_SLOW: u16 = 1;
 const LOSES_THE_ANSWER: u16 = 2;
+const GITLAB_PUTS_IT_OFF: u16 = 3;
 
 /// Given the seconds since the start and a patch's size, the proxy's own status if it has one.
 type Proxy = fn(u64, Option<usize>) -> Option<u16>;
@@ -50,6 +51,7 @@ impl Behind {
                 None
             }
             LOSES_THE_ANSWER => None,
+            GITLAB_PUTS_IT_OFF => Some(Reply::new(202, &[("Job-Status", "running")], "")),
             status => Some(Reply::new(status, &[], "<html></html>")),
         }
     }
@@ -153,4 +155,11 @@ async fn a_log_that_gets_through_slowly_or_unanswered_is_not_given_up() {
     for proxy in [is_slow, loses_answers] {
         assert_eq!(deliver(1, proxy).await.log.len(), LOG_BYTES);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_does_not_use_up_the_wait_for_a_checksum() {
+    let proxy: Proxy =
+        |now, size| (size.is_none() && now < 900).then_some(if now < 9 { GITLAB_PUTS_IT_OFF } else { 502 });
+    assert_eq!(deliver(1, proxy).await.result.map(|(_, has_checksum)| has_checksum), Some(true));
 }

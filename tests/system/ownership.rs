@@ -62,6 +62,20 @@ fn builders_follow_their_token_when_namesakes_change_places_or_one_leaves() {
 }
 
 #[test]
+fn entries_that_share_a_token_keep_their_limits_under_new_names() {
+    let world = World::new();
+    let entry = |name| world.runner_as(name, TOKEN, "docker+machine") + "limit = 1\n" + &machine(&[], "IdleCount = 1");
+    let manager = world.start(&config(&[&entry("first"), &entry("second")]));
+    manager.has_builders("idle", 2);
+    manager.stop(Signal::SIGTERM);
+
+    let manager = world.start(&config(&[&entry("third"), &entry("fourth")]));
+    manager.has_builders("idle", 2);
+    assert_eq!(["third", "fourth"].map(|pool| manager.metric("builders", pool)), [1.0; 2]);
+    assert!(!manager.log().contains("Creating machine"));
+}
+
+#[test]
 fn a_rotated_token_keeps_the_builders_and_a_strange_one_does_not() {
     let world = World::new();
     let manager = world.start(&config(&[&pool(&world, "ci", TOKEN)]));

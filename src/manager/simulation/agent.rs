@@ -251,7 +251,9 @@ impl Player {
             Err(_) => Outcome::failed(Failure::Timeout),
         };
         self.print("end").await;
-        self.world.lock().jobs.get_mut(&self.id.job).unwrap().finished_by = Some(self.id.attempt);
+        // An attempt that was given up may end after the next one.
+        let attempt = Some(self.id.attempt);
+        self.world.lock().jobs.entry(self.id.job).and_modify(|job| job.finished_by = job.finished_by.max(attempt));
         self.change(|run| (run.outcome, run.asking, run.is_in_script) = (Some(outcome), None, false));
     }
 

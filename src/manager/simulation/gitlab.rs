@@ -52,7 +52,7 @@ pub struct Job {
     pub spools: std::collections::BTreeMap<u32, Vec<u8>>,
     pub scripts_started: u32,
     pub has_uploaded: bool,
-    /// The attempt whose agent saw it to its end.
+    /// The last attempt whose agent saw it to its end.
     pub finished_by: Option<u32>,
     /// A host of its own met a fault.
     pub is_harmed: bool,

@@ -76,7 +76,8 @@ fn check_log(job: &Job, log: &str) -> Result<(), String> {
     }
     if !log.starts_with("Running with")
         || log.matches("Running with").count() > 1
-        || log.matches("Job failed").count() > 1
+        // Without its record, nothing tells that a job has been failed already.
+        || log.matches("Job failed").count() > 1 + usize::from(job.may_be_unrecorded)
     {
         return Err("has a missing or doubled line of the manager's".into());
     }

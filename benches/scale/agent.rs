@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use futures::{SinkExt, StreamExt};
-use spotrunner::measured::protocol::*;
+use spotrunner_job::Outcome;
+use spotrunner_protocol::*;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, timeout_at},

@@ -17,7 +17,7 @@ use russh::{
     keys::{PrivateKey, ssh_key::private::Ed25519Keypair},
     server::{self, Auth, ChannelOpenHandle, Msg, Session, VerifiedPublicKey},
 };
-use spotrunner::sandbox::compute::{Guest, Machines};
+use spotrunner_sandbox::compute::{Guest, Machines};
 use tokio::{net::TcpListener, runtime::Runtime};
 
 use crate::{agent, script::Script};

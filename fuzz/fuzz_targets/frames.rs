@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| spotrunner::fuzzing::frames::check(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| spotrunner_fuzzing::frames::check(input));

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    spotrunner::agent_main(std::env::args_os().skip(1))
+    spotrunner_agent::main(std::env::args_os().skip(1))
 }

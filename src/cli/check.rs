@@ -8,9 +8,10 @@ use std::{io::Write, process::ExitCode};
 
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
+use spotrunner_config as config;
+use spotrunner_config::{ConfigError, Loaded, Runner, Settings};
 
-use super::{ConfigPath, StateDir};
-use crate::config::{self, ConfigError, Loaded, Runner, Settings};
+use crate::flags::{ConfigPath, StateDir};
 
 #[derive(clap::Args)]
 pub struct Arguments {

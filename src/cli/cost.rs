@@ -9,15 +9,14 @@ use std::{
 use anyhow::Context;
 use chrono::{NaiveDate, Utc};
 use clap::Args;
+use spotrunner_config as config;
+use spotrunner_link::printable;
+use spotrunner_status::{Cost, CostFilter, Usage, first_projects};
 
-use super::{
-    admin::client::{Destination, Method, read},
-    history, table,
-};
+use super::history;
 use crate::{
-    config,
-    link::printable,
-    status::{Cost, CostFilter, Usage, first_projects},
+    admin_client::{Destination, Method, read},
+    terminal::table,
 };
 
 const MOST_PROJECTS: usize = 25;

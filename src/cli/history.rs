@@ -12,12 +12,10 @@ use chrono::{DateTime, SecondsFormat, TimeDelta, Utc};
 use clap::Args;
 use serde::Serializer;
 use serde_json::Value;
+use spotrunner_status::word;
+use spotrunner_store::{BuilderEntry, History, JobEntry, StoreError};
 
-use super::StateDir;
-use crate::{
-    status::word,
-    store::{BuilderEntry, History, JobEntry, StoreError},
-};
+use crate::flags::StateDir;
 
 /// A spreadsheet runs a cell that begins with one of these.
 const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];

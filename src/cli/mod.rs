@@ -1,35 +1,27 @@
-//! The command line: one file per subcommand.
+//! The command line, and the commands that only ask and print.
 
 mod admin;
 mod check;
 mod cost;
-#[cfg(feature = "sandbox")]
-mod demo;
-mod doctor;
 mod history;
-mod logging;
-mod machine;
 mod manual;
-mod migrate;
-mod online;
 #[cfg(test)]
 mod reference;
 mod replaying;
-mod run;
-mod runners;
 mod simulate;
-mod state_dir;
-mod table;
 mod tune;
 
-use std::{ffi::OsString, path::PathBuf, process::ExitCode};
+use std::{ffi::OsString, process::ExitCode};
 
-use clap::{Args, Parser, Subcommand};
-use nix::unistd::geteuid;
+use clap::{Parser, Subcommand};
 
-use self::{
-    runners::{list, register, reset_token, save_tokens, unregister, verify},
-    state_dir::StateDir,
+#[cfg(feature = "sandbox")]
+use crate::demo;
+use crate::{
+    daemon, doctor,
+    flags::LogFlags,
+    machine, migrate,
+    registration::{self, list, register, reset_token, save_tokens, unregister, verify},
 };
 
 /// A GitLab runner that keeps a pool of Spot builders on Google Compute Engine.
@@ -37,7 +29,7 @@ use self::{
 #[command(name = "spotrunner", version)]
 struct CommandLine {
     #[command(flatten)]
-    log: logging::LogFlags,
+    log: LogFlags,
     #[command(subcommand)]
     command: Command,
 }
@@ -45,7 +37,7 @@ struct CommandLine {
 #[derive(Subcommand)]
 enum Command {
     /// Take jobs from GitLab and run them, until stopped by a signal
-    Run(run::Arguments),
+    Run(daemon::Arguments),
     /// Say what a config.toml will do, without going online
     Check(check::Arguments),
     #[command(flatten)]
@@ -91,24 +83,10 @@ enum Command {
     Demo(demo::Arguments),
 }
 
-#[derive(Args, Clone)]
-struct ConfigPath {
-    /// The config [default: /etc/gitlab-runner/config.toml; for a user who has none there, ~/.gitlab-runner/config.toml]
-    #[arg(short = 'c', long = "config", env = "CONFIG_FILE", value_name = "FILE")]
-    #[arg(default_value_os_t = default_config(), hide_default_value = true)]
-    path: PathBuf,
-}
-
-fn default_config() -> PathBuf {
-    let system = PathBuf::from("/etc/gitlab-runner/config.toml");
-    let home = std::env::home_dir().filter(|_| !geteuid().is_root() && !system.exists());
-    home.map_or(system, |home| home.join(".gitlab-runner/config.toml"))
-}
-
 pub fn main() -> ExitCode {
     let CommandLine { log, command } = CommandLine::parse();
     match command {
-        Command::Run(arguments) => run::run(arguments, &log),
+        Command::Run(arguments) => daemon::run(arguments, &log),
         Command::Admin(command) => admin::run(command),
         Command::Cost(arguments) => admin::conclude(cost::run(arguments)),
         Command::History(arguments) => admin::conclude(history::run(arguments)),
@@ -120,13 +98,13 @@ pub fn main() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Machine(command) => machine::run(command),
         Command::Migrate(arguments) => migrate::run(arguments),
-        Command::Register(arguments) => runners::run(&log, register::run(arguments)),
-        Command::Verify(arguments) => runners::run(&log, verify::run(arguments)),
-        Command::Unregister(arguments) => runners::run(&log, unregister::run(arguments)),
-        Command::List(arguments) => runners::run(&log, list::run(arguments)),
-        Command::ResetToken(arguments) => runners::run(&log, reset_token::run(arguments)),
-        Command::SaveTokens(arguments) => runners::run(&log, save_tokens::run(arguments)),
-        Command::Agent { arguments } => crate::agent::main(arguments),
+        Command::Register(arguments) => registration::run(&log, register::run(arguments)),
+        Command::Verify(arguments) => registration::run(&log, verify::run(arguments)),
+        Command::Unregister(arguments) => registration::run(&log, unregister::run(arguments)),
+        Command::List(arguments) => registration::run(&log, list::run(arguments)),
+        Command::ResetToken(arguments) => registration::run(&log, reset_token::run(arguments)),
+        Command::SaveTokens(arguments) => registration::run(&log, save_tokens::run(arguments)),
+        Command::Agent { arguments } => spotrunner_agent::main(arguments),
         #[cfg(feature = "sandbox")]
         Command::Demo(arguments) => demo::run(arguments),
     }

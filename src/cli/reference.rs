@@ -3,9 +3,10 @@
 use std::{collections::BTreeSet, env, fmt::Write, fs};
 
 use clap::{Arg, Command, CommandFactory};
+use spotrunner_config as config;
+use spotrunner_metrics::Metrics;
 
 use super::CommandLine;
-use crate::{config, metrics::Metrics};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference.md");
 const GENERATED: &str = "\n## Commands\n";

@@ -12,17 +12,12 @@ use std::{
 use anyhow::{Context, ensure};
 use rayon::prelude::*;
 use serde_json::{Value, json};
+use spotrunner_link::printable;
+use spotrunner_replay::{Figures, Outcome, Rules, replay};
+use spotrunner_status::word;
 
-use super::{
-    default_config,
-    replaying::{Flags, Input, Scenario, is_same_file},
-    table,
-};
-use crate::{
-    link::printable,
-    simulate::{Figures, Outcome, Rules, replay},
-    status::word,
-};
+use super::replaying::{Flags, Input, Scenario, is_same_file};
+use crate::{flags::default_config, terminal::table};
 
 const HEADS: [&str; 9] =
     ["Config", "Rules", "Mean wait", "P95 wait", "Longest", "Busy VM-hours", "Spare VM-hours", "Peak VMs", "VMs made"];
@@ -154,7 +149,7 @@ pub fn wait(seconds: f64) -> String {
     match seconds {
         ..100.0 => format!("{seconds:.1} s"),
         ..600.0 => format!("{seconds:.0} s"),
-        _ => crate::status::span(seconds as i64),
+        _ => spotrunner_status::span(seconds as i64),
     }
 }
 

@@ -13,17 +13,14 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use chrono_tz::Tz;
+use spotrunner_config as config;
+use spotrunner_config::Document;
+use spotrunner_pool::Schedule;
+use spotrunner_replay::{Advice, Measure, Millis, Question, Target, replay};
 
 use self::{progress::Progress, report::Report};
-use super::{
-    default_config,
-    replaying::{self, Flags, Scenario},
-};
-use crate::{
-    config::{self, Document},
-    pool::Schedule,
-    simulate::{self, Advice, Measure, Millis, Question, Target, replay},
-};
+use super::replaying::{self, Flags, Scenario};
+use crate::flags::default_config;
 
 /// Stands in where there is no config: one pool that nothing holds back. It ends where the idle settings go.
 const STOCK: &str = r#"concurrent = 100000
@@ -80,8 +77,14 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let zone = arguments.time_zone.unwrap_or(scenario.settings.accounting.zone);
 
     let (trace, setup, conditions, progress) = (&input.trace, &scenario.setup, input.conditions, Progress::default());
-    let advice =
-        simulate::tune(&Question { trace, setup, conditions, target, zone, progress: &|at| progress.step(at) });
+    let advice = spotrunner_replay::tune(&Question {
+        trace,
+        setup,
+        conditions,
+        target,
+        zone,
+        progress: &|at| progress.step(at),
+    });
     progress.end();
     let mut report =
         Report { input: &input, scenario: &scenario, target, zone, advice: advice?, toml: None, present: None };

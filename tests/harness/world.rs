@@ -10,7 +10,7 @@ use std::{
     thread,
 };
 
-use spotrunner::sandbox::{
+use spotrunner_sandbox::{
     Google,
     compute::{Folders, Machines},
 };

@@ -12,7 +12,7 @@ use axum::{
 };
 use bytes::Bytes;
 use serde_json::json;
-use spotrunner::sandbox::Server;
+use spotrunner_sandbox::Server;
 
 use crate::{
     harness::{Endpoint, Fault, Job, Record, docker::BUSYBOX},

@@ -2,13 +2,13 @@
 
 use axum::{Router, routing::get};
 use serde_json::json;
-use spotrunner::sandbox::Server;
+use spotrunner_sandbox::Server;
 
 use crate::{
-    harness::registry::{PASSWORD, Registry, USER},
     harness::{
         Job, World,
         docker::{self, TOOLS, output_of},
+        registry::{PASSWORD, Registry, USER},
         wait_until,
     },
     runner::{Checks, bare},

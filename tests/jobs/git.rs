@@ -9,7 +9,7 @@ use axum::{
 };
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use spotrunner::sandbox::{Server, gitlab::Repository};
+use spotrunner_sandbox::{Server, gitlab::Repository};
 
 use crate::{
     harness::{Endpoint, Fault, GitLab, Job, docker},

@@ -11,7 +11,7 @@ use nix::{
     unistd::Pid,
 };
 use serde_json::json;
-use spotrunner::sandbox::Server;
+use spotrunner_sandbox::Server;
 
 use crate::{
     harness::{wait_for, wait_until},

@@ -9,7 +9,7 @@ use std::{
 use axum::{Router, http::StatusCode};
 use bytes::Bytes;
 use serde_json::{Value, json};
-use spotrunner::sandbox::Server;
+use spotrunner_sandbox::Server;
 
 use crate::wire::{Agent, assignment, cloning, with_payload};
 

@@ -5,10 +5,10 @@ use std::{env, fs, os::unix::fs::PermissionsExt};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::registry::{PASSWORD, Registry, USER},
     harness::{
         Job,
         docker::{self, BUSYBOX, TOOLS, docker},
+        registry::{PASSWORD, Registry, USER},
     },
     runner::{Checks, Runner, bare, in_image},
 };

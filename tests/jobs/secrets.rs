@@ -10,7 +10,7 @@ use axum::{
 };
 use base64::prelude::*;
 use serde_json::{Value, json};
-use spotrunner::sandbox::Server;
+use spotrunner_sandbox::Server;
 
 use crate::{
     harness::Job,

@@ -2,7 +2,7 @@
 
 use axum::{Json, Router, http::StatusCode};
 use serde_json::{Value, json};
-use spotrunner::sandbox::Server;
+use spotrunner_sandbox::Server;
 
 use crate::{
     harness::docker::{self, TOOLS},

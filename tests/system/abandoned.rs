@@ -3,7 +3,7 @@
 use chrono::TimeDelta;
 use nix::sys::signal::Signal;
 use serde_json::json;
-use spotrunner::sandbox::compute::{Call, Power};
+use spotrunner_sandbox::compute::{Call, Power};
 
 use crate::{
     harness::{World, wait_until},

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use spotrunner::sandbox::compute::{Call, Power, Vm};
+use spotrunner_sandbox::compute::{Call, Power, Vm};
 
 use crate::{
     harness::{Job, Record, Status, World, docker, wait_for, wait_until},

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use chrono::TimeDelta;
 use serde_json::json;
-use spotrunner::sandbox::{
+use spotrunner_sandbox::{
     Account,
     compute::{Call, Fault, Power},
 };

@@ -7,7 +7,7 @@ use nix::{
     sched::{CloneFlags, unshare},
     sys::signal::Signal,
 };
-use spotrunner::sandbox::compute::Call;
+use spotrunner_sandbox::compute::Call;
 
 use crate::{
     admin::Api,

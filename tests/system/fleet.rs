@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::Path};
 
 use nix::sys::signal::Signal;
-use spotrunner::sandbox::compute::{Call, Vm};
+use spotrunner_sandbox::compute::{Call, Vm};
 
 use crate::{
     harness::{Manager, PROGRAM, Status, World, wait_for, wait_until},

@@ -5,7 +5,7 @@ use std::{fs, process::Command, time::Duration};
 use chrono::TimeDelta;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use spotrunner::sandbox::compute::{Call, Fault, Vm};
+use spotrunner_sandbox::compute::{Call, Fault, Vm};
 
 use crate::{
     harness::{Manager, Ran, World, docker::output_of, wait_until},

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::Value;
-use spotrunner::sandbox::compute::{Call, Fault, Power};
+use spotrunner_sandbox::compute::{Call, Fault, Power};
 
 use crate::harness::{World, docker::output_of, wait_until};
 

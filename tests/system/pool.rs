@@ -1,7 +1,7 @@
 //! The pool grows and shrinks as its settings say.
 
 use nix::sys::signal::Signal;
-use spotrunner::sandbox::compute::Call;
+use spotrunner_sandbox::compute::Call;
 
 use crate::{
     harness::{Job, World, wait_until},

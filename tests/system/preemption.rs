@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
-use spotrunner::sandbox::compute::Power;
+use spotrunner_sandbox::compute::Power;
 
 use crate::{
     harness::{Endpoint, Fault, Job, Record, World, wait_until},

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use spotrunner::sandbox::{
+use spotrunner_sandbox::{
     compute::Call,
     gitlab::{Endpoint, Fault},
 };
@@ -60,7 +60,7 @@ fn a_job_that_ended_meanwhile_is_delivered_and_use_counts_survive() {
 #[test]
 fn a_vm_ordered_just_before_a_crash_is_not_leaked() {
     let world = World::new();
-    world.google.compute.fail(Call::Insert, spotrunner::sandbox::compute::Fault::LoseAnswer, usize::MAX);
+    world.google.compute.fail(Call::Insert, spotrunner_sandbox::compute::Fault::LoseAnswer, usize::MAX);
     let manager = world.start(&world.pool(&[], ""));
     let id = world.enqueue(Job::new(["true"]));
     world.has_vms(1);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use nix::unistd::Pid;
-use spotrunner::sandbox::compute::{Power, Vm};
+use spotrunner_sandbox::compute::{Power, Vm};
 
 use crate::harness::{Job, Manager, TOKEN, World, wait_for, wait_until};
 

@@ -1,7 +1,7 @@
 //! What a pool's VMs are made from and where: templates, regions, selections and reserved addresses.
 
 use serde_json::{Value, json};
-use spotrunner::sandbox::compute::{Call, Vm};
+use spotrunner_sandbox::compute::{Call, Vm};
 
 use crate::{
     harness::{Job, Status, World},

@@ -8,7 +8,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use spotrunner::sandbox::compute::Power;
+use spotrunner_sandbox::compute::Power;
 
 use crate::harness::{Job, Record, Status, World, wait_until, wait_until_within};
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use clap::Args;
 use serde_json::Value;
+use spotrunner_status::{Builder, BuilderCounts, BuilderState, Drain, DrainState, Job, JobCounts, Status, span};
 use tokio::time::{Instant, sleep};
 
-use super::{Client, Method, Shared, client::Failure, duration, listings::all_pools, print_json, read, say};
-use crate::status::{Builder, BuilderCounts, BuilderState, Drain, DrainState, Job, JobCounts, Status, span};
+use super::{Client, Method, Shared, duration, listings::all_pools, print_json, read, say};
+use crate::admin_client::Failure;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_ABSENCE: Duration = Duration::from_secs(120);

@@ -7,13 +7,11 @@ use std::{
 
 use clap::Args;
 use serde_json::Value;
+use spotrunner_link::printable;
+use spotrunner_status::{Event, EventFilter, word};
 use tokio::time::sleep;
 
 use super::{Method, Shared, drain::Patience, print_json, read};
-use crate::{
-    link::printable,
-    status::{Event, EventFilter, word},
-};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 

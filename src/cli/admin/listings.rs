@@ -3,13 +3,11 @@
 use std::io::{self, Write};
 
 use serde_json::Value;
+use spotrunner_link::printable;
+use spotrunner_status::{Builder, DrainState, Job, Pool, Source, Status, span, word};
 
 use super::{Client, read, say};
-use crate::{
-    cli::table,
-    link::printable,
-    status::{Builder, DrainState, Job, Pool, Source, Status, span, word},
-};
+use crate::terminal::table;
 
 fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()

@@ -1,6 +1,5 @@
 //! The commands that look at a running manager and steer it, through the admin API.
 
-pub mod client;
 mod drain;
 mod events;
 mod listings;
@@ -12,10 +11,12 @@ use std::{
 };
 
 use clap::{Args, Subcommand};
-use client::{Client, Destination, Method, read};
 use serde_json::{Value, json};
+use spotrunner_config as config;
+use spotrunner_link::printable;
+use spotrunner_status::Configuration;
 
-use crate::{config, link::printable, status::Configuration};
+use crate::admin_client::{Client, Destination, Method, read};
 
 #[derive(Subcommand)]
 pub enum Command {

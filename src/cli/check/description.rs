@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use spotrunner_config::{Loaded, Runner, Settings};
 
 use super::{most_vms, pool};
-use crate::config::{Loaded, Runner, Settings};
 
 pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
     let mut lines = vec![

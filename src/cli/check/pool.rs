@@ -2,15 +2,13 @@
 
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
+use spotrunner_config::{Pool, Settings};
+use spotrunner_job::NodeSetup;
+use spotrunner_pool::{Idle, Policy, Reuse};
 
 use super::{
     description::{counted, span},
     week,
-};
-use crate::{
-    config::{Pool, Settings},
-    pool::{Idle, Policy, Reuse},
-    protocol::NodeSetup,
 };
 
 pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<Utc>) {

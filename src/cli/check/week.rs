@@ -2,8 +2,7 @@
 
 use chrono::{DateTime, Datelike, Days, NaiveDate, Utc, Weekday};
 use chrono_tz::Tz;
-
-use crate::pool::{Idle, Schedule};
+use spotrunner_pool::{Idle, Schedule};
 
 const MINUTES_IN_A_DAY: u32 = 24 * 60;
 const MOST_STRETCHES_SHOWN: usize = 12;

@@ -9,12 +9,10 @@ use anyhow::{Context, ensure};
 use chrono::{DateTime, NaiveDate, NaiveTime, SecondsFormat};
 pub use scenario::Scenario;
 use serde_json::{Value, json};
+use spotrunner_config as config;
+use spotrunner_replay::{Conditions, HOUR, Job, Millis, SECOND, Trace, date_of, millis};
 
-use super::StateDir;
-use crate::{
-    config,
-    simulate::{Conditions, HOUR, Job, Millis, SECOND, Trace, date_of, millis},
-};
+use crate::flags::StateDir;
 
 const ASSUMED_BOOT: Millis = 45 * SECOND;
 
@@ -91,8 +89,12 @@ impl Input {
     pub fn summary(&self) -> String {
         let (jobs, Conditions { boot, preemption_rate }) = (self.trace.jobs(), self.conditions);
         let (first, last) = (jobs[0].queued_at, jobs[jobs.len() - 1].queued_at);
-        let mut text =
-            format!("{} jobs of {}, over {}", jobs.len(), self.source, crate::status::span((last - first) / SECOND));
+        let mut text = format!(
+            "{} jobs of {}, over {}",
+            jobs.len(),
+            self.source,
+            spotrunner_status::span((last - first) / SECOND)
+        );
         if self.trace.is_dated {
             text += &format!(" from {}", date_of(first).format("%F %R UTC"));
         }

@@ -3,12 +3,11 @@
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::ensure;
+use spotrunner_config as config;
+use spotrunner_config::{Runner, Settings};
+use spotrunner_replay::{PoolSetup, Rules, Setup, millis};
 
 use super::Input;
-use crate::{
-    config::{self, Runner, Settings},
-    simulate::{PoolSetup, Rules, Setup, millis},
-};
 
 const MOST_NAMES_SHOWN: usize = 5;
 

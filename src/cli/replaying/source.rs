@@ -3,19 +3,16 @@
 use std::{collections::BTreeMap, fs::File, io::Read, path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
-
-use crate::{
-    simulate::{self, Job, LARGEST_FILE, MOST_JOBS, Millis, Trace, millis},
-    store::History,
-};
+use spotrunner_replay::{Job, LARGEST_FILE, MOST_JOBS, Millis, Trace, millis};
+use spotrunner_store::History;
 
 pub fn file(path: &Path, origin: Option<Millis>) -> anyhow::Result<Trace> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
-    ensure!(file.metadata()?.len() <= LARGEST_FILE, simulate::too_large());
+    ensure!(file.metadata()?.len() <= LARGEST_FILE, spotrunner_replay::too_large());
     // A pipe does not say how long it is.
     file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LARGEST_FILE, simulate::too_large());
-    Ok(simulate::read(&bytes, origin)?)
+    ensure!(bytes.len() as u64 <= LARGEST_FILE, spotrunner_replay::too_large());
+    Ok(spotrunner_replay::read(&bytes, origin)?)
 }
 
 pub fn history(folder: &Path) -> anyhow::Result<Trace> {

@@ -3,11 +3,8 @@
 use std::fmt::Write;
 
 use maud::{Markup, html};
-
-use crate::{
-    simulate::{DAY, Millis, SECOND, Slice, Timeline, date_of},
-    status::span,
-};
+use spotrunner_replay::{DAY, Millis, SECOND, Slice, Timeline, date_of};
+use spotrunner_status::span;
 
 const MOST_COLUMNS: Millis = 600;
 /// The drawing's own units of height.

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::cli::replaying::Input;
 
-const STYLE: &str = concat!(include_str!("../../http/page/page.css"), include_str!("page.css"));
+const STYLE: &str = include_str!("page.css");
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 const PERCENTAGES: [usize; 5] = [50, 75, 90, 95, 99];
 
@@ -29,7 +29,7 @@ pub fn render(input: &Input, results: &[Replayed], notes: &[String]) -> Markup {
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 link rel="icon" href="data:,";
                 title { "spotrunner: a replay of " (input.trace.jobs().len()) " jobs" }
-                style { (PreEscaped(STYLE)) }
+                style { (PreEscaped(spotrunner_http::PAGE_STYLE)) (PreEscaped(STYLE)) }
             }
             body {
                 h1 { "What these jobs would wait, and cost" }

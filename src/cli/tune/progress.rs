@@ -5,7 +5,7 @@ use std::{
     sync::Mutex,
 };
 
-use crate::simulate::Stage;
+use spotrunner_replay::Stage;
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 

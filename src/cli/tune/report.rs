@@ -4,15 +4,15 @@ use std::io::{self, Write};
 
 use chrono_tz::Tz;
 use serde_json::{Value, json};
+use spotrunner_link::printable;
+use spotrunner_replay::{Advice, Figures, Finding, Pair, Target, Trial};
 
 use crate::{
     cli::{
         replaying::{Input, Scenario, rfc3339},
         simulate::{hours, wait},
-        table,
     },
-    link::printable,
-    simulate::{Advice, Figures, Finding, Pair, Target, Trial},
+    terminal::table,
 };
 
 const MOST_CURVE_ROWS: usize = 12;

@@ -1,11 +1,10 @@
 //! What the search found, in sentences.
 
+use spotrunner_replay::{Advice, Cycle, Finding, Measure, SECOND, TOLERANCE, Verdict};
+use spotrunner_status::span;
+
 use super::report::Report;
-use crate::{
-    cli::simulate::{hours, wait},
-    simulate::{Advice, Cycle, Finding, Measure, SECOND, TOLERANCE, Verdict},
-    status::span,
-};
+use crate::cli::simulate::{hours, wait};
 
 impl Report<'_> {
     pub fn verdict(&self) -> String {

@@ -1,6 +1,10 @@
 //! The commands, as an operator types them.
 
-use std::{fs, io::Write, process::Command, process::Stdio};
+use std::{
+    fs,
+    io::Write,
+    process::{Command, Stdio},
+};
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use spotrunner::sandbox::compute::{Call, Fault};
+use spotrunner_sandbox::compute::{Call, Fault};
 
 use super::Api;
 use crate::{

@@ -14,7 +14,7 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use spotrunner::sandbox::Server;
+use spotrunner_sandbox::Server;
 
 use super::{
     in_project,

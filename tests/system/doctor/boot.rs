@@ -3,7 +3,7 @@
 use std::{fs, process::Command, time::Duration};
 
 use nix::sys::signal::Signal;
-use spotrunner::sandbox::compute::{Call, Fault};
+use spotrunner_sandbox::compute::{Call, Fault};
 
 use super::{Diagnosis, healthy};
 use crate::{

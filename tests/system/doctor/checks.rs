@@ -2,7 +2,7 @@
 
 use axum::http::StatusCode;
 use serde_json::json;
-use spotrunner::sandbox::{
+use spotrunner_sandbox::{
     Account, Terms,
     compute::{Call, Fault},
 };

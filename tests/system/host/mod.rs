@@ -16,7 +16,7 @@ use std::{
 };
 
 use nix::sched::{CloneFlags, unshare};
-use spotrunner::sandbox::compute::{Guest, Machines, Vm};
+use spotrunner_sandbox::compute::{Guest, Machines, Vm};
 
 use crate::harness::{
     Manager, PROGRAM, World,

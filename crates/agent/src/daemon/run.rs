@@ -1,0 +1,120 @@
+//! One attempt at one job, which goes on whether or not a manager is watching.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{Arc, OnceLock, atomic::Ordering},
+    time::Duration,
+};
+
+use futures::FutureExt;
+use spotrunner_job::{Assignment, DockerSettings, Failure, Job, Outcome};
+use spotrunner_protocol::{Cancel, Progress, RunId};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::Agent;
+use crate::{
+    executor::Context,
+    fault::Fault,
+    log::{Log, Spool, Voice},
+    stages::{Orders, Stages},
+};
+
+const DEFAULT_OUTPUT_LIMIT: u64 = 4096 * 1024;
+
+pub struct Run {
+    pub id: RunId,
+    pub spool: Arc<Spool>,
+    pub orders: Arc<Orders>,
+    pub progress: watch::Sender<Progress>,
+    /// With the setback, if it is one. Set after the whole log is in the spool.
+    pub outcome: watch::Sender<Option<(Outcome, Option<String>)>>,
+    pub torn_down: CancellationToken,
+}
+
+impl Run {
+    /// An `earlier` run that was never released is ended first.
+    pub fn start(agent: Arc<Agent>, id: RunId, assignment: Assignment, earlier: Option<Arc<Run>>) -> Arc<Self> {
+        let limit =
+            Some(assignment.settings.output_limit_bytes).filter(|limit| *limit > 0).unwrap_or(DEFAULT_OUTPUT_LIMIT);
+        let spool = Spool::new(&agent.options.dir, limit, assignment.log_bytes_used, assignment.log_style.timestamps);
+        let run = Arc::new(Self {
+            id,
+            spool: Arc::new(spool),
+            orders: Arc::default(),
+            progress: watch::Sender::default(),
+            outcome: watch::Sender::new(None),
+            torn_down: CancellationToken::new(),
+        });
+        let running = run.clone();
+        tokio::spawn(async move {
+            let _torn_down = running.torn_down.clone().drop_guard();
+            if let Some(earlier) = earlier {
+                earlier.orders.cancel(Cancel::Abort);
+                earlier.torn_down.cancelled().await;
+            }
+            running.perform(&agent, assignment).await;
+        });
+        run
+    }
+
+    /// Whether it would get anywhere without a manager.
+    pub fn is_working(&self) -> bool {
+        !self.torn_down.is_cancelled() && self.orders.asked.borrow().is_none()
+    }
+
+    async fn perform(&self, agent: &Agent, assignment: Assignment) {
+        let job = match Job::new(&assignment) {
+            Ok(job) => job,
+            Err(refusal) => {
+                return self
+                    .finish(agent, &Log::for_refusal(self.spool.clone(), &assignment), Err(refusal.into()), None)
+                    .await;
+            }
+        };
+        agent.warming.make_way_for(&job);
+        let log = Log::for_job(self.spool.clone(), self.progress.clone(), &job, &assignment);
+        let helper_name = |docker: &Option<_>| docker.as_ref().map(DockerSettings::helper_image_name);
+        let helper_is_fresh = helper_name(&agent.docker.borrow()) == helper_name(&job.settings.docker);
+        let context = Context {
+            job,
+            assignment,
+            log: log.clone(),
+            program: agent.program.clone(),
+            helper_is_fresh,
+            outage: Duration::from_secs(agent.options.outage_seconds),
+            docker_patience: agent.docker_patience(),
+            status: OnceLock::new(),
+        };
+        let mut stages = Stages::new(context, self.orders.clone(), agent.notice.clone());
+        let result = AssertUnwindSafe(stages.run()).catch_unwind().await;
+        let setback = result.as_ref().ok().and_then(|result| stages.setback(result.as_ref().err()?));
+        let panicked =
+            |_| Err(Fault::new(Failure::System, "spotrunner's agent has a bug. Its agent.log has the details."));
+        self.finish(agent, &log, result.unwrap_or_else(panicked), setback).await;
+        if let Err(error) = stages.tear_down().await {
+            eprintln!("job {}: {error:#}", self.id.job);
+            agent.untidy.store(true, Ordering::Relaxed);
+        }
+        agent.warming.job_has_left();
+    }
+
+    async fn finish(&self, agent: &Agent, log: &Log, result: Result<(), Fault>, setback: Option<String>) {
+        let outcome = match result {
+            Ok(()) => {
+                log.last_line(|log| log.notice("Job succeeded"));
+                Outcome::Success
+            }
+            // The shutdown is the likely cause, and the manager may run the job again.
+            Err(_) if agent.notice.is_going_down().await => return,
+            Err(fault) => {
+                log.last_line(|log| match setback {
+                    Some(_) => log.warning(format_args!("The job cannot start on this builder: {}", fault.message)),
+                    None => log.error(fault.last_line()),
+                });
+                fault.outcome()
+            }
+        };
+        self.outcome.send_replace(Some((outcome, setback)));
+    }
+}

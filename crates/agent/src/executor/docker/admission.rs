@@ -1,0 +1,103 @@
+//! Holds an image or a service to the runner's allow-lists.
+
+use globset::GlobBuilder;
+use spotrunner_job::{DockerSettings, Job, PullPolicy, Refusal, payload::Image};
+
+use super::runner_policies;
+use crate::log::Voice;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Job,
+    Service,
+}
+
+/// An image, and what the runner lets it have.
+pub struct Admitted {
+    pub image: Image,
+    pub policies: Vec<PullPolicy>,
+    pub user: Option<String>,
+    pub privileged: bool,
+}
+
+pub fn admit(
+    job: &Job,
+    settings: &DockerSettings,
+    mut image: Image,
+    role: Role,
+    log: &impl Voice,
+) -> Result<Admitted, Refusal> {
+    if image.name.is_empty() {
+        return Err(match role {
+            Role::Job => {
+                Refusal::system("the job names no image, and the runner has no default. Add `image:` to the job.")
+            }
+            Role::Service => Refusal::configuration("a service has an empty name. Check the variables in it."),
+        });
+    }
+    let (key, allowed, may_be_privileged, privileged) = match role {
+        Role::Job => {
+            ("allowed_images", &settings.allowed_images, &settings.allowed_privileged_images, settings.privileged)
+        }
+        Role::Service => (
+            "allowed_services",
+            &settings.allowed_services,
+            &settings.allowed_privileged_services,
+            settings.services_privileged.unwrap_or(settings.privileged),
+        ),
+    };
+    // The runner's own names count only as written: a job controls the variables in them.
+    let is_configured = match role {
+        Role::Job => settings.image.as_ref() == Some(&image.name),
+        Role::Service => settings.services.iter().any(|service| service.name == image.name),
+    };
+    if !is_configured && !allows(allowed, &image.name) {
+        return Err(not_listed(&format!("the image {}", image.name), key, allowed));
+    }
+    let asked = image.docker_option("user").map(|user| job.variables.expand(&user));
+    let user = settings.user.clone().filter(|_| role == Role::Job).or(asked);
+    let is_barred = |user: &String| !settings.allowed_users.is_empty() && !settings.allowed_users.contains(user);
+    if let Some(user) = user.as_ref().filter(|user| is_barred(user)) {
+        return Err(not_listed(&format!("the user {user}"), "allowed_users", &settings.allowed_users));
+    }
+    if settings.disable_entrypoint_overwrite && !image.entrypoint.is_empty() {
+        log.warning(format_args!("This runner lets no job replace an entrypoint, so {} keeps its own", image.name));
+        image.entrypoint.clear();
+    }
+    let privileged = privileged && allows(may_be_privileged, &image.name);
+    Ok(Admitted { policies: policies(settings, &image)?, image, user, privileged })
+}
+
+pub fn matches(pattern: &str, name: &str) -> bool {
+    GlobBuilder::new(pattern).literal_separator(true).build().is_ok_and(|glob| glob.compile_matcher().is_match(name))
+}
+
+fn allows(patterns: &[String], name: &str) -> bool {
+    patterns.is_empty() || patterns.iter().any(|pattern| matches(pattern, name))
+}
+
+fn not_listed(what: &str, key: &str, allowed: &[String]) -> Refusal {
+    Refusal::configuration(format!(
+        "{what} is not among this runner's {key}: {}. Use one of those, or ask the runner's owner.",
+        allowed.join(", ")
+    ))
+}
+
+fn policies(settings: &DockerSettings, image: &Image) -> Result<Vec<PullPolicy>, Refusal> {
+    let parse = |name: &String| {
+        serde_json::from_value(name.as_str().into()).map_err(|_| {
+            Refusal::configuration(format!("the pull_policy {name:?} is unknown. Use always, if-not-present or never."))
+        })
+    };
+    let asked: Vec<PullPolicy> = image.pull_policy.iter().map(parse).collect::<Result<_, _>>()?;
+    let or_runners = |list: &Vec<PullPolicy>| if list.is_empty() { runner_policies(settings) } else { list.clone() };
+    let (asked, allowed) = (or_runners(&asked), or_runners(&settings.allowed_pull_policies));
+    let usable: Vec<_> = asked.iter().copied().filter(|policy| allowed.contains(policy)).collect();
+    if usable.is_empty() {
+        let names =
+            |list: &[PullPolicy]| list.iter().map(|it| super::pull::policy_name(*it).into()).collect::<Vec<String>>();
+        let what = format!("the pull_policy {} of {}", names(&asked).join(", "), image.name);
+        return Err(not_listed(&what, "allowed_pull_policies", &names(&allowed)));
+    }
+    Ok(usable)
+}

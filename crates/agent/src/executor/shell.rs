@@ -1,0 +1,116 @@
+//! The `shell` executor: each script is a login shell of the user that runs spotrunner, or of `--user`.
+
+use std::{os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
+
+use anyhow::Context as _;
+use async_trait::async_trait;
+use nix::{sys::signal::Signal, unistd};
+use tokio::time::sleep;
+
+use super::{Context, Executor, GRACE, Lifeline, Printed, Process, Stop, TaskOutput};
+use crate::{fault::Fault, log::Voice, name_service::Account, task::Work};
+
+/// For a script that was stopped while its job goes on.
+const LONG_GRACE: Duration = Duration::from_secs(600);
+
+pub struct Shell(pub Arc<Context>);
+
+impl Shell {
+    fn shell(&self) -> &str {
+        self.0.job.settings.shell.as_deref().unwrap_or("bash")
+    }
+
+    /// Not through `su`, whose new session would take the script out of reach of the signals that stop it.
+    fn start(&self, mut command: Command, input: String) -> anyhow::Result<Process> {
+        if let Some(name) = &self.0.job.settings.shell_user {
+            let Account { uid, gid, groups, home } =
+                Account::named(name)?.with_context(|| format!("there is no user {name}"))?;
+            command
+                .env("HOME", home)
+                .env("USER", name)
+                .env("LOGNAME", name)
+                .env("SHELL", format!("/bin/{}", self.shell()));
+            let become_user = move || {
+                if unistd::geteuid() != uid {
+                    unistd::setgroups(&groups)?;
+                    unistd::setgid(gid)?;
+                    unistd::setuid(uid)?;
+                }
+                Ok(())
+            };
+            // SAFETY: these calls are safe between fork and exec, and nothing is allocated.
+            unsafe { command.pre_exec(become_user) };
+        }
+        Ok(Process::start(command, input)?)
+    }
+
+    async fn relay(process: &mut Process, mut output: TaskOutput<'_>) -> anyhow::Result<i32> {
+        // No script has been fed yet, since the agent has one thread.
+        let lifeline = Lifeline::new(process.group().kill_command()).context("starting /bin/sh")?;
+        loop {
+            match process.next().await? {
+                Printed::Out(bytes) => output.out(&bytes),
+                Printed::Err(bytes) => output.err(&bytes),
+                Printed::Exit(code) => {
+                    lifeline.dismiss();
+                    return Ok(code);
+                }
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Executor for Shell {
+    fn name(&self) -> &'static str {
+        "shell"
+    }
+
+    async fn prepare(&mut self) -> Result<(), Fault> {
+        self.0.log.line(format_args!("Using the shell executor with {}", self.shell()));
+        let payload = &self.0.job.payload;
+        if !payload.image.name.is_empty() || !payload.services.is_empty() {
+            self.0.log.warning("The shell executor ignores `image` and `services`");
+        }
+        Ok(())
+    }
+
+    async fn work(&mut self, work: Work) -> Result<i32, Fault> {
+        if let Work::Script(text) = &work {
+            return self.script(text, &Stop::default()).await;
+        }
+        let output = TaskOutput::new(&self.0, Some(&work));
+        let mut process =
+            self.start(self.0.program.command("task"), self.0.task_line(work)).context("starting a task")?;
+        Ok(Self::relay(&mut process, output).await?)
+    }
+
+    async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault> {
+        let mut command = Command::new(self.shell());
+        command
+            .arg("-l")
+            .current_dir(Some(&*self.0.job.seat.working_directory).filter(|it| it.is_dir()).unwrap_or("/".as_ref()));
+        // Logging out would run ~/.bash_logout, whose failure bash reports in place of the script's success.
+        let text = format!("{}exec true\n", text.strip_suffix("exit 0\n").unwrap_or(text));
+        let mut process = self.start(command, text).with_context(|| format!("starting {}", self.shell()))?;
+        let group = process.group();
+        let escalate = async {
+            stop.asked.cancelled().await;
+            group.signal(Signal::SIGTERM);
+            tokio::select! {
+                () = sleep(LONG_GRACE) => {}
+                () = async { stop.urgent.cancelled().await; sleep(GRACE).await } => {}
+            }
+            group.signal(Signal::SIGKILL);
+            std::future::pending().await
+        };
+        let code = tokio::select! {
+            code = Self::relay(&mut process, TaskOutput::new(&self.0, None)) => code?,
+            never = escalate => never,
+        };
+        if stop.asked.is_cancelled() {
+            group.signal(Signal::SIGKILL);
+        }
+        Ok(code)
+    }
+}

@@ -1,0 +1,175 @@
+//! Keeps room on a builder's disk between jobs, and wipes it. Neither takes what a new builder would have.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs,
+};
+
+use anyhow::{Context, ensure};
+use bollard::{
+    Docker,
+    models::ImageSummary,
+    query_parameters::{
+        ListContainersOptions, ListImagesOptions, ListVolumesOptions, PruneBuildOptions, RemoveContainerOptions,
+        RemoveImageOptions, RemoveVolumeOptions,
+    },
+};
+use nix::sys::statvfs::statvfs;
+use spotrunner_job::{DockerSettings, PullPolicy, lexical_path::absolute};
+
+use super::{OwnHost, Unfit};
+use crate::executor::docker::{KEPT_VOLUME_PREFIX, connect, runner_policies};
+
+/// A disk is filling when less than a fifth of it is free, and also less than this.
+const AMPLE_BYTES: u64 = 10 << 30;
+const UNTAGGED: &str = "<none>:<none>";
+
+/// The ids and names of what Docker held before the first job. It may not be possible to get those again.
+pub(super) struct Stock(BTreeSet<String>);
+
+/// Removes what has come since the stock was taken. What Docker refuses to remove is in use, and stays.
+struct Cleaner<'a> {
+    docker: Docker,
+    stock: &'a Stock,
+    settings: &'a DockerSettings,
+}
+
+impl OwnHost {
+    pub(super) async fn take_stock(&self, docker: &Docker) -> anyhow::Result<()> {
+        let (images, containers, volumes) =
+            tokio::try_join!(images(docker), containers(docker), volumes(docker, None))?;
+        let images = images.into_iter().flat_map(|image| image.repo_tags.into_iter().chain([image.id]));
+        self.stock
+            .get_or_init(|| Stock(images.filter(|name| name != UNTAGGED).chain(containers).chain(volumes).collect()));
+        Ok(())
+    }
+
+    /// Drops what is cheapest to lose first, and stops as soon as there is room.
+    pub async fn make_room(&self, settings: &DockerSettings) -> Result<(), Unfit> {
+        let prune = async { self.cleaner(settings).await?.prune().await };
+        prune.await.map_err(|error| Unfit::new("making room on the disk", error))
+    }
+
+    /// Removes all that jobs have left in Docker and in `cache_dir`, which is relative to `working_directory`.
+    pub async fn wipe(&self, settings: &DockerSettings, working_directory: &str) -> anyhow::Result<()> {
+        let folder = settings.cache_dir.iter().map(|folder| absolute(working_directory, folder));
+        for entry in folder.flat_map(fs::read_dir).flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(KEPT_VOLUME_PREFIX) {
+                fs::remove_dir_all(entry.path()).ok();
+            }
+        }
+        let cleaner = self.cleaner(settings).await?;
+        cleaner.remove_containers(true).await?;
+        cleaner.remove_volumes().await?;
+        cleaner.remove_images(|_| true).await
+    }
+
+    async fn cleaner<'a>(&'a self, settings: &'a DockerSettings) -> anyhow::Result<Cleaner<'a>> {
+        let stock = self.stock.get().context("the builder was never ready")?;
+        Ok(Cleaner { docker: connect(settings).await?, stock, settings })
+    }
+
+    /// Whether an image that no job has asked for may take up space: half of the disk is free, or plenty.
+    pub async fn has_room_to_spare(&self, docker: &Docker) -> anyhow::Result<bool> {
+        let disk = statvfs(root(docker).await?.as_str())?;
+        let free = disk.blocks_available();
+        Ok(free >= disk.blocks() / 2 || free * disk.fragment_size() >= 2 * AMPLE_BYTES)
+    }
+
+    pub async fn give_back(&self, docker: &Docker, image: &str) -> anyhow::Result<()> {
+        eprintln!("removing {image} again, since it leaves jobs too little disk");
+        Ok(docker.remove_image(image, None::<RemoveImageOptions>, None).await.map(drop)?)
+    }
+}
+
+async fn root(docker: &Docker) -> anyhow::Result<String> {
+    docker.info().await?.docker_root_dir.context("Docker does not say where its files are")
+}
+
+async fn images(docker: &Docker) -> anyhow::Result<Vec<ImageSummary>> {
+    Ok(docker.list_images(None::<ListImagesOptions>).await?)
+}
+
+async fn containers(docker: &Docker) -> anyhow::Result<Vec<String>> {
+    let listed = docker.list_containers(Some(ListContainersOptions { all: true, ..Default::default() })).await?;
+    Ok(listed.into_iter().filter_map(|container| container.id).collect())
+}
+
+async fn volumes(docker: &Docker, filters: Option<HashMap<String, Vec<String>>>) -> anyhow::Result<Vec<String>> {
+    let listed = docker.list_volumes(Some(ListVolumesOptions { filters })).await?;
+    Ok(listed.volumes.into_iter().flatten().map(|volume| volume.name).collect())
+}
+
+impl Cleaner<'_> {
+    async fn prune(&self) -> anyhow::Result<()> {
+        let root = root(&self.docker).await?;
+        let is_filling = || {
+            statvfs(root.as_str()).is_ok_and(|disk| {
+                let free = disk.blocks_available();
+                free < disk.blocks() / 5 && free * disk.fragment_size() < AMPLE_BYTES
+                    || disk.files_available() < disk.files() / 10
+            })
+        };
+        let is_untagged = |image: &ImageSummary| image.repo_tags.iter().all(|tag| tag == UNTAGGED);
+        if is_filling() {
+            eprintln!("the disk is filling: removing stopped containers, build caches and images without a name");
+            self.remove_containers(false).await?;
+            self.remove_images(|image| is_untagged(image) && image.repo_digests.is_empty()).await?;
+        }
+        if is_filling() {
+            eprintln!("the disk is still filling: removing checkouts and local caches");
+            self.remove_volumes().await?;
+        }
+        // Where nothing is pulled, an image that came late is as hard to get again as one of the stock.
+        if is_filling() && runner_policies(self.settings) != [PullPolicy::Never] {
+            eprintln!("the disk is still filling: removing the images that jobs brought");
+            self.remove_images(|_| is_filling()).await?;
+        }
+        ensure!(!is_filling(), "it is still nearly full after pruning. If this recurs, raise google-disk-size");
+        Ok(())
+    }
+
+    /// With them goes the build cache.
+    async fn remove_containers(&self, running_too: bool) -> anyhow::Result<()> {
+        let mut spared = Vec::new();
+        for name in self.settings.volumes_from.iter().chain(&self.settings.links).filter_map(|it| it.split(':').next())
+        {
+            spared.extend(self.docker.inspect_container(name, None).await.ok().and_then(|container| container.id));
+        }
+        for id in
+            containers(&self.docker).await?.iter().filter(|id| !self.stock.0.contains(*id) && !spared.contains(id))
+        {
+            let options = RemoveContainerOptions { force: running_too, v: true, link: false };
+            self.docker.remove_container(id, Some(options)).await.ok();
+        }
+        // An engine without BuildKit refuses this.
+        self.docker.prune_build(Some(PruneBuildOptions { all: Some(true), ..Default::default() })).await.ok();
+        Ok(())
+    }
+
+    async fn remove_volumes(&self) -> anyhow::Result<()> {
+        let unused = Some(HashMap::from([("dangling".into(), vec!["true".into()])]));
+        for name in volumes(&self.docker, unused).await?.iter().filter(|name| !self.stock.0.contains(*name)) {
+            self.docker.remove_volume(name, None::<RemoveVolumeOptions>).await.ok();
+        }
+        Ok(())
+    }
+
+    /// Largest first, and never the helper, which every job needs.
+    async fn remove_images(&self, should_go: impl Fn(&ImageSummary) -> bool) -> anyhow::Result<()> {
+        let helper =
+            self.docker.inspect_image(&self.settings.helper_image_name()).await.ok().and_then(|image| image.id);
+        let is_stock =
+            |image: &ImageSummary| image.repo_tags.iter().chain([&image.id]).any(|it| self.stock.0.contains(it));
+        let mut images = images(&self.docker).await?;
+        images.retain(|image| Some(&image.id) != helper.as_ref() && !is_stock(image));
+        images.sort_by_key(|image| std::cmp::Reverse(image.size));
+        for image in images {
+            if should_go(&image) {
+                let options = RemoveImageOptions { force: true, ..Default::default() };
+                self.docker.remove_image(&image.id, Some(options), None).await.ok();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! Gives a fresh VM a Docker that suits jobs.
+
+use std::{fs, path::Path};
+
+use anyhow::Context;
+use spotrunner_job::EngineSettings;
+
+use super::{OwnHost, shell, shell_with};
+
+const DROP_IN: &str = "/etc/systemd/system/docker.service.d/spotrunner.conf";
+
+/// Apt's timers go first: they hold its lock at boot, and later restart Docker in mid-job.
+const STOP_APT_TIMERS: &str = "systemctl disable --now apt-daily.timer apt-daily-upgrade.timer || true";
+/// Only some of apt's locks can be waited for, hence the loop.
+const INSTALL_PACKAGE: &str = r#"
+if ! command -v apt-get >/dev/null; then
+  echo "this image has neither Docker nor apt-get. Use one with Docker, or set engine-install-url"; exit 1
+fi
+export DEBIAN_FRONTEND=noninteractive
+install() {
+  apt-get -qq update || return
+  # From Debian 13 on, the `docker` command is a package of its own.
+  client=$(apt-cache search --names-only '^docker-cli$' | cut -d ' ' -f 1)
+  apt-get -qq -o DPkg::Lock::Timeout=120 --no-install-recommends install docker.io $client apparmor iptables
+}
+for try in $(seq 60); do
+  if said=$(install 2>&1); then exit 0; fi
+  case $said in *"lock"*) sleep 3;; *) if [ "$try" -ge 3 ]; then break; fi; sleep 2;; esac
+done
+echo "$said"; echo "Check that the image's release is still supported, and that builders can reach its mirror."; exit 1"#;
+const INSTALL_FROM_URL: &str = r#"installer=$(curl -fsSL --retry 3 "$1"); printf '%s\n' "$installer" | sh"#;
+const MSS_RULE: &str = "FORWARD -p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu";
+
+impl OwnHost {
+    pub(super) async fn install_docker(&self, engine: &EngineSettings) -> anyhow::Result<()> {
+        if Path::new("/etc/apt").is_dir() {
+            shell(STOP_APT_TIMERS, &[]).await?;
+        }
+        if shell("command -v dockerd || test -S /var/run/docker.sock", &[]).await.is_err() {
+            match &engine.install_url {
+                Some(url) => shell_with(&engine.environment, INSTALL_FROM_URL, &[url])
+                    .await
+                    .context("running engine-install-url")?,
+                None => shell_with(&engine.environment, INSTALL_PACKAGE, &[]).await?,
+            };
+        }
+        if !Path::new("/var/run/docker.sock").exists() {
+            shell("systemctl start docker.service", &[]).await.context("starting Docker")?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn configure_docker(&self, engine: &EngineSettings) -> anyhow::Result<()> {
+        if engine.flags.is_empty() && engine.environment.is_empty() {
+            return Ok(());
+        }
+        let daemon = shell("command -v dockerd", &[]).await.context("finding dockerd")?;
+        let unit = drop_in(&daemon, engine);
+        if fs::read_to_string(DROP_IN).is_ok_and(|applied| applied == unit) {
+            return Ok(());
+        }
+        fs::create_dir_all(Path::new(DROP_IN).with_file_name(""))?;
+        // Docker refuses an option that is both a flag and in daemon.json, where some images set a few.
+        if let Some(rest) =
+            fs::read("/etc/docker/daemon.json").ok().and_then(|json| without_flags(&json, &engine.flags))
+        {
+            fs::write("/etc/docker/daemon.json", rest)?;
+        }
+        fs::write(DROP_IN, unit)?;
+        let restarted = shell("systemctl daemon-reload; systemctl restart docker.service", &[]).await;
+        restarted
+            .map(drop)
+            .inspect_err(|_| drop(fs::remove_file(DROP_IN)))
+            .context("Docker refuses the engine-* options")
+    }
+
+    /// A VPC carries 1460 bytes and Docker's networks assume 1500, those inside Docker-in-Docker too.
+    pub(super) async fn clamp_segment_size(&self) {
+        let rule = format!("iptables -w -t mangle -C {MSS_RULE} || iptables -w -t mangle -A {MSS_RULE}");
+        if let Err(error) = shell(&rule, &[]).await {
+            eprintln!("TCP's segment size is not clamped, so downloads in containers may hang: {error:#}");
+        }
+    }
+}
+
+fn drop_in(daemon: &str, engine: &EngineSettings) -> String {
+    let quote = |text: &str| {
+        format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n").replace('%', "%%"))
+    };
+    let mut unit = String::from("[Service]\n");
+    unit.extend(
+        engine.environment.iter().map(|(key, value)| format!("Environment={}\n", quote(&format!("{key}={value}")))),
+    );
+    if !engine.flags.is_empty() {
+        let flags: Vec<_> = engine.flags.iter().map(|flag| quote(flag).replace('$', "$$")).collect();
+        unit += &format!("ExecStart=\nExecStart={daemon} -H fd:// {}\n", flags.join(" "));
+    }
+    unit
+}
+
+fn without_flags(daemon_json: &[u8], flags: &[String]) -> Option<String> {
+    let mut options: serde_json::Map<_, _> = serde_json::from_slice(daemon_json).ok()?;
+    for name in flags.iter().filter_map(|flag| flag.trim_start_matches('-').split('=').next()) {
+        for key in [name.into(), format!("{name}s"), name.replace("registry", "registries")] {
+            options.remove(&key);
+        }
+    }
+    serde_json::to_string_pretty(&options).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_reach_systemd_as_text_and_displace_the_images_own() {
+        let flags = vec!["--mtu=1400".to_owned(), "--registry-mirror=http://m".into(), "--label=a=\"$b\" 5%".into()];
+        let engine =
+            EngineSettings { flags, environment: vec![("HTTP_PROXY".into(), "http://p".into())], install_url: None };
+        assert_eq!(
+            drop_in("/usr/bin/dockerd", &engine),
+            "[Service]\nEnvironment=\"HTTP_PROXY=http://p\"\nExecStart=\nExecStart=/usr/bin/dockerd -H fd:// \
+             \"--mtu=1400\" \"--registry-mirror=http://m\" \"--label=a=\\\"$$b\\\" 5%%\"\n"
+        );
+        let rest = without_flags(br#"{"mtu": 1460, "registry-mirrors": [], "live-restore": true}"#, &engine.flags);
+        assert_eq!(rest.unwrap(), "{\n  \"live-restore\": true\n}");
+    }
+}

@@ -1,0 +1,194 @@
+//! The machine under the agent. All that changes it is a method of [`OwnHost`], which exists only
+//! after the metadata server has confirmed that this is the VM that the manager created.
+
+mod disk;
+mod install;
+mod metadata;
+mod notice;
+mod readiness;
+mod unfit;
+
+use std::{
+    fs::File, io::Write, os::unix::fs::OpenOptionsExt, path::Path, pin::pin, process::Stdio, sync::OnceLock,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use bollard::Docker;
+use disk::Stock;
+use metadata::Metadata;
+pub use notice::Notice;
+pub use readiness::fetch;
+use spotrunner_job::{DockerSettings, Preparation};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep, timeout},
+};
+pub use unfit::{Unfit, masks_for};
+
+use crate::executor::docker::{Pull, connect, runner_policies};
+
+/// Docker may still be starting, on a machine that is busy booting.
+const DOCKER_START_DEADLINE: Duration = Duration::from_secs(180);
+const COMMAND_DEADLINE: Duration = Duration::from_secs(600);
+const AGENT_ATTRIBUTE: &str = "instance/guest-attributes/spotrunner/agent";
+const ABANDONED_ATTRIBUTE: &str = "instance/guest-attributes/spotrunner/abandoned";
+/// Google allows ten uses of a VM's guest attributes a minute, the manager's among them.
+const MARK_PAUSE: Duration = Duration::from_secs(60);
+const MARK_TRIES: u32 = 30;
+/// Patience with Docker is counted in this many steps, so that a stall of the agent itself uses up only one.
+const STEPS: u32 = 24;
+
+pub struct OwnHost {
+    /// Set when the builder is first ready.
+    stock: OnceLock<Stock>,
+}
+
+impl OwnHost {
+    pub async fn confirm(instance_id: &str) -> Option<Self> {
+        let metadata = Metadata::new();
+        let mut answer = metadata.get("instance/id").await;
+        for _ in 0..4 {
+            if answer.is_err() {
+                sleep(Duration::from_millis(500)).await;
+                answer = metadata.get("instance/id").await;
+            }
+        }
+        if !answer.as_ref().is_ok_and(|id| id == instance_id) {
+            eprintln!(
+                "this is not instance {instance_id}, so it is left unchanged: the metadata server gave {answer:?}"
+            );
+            return None;
+        }
+        // A manager that has lost its state learns from these that the VM once got an agent.
+        tokio::spawn(async move { metadata.put(AGENT_ATTRIBUTE, "started").await });
+        tell_console("spotrunner: agent started\n");
+        Some(Self { stock: OnceLock::new() })
+    }
+
+    /// Tells any manager that the VM may be deleted. To power it off would clear its run limit.
+    pub async fn mark_abandoned(&self) {
+        // The console serves where guest attributes are turned off.
+        tell_console("spotrunner: builder abandoned\n");
+        let metadata = Metadata::new();
+        for _ in 0..MARK_TRIES {
+            let Err(error) = metadata.put(ABANDONED_ATTRIBUTE, "true").await else { return };
+            eprintln!("marking the VM as abandoned: {error}");
+            sleep(MARK_PAUSE).await;
+        }
+    }
+}
+
+fn tell_console(line: &str) {
+    let console = File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open("/dev/ttyS0");
+    console.and_then(|mut console| console.write_all(line.as_bytes())).ok();
+}
+
+pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> Result<(), Unfit> {
+    let Preparation { docker: Some(settings), engine, setup, helper_login } = preparation else { return Ok(()) };
+    let at = |step| move |error| Unfit::new(step, error);
+    match own_host {
+        Some(host) => {
+            if setup.awaits_cloud_init {
+                host.await_cloud_init(setup).await.map_err(at("waiting for cloud-init"))?;
+            }
+            host.install_docker(engine).await.map_err(at("installing Docker"))?;
+            host.configure_docker(engine).await.map_err(at("configuring Docker"))?;
+            // Some settings exist only once Docker has loaded its kernel modules.
+            await_docker(settings).await?;
+            host.clamp_segment_size().await;
+            host.set_sysctls(&setup.sysctls).map_err(at("setting sysctls"))?;
+            if setup.awaits_gpu_driver {
+                host.await_gpu_driver(setup).await.map_err(at("waiting for the GPU driver"))?;
+            }
+            if let Some(command) = &setup.ready_command {
+                host.await_command(command, engine, setup).await.map_err(at("waiting for ready_command"))?;
+            }
+        }
+        None if setup.waits() > 0 || !setup.sysctls.is_empty() => {
+            return Err(Unfit::new("setting up the host", "the metadata server does not confirm that this is the VM"));
+        }
+        None => {}
+    }
+    // What was waited for may have restarted Docker, or have been what the pull needs.
+    let docker = await_docker(settings).await?;
+    let (name, policies) = (settings.helper_image_name(), runner_policies(settings));
+    let pull = Pull { name: &name, policies: &policies, platform: None, login: helper_login.as_ref() };
+    let pulled = pull.run(&docker, &|line| eprintln!("{line}")).await;
+    pulled.map_err(|fault| Unfit::new("pulling the helper image", fault.message))?;
+    if let Some((host, url)) = own_host.zip(setup.network_check_url.as_ref()) {
+        host.await_container_network(url, &name, setup).await.map_err(at("waiting for the containers' network"))?;
+    }
+    if let Some(host) = own_host {
+        host.take_stock(&docker).await.map_err(at("listing what Docker holds"))?;
+    }
+    Ok(())
+}
+
+async fn await_docker(settings: &DockerSettings) -> Result<Docker, Unfit> {
+    let deadline = Instant::now() + DOCKER_START_DEADLINE;
+    loop {
+        match timeout(DOCKER_START_DEADLINE, connect(settings)).await.context("Docker does not answer").flatten() {
+            Ok(docker) => return Ok(docker),
+            Err(error) if Instant::now() >= deadline => return Err(Unfit::new("starting Docker", error)),
+            Err(_) => sleep(Duration::from_millis(250)).await,
+        }
+    }
+}
+
+/// Returns the cause, once Docker has been silent for `patience` or has refused for a quarter of that.
+/// `is_heard` says whether Docker has given another sign of life since it was last called.
+pub async fn until_docker_fails(
+    settings: &DockerSettings,
+    patience: Duration,
+    mut is_heard: impl FnMut() -> bool,
+) -> String {
+    let (step, mut refusals) = (patience / STEPS, 0);
+    loop {
+        sleep(step).await;
+        let (mut question, mut silent_steps) = (pin!(connect(settings)), 0);
+        let answer = loop {
+            match timeout(step, &mut question).await {
+                Ok(answer) => break answer,
+                Err(_) if is_heard() => silent_steps = 0,
+                Err(_) => silent_steps += 1,
+            }
+            if silent_steps == STEPS {
+                return format!("Docker has not answered for {} s", patience.as_secs());
+            }
+        };
+        refusals = if answer.is_ok() || is_heard() { 0 } else { refusals + 1 };
+        if let Some(error) = answer.err().filter(|_| refusals >= STEPS / 4) {
+            return format!("Docker has stopped: {}", error.root_cause());
+        }
+    }
+}
+
+pub fn has_systemd() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// Runs `code` with `arguments` as `$1` and so on, and gives what it printed.
+async fn shell(code: &str, arguments: &[&str]) -> anyhow::Result<String> {
+    shell_with(&[], code, arguments).await
+}
+
+/// As [`shell`], with the proxies that `environment` names.
+async fn shell_with(environment: &[(String, String)], code: &str, arguments: &[&str]) -> anyhow::Result<String> {
+    let mut command = Command::new("/bin/sh");
+    for (name, value) in environment.iter().filter(|(name, _)| name.to_ascii_lowercase().ends_with("_proxy")) {
+        // Docker reads either case, but apt only the lower.
+        command.env(name.to_ascii_lowercase(), value).env(name.to_ascii_uppercase(), value);
+    }
+    command.args(["-ec", &format!("exec 2>&1; PATH=$PATH:/usr/sbin:/sbin; {code}"), "sh"]).args(arguments);
+    let output = timeout(COMMAND_DEADLINE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+    let output = output.context("it took more than 10 minutes")??;
+    let printed = String::from_utf8_lossy(&output.stdout).trim().to_owned();
+    let tail = match printed.len().checked_sub(1000) {
+        // From a word's start, since half a secret would not be masked.
+        Some(cut) => printed[printed.ceil_char_boundary(cut)..].trim_start_matches(|c: char| !c.is_whitespace()),
+        None => &printed,
+    };
+    ensure!(output.status.success(), "{}: {tail}", output.status);
+    Ok(printed)
+}

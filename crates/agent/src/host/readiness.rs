@@ -1,0 +1,86 @@
+//! The operator's own set-up of a builder, and what must hold there before its first job.
+
+use std::{collections::BTreeMap, env, fs, time::Duration};
+
+use anyhow::{Context, anyhow};
+use spotrunner_job::{EngineSettings, NodeSetup, TlsPem};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::{OwnHost, shell, shell_with};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const FETCH_DEADLINE: Duration = Duration::from_secs(10);
+/// `cloud-init status --wait` fails at once on Container-Optimized OS. Status 2 means done, with warnings.
+const AWAIT_CLOUD_INIT: &str = "command -v cloud-init >/dev/null || exit 0
+systemctl start cloud-init.target
+cloud-init status --long || [ $? = 2 ]";
+/// Container-Optimized OS keeps the driver's programs outside the path.
+const ASK_GPU_DRIVER: &str = "PATH=$PATH:/var/lib/nvidia/bin; nvidia-smi --list-gpus";
+const FETCH_IN_CONTAINER: &str = r#"docker run --rm --volume "$1:/agent:ro" --entrypoint /agent "$2" fetch "$3""#;
+
+impl OwnHost {
+    pub(super) async fn await_cloud_init(&self, setup: &NodeSetup) -> anyhow::Result<()> {
+        let ended = timeout_at(Instant::now() + setup.patience, shell(AWAIT_CLOUD_INIT, &[])).await;
+        ended.map_err(|_| too_late(setup))?.map(drop)
+    }
+
+    pub(super) fn set_sysctls(&self, sysctls: &BTreeMap<String, String>) -> anyhow::Result<()> {
+        sysctls.iter().try_for_each(|(name, value)| {
+            let path = format!("/proc/sys/{}", name.replace('.', "/"));
+            fs::write(path, value).with_context(|| format!("the kernel refuses {name} = {value}"))
+        })
+    }
+
+    pub(super) async fn await_gpu_driver(&self, setup: &NodeSetup) -> anyhow::Result<()> {
+        until_it_succeeds(setup, || shell(ASK_GPU_DRIVER, &[])).await
+    }
+
+    pub(super) async fn await_command(
+        &self,
+        command: &str,
+        engine: &EngineSettings,
+        setup: &NodeSetup,
+    ) -> anyhow::Result<()> {
+        let arguments = [command];
+        until_it_succeeds(setup, || shell_with(&engine.environment, r#"exec sh -ec "$1""#, &arguments)).await
+    }
+
+    pub(super) async fn await_container_network(
+        &self,
+        url: &str,
+        image: &str,
+        setup: &NodeSetup,
+    ) -> anyhow::Result<()> {
+        let agent = env::current_exe()?;
+        let arguments = [agent.to_str().context("the agent's path is not UTF-8")?, image, url];
+        until_it_succeeds(setup, || shell(FETCH_IN_CONTAINER, &arguments)).await
+    }
+}
+
+async fn until_it_succeeds<F>(setup: &NodeSetup, attempt: impl Fn() -> F) -> anyhow::Result<()>
+where
+    F: Future<Output = anyhow::Result<String>>,
+{
+    let (deadline, mut last) = (Instant::now() + setup.patience, anyhow!("it did not end"));
+    while let Ok(result) = timeout_at(deadline, attempt()).await {
+        match result {
+            Ok(_) => return Ok(()),
+            Err(error) => last = error,
+        }
+        if timeout_at(deadline, sleep(RETRY_PAUSE)).await.is_err() {
+            break;
+        }
+    }
+    Err(last.context(too_late(setup)))
+}
+
+fn too_late(setup: &NodeSetup) -> anyhow::Error {
+    anyhow!("it did not succeed within max_wait ({} s)", setup.patience.as_secs())
+}
+
+/// Any answer shows that the network works.
+pub async fn fetch(url: &str) -> anyhow::Result<()> {
+    let client = TlsPem::default().http_client()?.redirect(reqwest::redirect::Policy::none()).timeout(FETCH_DEADLINE);
+    client.build()?.get(url).send().await.map_err(reqwest::Error::without_url)?;
+    Ok(())
+}

@@ -1,0 +1,202 @@
+//! Compute Engine, through Google's SDK. The SDK's own retries are off: `Paced` and the callers decide.
+
+mod errors;
+mod instance;
+mod inventory;
+mod lookup;
+
+use std::env;
+
+use async_trait::async_trait;
+use chrono::{DateTime, Utc};
+use errors::{failure_of, no_credentials, refused};
+use google_cloud_auth::credentials;
+use google_cloud_compute_v1::{
+    client::{Addresses, Images, InstanceTemplates, Instances, RegionInstanceTemplates, Regions, ZoneOperations},
+    model::{self, GuestAttributesEntry, SerialPortOutput, operation::Status},
+};
+use google_cloud_gax::{error::Error, paginator::ItemPaginator, retry_policy::NeverRetry};
+pub use inventory::Labelled;
+use tokio::sync::OnceCell;
+
+use crate::{AgentMark, Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
+
+const ENDPOINT_VARIABLE: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
+/// What `startup.sh` and the agent write to the serial console.
+const HOST_KEY_MARK: &str = "spotrunner-host-key ";
+const AGENT_MARK: &str = "spotrunner: agent started";
+const ABANDONED_MARK: &str = "spotrunner: builder abandoned";
+
+/// Looks for credentials at its first call, so that a manager without pools needs none.
+#[derive(Default)]
+pub struct Gce {
+    clients: OnceCell<Clients>,
+}
+
+struct Clients {
+    instances: Instances,
+    operations: ZoneOperations,
+    images: Images,
+    templates: InstanceTemplates,
+    region_templates: RegionInstanceTemplates,
+    regions: Regions,
+    addresses: Addresses,
+}
+
+impl Clients {
+    async fn new() -> Result<Self, CloudError> {
+        let endpoint = env::var(ENDPOINT_VARIABLE).ok().filter(|text| !text.is_empty());
+        let endpoint = endpoint.as_deref().unwrap_or("https://compute.googleapis.com");
+        let origin = endpoint.trim_end_matches('/').trim_end_matches("/compute/v1");
+        let credentials = credentials::Builder::default().build().map_err(no_credentials)?;
+        macro_rules! client {
+            ($kind:ty) => {{
+                let builder = <$kind>::builder().with_endpoint(origin).with_credentials(credentials.clone());
+                builder.with_retry_policy(NeverRetry).build().await.map_err(no_credentials)?
+            }};
+        }
+        Ok(Self {
+            instances: client!(Instances),
+            operations: client!(ZoneOperations),
+            images: client!(Images),
+            templates: client!(InstanceTemplates),
+            region_templates: client!(RegionInstanceTemplates),
+            regions: client!(Regions),
+            addresses: client!(Addresses),
+        })
+    }
+}
+
+/// A call about one instance.
+macro_rules! about {
+    ($gce:expr, $method:ident, $vm:expr) => {
+        $gce.clients().await?.instances.$method().set_project(&$vm.project).set_zone(&$vm.zone).set_instance(&$vm.name)
+    };
+}
+
+impl Gce {
+    async fn clients(&self) -> Result<&Clients, CloudError> {
+        self.clients.get_or_try_init(Clients::new).await
+    }
+
+    /// `None` if guest attributes are turned off or out of the manager's reach.
+    async fn attributes(&self, vm: &VmName, path: &str) -> Result<Option<Vec<GuestAttributesEntry>>, CloudError> {
+        match unless(404, about!(self, get_guest_attributes, vm).set_query_path(path).send().await) {
+            Ok(found) => Ok(Some(found.and_then(|found| found.query_value).unwrap_or_default().items)),
+            Err(CloudError::Rejected(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn serial_port(&self, vm: &VmName) -> Result<SerialPortOutput, CloudError> {
+        about!(self, get_serial_port_output, vm).send().await.map_err(refused)
+    }
+}
+
+/// A page is held in memory several times over as it is read.
+const PAGE_SIZE: u32 = 100;
+
+#[async_trait]
+impl Cloud for Gce {
+    async fn create(&self, order: &Order) -> Result<Option<Operation>, CloudError> {
+        let body = instance::describe(order).map_err(|error| CloudError::Rejected(error.to_string()))?;
+        let call = self.clients().await?.instances.insert().set_project(&order.vm.project).set_zone(&order.vm.zone);
+        let call = call.set_or_clear_source_instance_template(order.shape.template.clone());
+        let begun = unless(409, call.set_request_id(order.request_id.to_string()).set_body(body).send().await)?;
+        Ok(begun.map(|operation| following(&order.vm, operation)))
+    }
+
+    async fn delete(&self, vm: &VmName) -> Result<Option<Operation>, CloudError> {
+        Ok(unless(404, about!(self, delete, vm).send().await)?.map(|operation| following(vm, operation)))
+    }
+
+    async fn stop(&self, vm: &VmName) -> Result<(), CloudError> {
+        unless(404, about!(self, stop, vm).send().await).map(drop)
+    }
+
+    async fn outcome(&self, operation: &Operation) -> Result<Progress, CloudError> {
+        let call = self.clients().await?.operations.wait().set_project(&operation.vm.project);
+        let seen = call.set_zone(&operation.vm.zone).set_operation(&operation.name).send().await.map_err(refused)?;
+        Ok(match seen.status {
+            Some(Status::Done) => failure_of(&seen).map_or(Progress::Done, Progress::Failed),
+            _ => Progress::Pending,
+        })
+    }
+
+    async fn get(&self, vm: &VmName) -> Result<Option<Vm>, CloudError> {
+        Ok(unless(404, about!(self, get, vm).send().await)?.map(|found| instance::observe(&vm.project, found)))
+    }
+
+    async fn list(&self, project: &str, manager_id: &str) -> Result<Vec<Vm>, CloudError> {
+        let call = self.clients().await?.instances.aggregated_list().set_project(project);
+        let filter = format!("labels.{}={manager_id}", instance::MANAGER_LABEL);
+        let mut zones = call.set_filter(filter).set_max_results(PAGE_SIZE).by_item();
+        let mut vms = Vec::new();
+        while let Some((_, zone)) = zones.next().await.transpose().map_err(refused)? {
+            // What is listed may be deleted, so the label is not left to the filter alone.
+            let is_ours =
+                |found: &model::Instance| found.labels.get(instance::MANAGER_LABEL).is_some_and(|id| id == manager_id);
+            vms.extend(zone.instances.into_iter().filter(is_ours).map(|found| instance::observe(project, found)));
+        }
+        Ok(vms)
+    }
+
+    async fn host_keys(&self, vm: &VmName) -> Result<Vec<String>, CloudError> {
+        let entries = self.attributes(vm, "hostkeys/").await?.unwrap_or_default();
+        let keys: Vec<_> =
+            entries.into_iter().filter_map(|entry| Some(format!("{} {}", entry.key?, entry.value?))).collect();
+        if !keys.is_empty() {
+            return Ok(keys);
+        }
+        // A policy that turns guest attributes off may also just leave them empty.
+        let console = self.console(vm).await?;
+        let key_in = |line: &str| Some(line.split_once(HOST_KEY_MARK)?.1.split_once(" .")?.0.into());
+        Ok(console.lines().filter_map(key_in).collect())
+    }
+
+    async fn agent_mark(&self, vm: &VmName) -> Result<AgentMark, CloudError> {
+        let entries = self.attributes(vm, "spotrunner/").await?.unwrap_or_default();
+        if entries.iter().any(|entry| entry.key.as_deref() == Some("abandoned")) {
+            return Ok(AgentMark::Abandoned);
+        }
+        if !entries.is_empty() {
+            return Ok(AgentMark::Started);
+        }
+        let console = self.serial_port(vm).await?;
+        let (is_whole, text) = (console.start.unwrap_or(0) == 0, console.contents.unwrap_or_default());
+        Ok(if text.contains(ABANDONED_MARK) {
+            AgentMark::Abandoned
+        } else if is_whole && !text.contains(AGENT_MARK) {
+            AgentMark::None
+        } else {
+            AgentMark::Started
+        })
+    }
+
+    async fn console(&self, vm: &VmName) -> Result<String, CloudError> {
+        Ok(self.serial_port(vm).await?.contents.unwrap_or_default())
+    }
+
+    async fn preempted_at(&self, vm: &VmName, instance_id: u64) -> Result<Option<DateTime<Utc>>, CloudError> {
+        let filter = format!(r#"(targetId = {instance_id}) AND (operationType = "compute.instances.preempted")"#);
+        let call = self.clients().await?.operations.list().set_project(&vm.project).set_zone(&vm.zone);
+        let found = call.set_filter(filter).by_item().next().await.transpose().map_err(refused)?;
+        Ok(found.and_then(|operation| Some(DateTime::parse_from_rfc3339(&operation.insert_time?).ok()?.to_utc())))
+    }
+
+    async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError> {
+        self.clients().await?.survey(shape).await
+    }
+}
+
+/// Reads one HTTP status as an answer rather than an error.
+fn unless<T>(status: u16, result: Result<T, Error>) -> Result<Option<T>, CloudError> {
+    match result {
+        Err(error) if error.http_status_code() == Some(status) && error.status().is_some() => Ok(None),
+        other => other.map(Some).map_err(refused),
+    }
+}
+
+fn following(vm: &VmName, operation: model::Operation) -> Operation {
+    Operation { vm: vm.clone(), name: operation.name.unwrap_or_default() }
+}

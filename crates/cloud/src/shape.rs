@@ -1,0 +1,148 @@
+//! What a pool's VMs look like and where they may go, as far as the config says.
+
+use std::collections::BTreeMap;
+
+use spotrunner_pool::{Placement, Variant};
+
+use crate::series::boot_disk_type;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Shape {
+    pub project: String,
+    /// In order of preference.
+    pub selections: Vec<Selection>,
+    pub spot: bool,
+    /// `projects/P/global/instanceTemplates/NAME` or `projects/P/regions/R/instanceTemplates/NAME`.
+    /// It takes the place of the fields from `image` to `scopes`.
+    pub template: Option<String>,
+    /// Always of the form `projects/P/global/images/NAME` or `projects/P/global/images/family/NAME`.
+    pub image: String,
+    pub disk_size_gb: u32,
+    pub disk_type: Option<String>,
+    pub disk_iops: Option<u32>,
+    /// In MiB a second.
+    pub disk_throughput: Option<u32>,
+    pub min_cpu_platform: Option<String>,
+    pub accelerator: Option<Accelerator>,
+    /// `MIGRATE` or `TERMINATE`.
+    pub maintenance_policy: Option<String>,
+    /// A name or a path.
+    pub network: String,
+    pub subnetwork: Option<String>,
+    pub external_address: bool,
+    /// A reserved external address, or its name.
+    pub static_address: Option<String>,
+    /// An e-mail address or `default`.
+    pub service_account: Option<String>,
+    pub scopes: Vec<String>,
+    pub connect_to_internal_address: bool,
+    /// `docker-machine` is among them, since existing firewall rules name it.
+    pub tags: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    pub metadata: BTreeMap<String, String>,
+    /// Never `root`, whose login Google's images refuse.
+    pub username: String,
+}
+
+/// One or more placements, once the region's zones and the template's machine type are known.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Selection {
+    pub location: Location,
+    /// `None` is the template's.
+    pub machine_type: Option<String>,
+    pub variant: Variant,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Location {
+    Zone(String),
+    Region { name: String, denied_zones: Vec<String> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Accelerator {
+    pub kind: String,
+    pub count: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Disk<'a> {
+    /// `None` leaves the choice to Compute Engine.
+    pub kind: Option<&'a str>,
+    pub iops: Option<u32>,
+    pub throughput: Option<u32>,
+}
+
+/// As paths. A subnetwork alone implies its network.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Interface {
+    pub network: Option<String>,
+    pub subnetwork: Option<String>,
+}
+
+impl Shape {
+    /// The boot disk as it was asked for.
+    pub fn wanted_disk<'a>(&'a self, Placement { variant, .. }: &'a Placement) -> Disk<'a> {
+        Disk {
+            kind: variant.disk_type.as_deref().or(self.disk_type.as_deref()),
+            iops: variant.disk_iops.or(self.disk_iops),
+            throughput: variant.disk_throughput.or(self.disk_throughput),
+        }
+    }
+
+    /// The boot disk without what Compute Engine would refuse there.
+    pub fn disk<'a>(&'a self, placement: &'a Placement) -> Disk<'a> {
+        let wanted = self.wanted_disk(placement);
+        let kind = boot_disk_type(&placement.machine_type, wanted.kind);
+        let is_hyperdisk = kind.is_some_and(|name| name.starts_with("hyperdisk-"));
+        Disk {
+            kind,
+            iops: wanted.iops.filter(|_| is_hyperdisk || kind == Some("pd-extreme")),
+            throughput: wanted.throughput.filter(|_| is_hyperdisk),
+        }
+    }
+
+    pub(crate) fn interface(&self, placement: &Placement) -> Interface {
+        // A bare subnetwork lives where its network does, which under Shared VPC is the host project.
+        let host = project_in(&self.network).unwrap_or(&self.project);
+        let path = |name: &str, parent: &str| match name.contains('/') {
+            true => name.into(),
+            false => format!("projects/{host}/{parent}/{name}"),
+        };
+        let subnetwork = placement.variant.subnetwork.as_ref().or(self.subnetwork.as_ref());
+        let is_implied = subnetwork.is_some() && self.network == "default";
+        Interface {
+            network: (!is_implied).then(|| path(&self.network, "global/networks")),
+            subnetwork: subnetwork
+                .map(|name| path(name, &format!("regions/{}/subnetworks", region_of(&placement.zone)))),
+        }
+    }
+}
+
+impl Location {
+    pub fn region(&self) -> &str {
+        match self {
+            Self::Zone(zone) => region_of(zone),
+            Self::Region { name, .. } => name,
+        }
+    }
+}
+
+pub fn region_of(zone: &str) -> &str {
+    zone.rsplit_once('-').map_or("", |(region, _)| region)
+}
+
+/// The project that a resource's path or URL names.
+pub fn project_in(path: &str) -> Option<&str> {
+    segment_after("projects", path)
+}
+
+/// The region that a resource's path or URL names.
+pub fn region_in(path: &str) -> Option<&str> {
+    segment_after("regions", path)
+}
+
+fn segment_after<'a>(collection: &str, path: &'a str) -> Option<&'a str> {
+    let mut rest = path.split('/').skip_while(|segment| *segment != collection);
+    rest.nth(1)
+}

@@ -1,0 +1,85 @@
+//! Signs as the VM's service account, with a key that never leaves Google.
+//!
+//! Google's library can do this too, but it connects anew for each signature, and only to Google's own host.
+
+use std::{env, time::Duration};
+
+use anyhow::{Context, bail};
+use base64::prelude::*;
+use bytes::Bytes;
+use google_cloud_auth::{
+    credentials::{self, AccessTokenCredentials},
+    signer::{self, Signer, SigningError, SigningProvider},
+};
+use reqwest::StatusCode;
+use serde_json::{Value, json};
+use spotrunner_job::TlsPem;
+
+/// Google rotates the key, and vouches for a signature for this long.
+pub const KEY_LIFE: Duration = Duration::from_secs(12 * 3600);
+const TIMEOUT: Duration = Duration::from_secs(8);
+const TRIES: u32 = 3;
+
+#[derive(Debug)]
+pub struct Keyless {
+    /// Knows the account's address.
+    account: Signer,
+    credentials: AccessTokenCredentials,
+    client: reqwest::Client,
+    endpoint: String,
+}
+
+impl Keyless {
+    pub fn new(account: Signer) -> anyhow::Result<Self> {
+        let endpoint = env::var("CLOUDSDK_API_ENDPOINT_OVERRIDES_IAMCREDENTIALS").ok().filter(|url| !url.is_empty());
+        Ok(Self {
+            account,
+            credentials: credentials::Builder::default().build_access_token_credentials()?,
+            client: TlsPem::default().http_client()?.timeout(TIMEOUT).build()?,
+            endpoint: endpoint
+                .as_deref()
+                .unwrap_or("https://iamcredentials.googleapis.com")
+                .trim_end_matches('/')
+                .into(),
+        })
+    }
+
+    async fn sign_blob(&self, content: &[u8]) -> anyhow::Result<Bytes> {
+        let (email, token) = (self.account.client_email().await?, self.credentials.access_token().await?.token);
+        let url = format!("{}/v1/projects/-/serviceAccounts/{email}:signBlob", self.endpoint);
+        let body = json!({ "payload": BASE64_STANDARD.encode(content) });
+        let mut tries = 0;
+        let response = loop {
+            tries += 1;
+            let response = self.client.post(&url).bearer_auth(&token).json(&body).send().await;
+            if tries == TRIES || matches!(&response, Ok(answer) if !matches!(answer.status().as_u16(), 429 | 500..)) {
+                break response?;
+            }
+            tokio::time::sleep(Duration::from_millis(100 << tries)).await;
+        };
+        let (status, answer) = (response.status(), response.json::<Value>().await.unwrap_or_default());
+        if let Some(signature) = answer["signedBlob"].as_str() {
+            return Ok(BASE64_STANDARD.decode(signature).context("IAM's signature is not Base64")?.into());
+        }
+        let fix = match answer["error"]["details"][0]["reason"].as_str() {
+            Some("ACCESS_TOKEN_SCOPE_INSUFFICIENT") => " Give the manager's VM the scope cloud-platform".into(),
+            Some("SERVICE_DISABLED") => " Run: gcloud services enable iamcredentials.googleapis.com".into(),
+            _ if status == StatusCode::FORBIDDEN => format!(
+                " Run: gcloud iam service-accounts add-iam-policy-binding {email} --member=serviceAccount:{email} \
+                 --role=roles/iam.serviceAccountTokenCreator"
+            ),
+            _ => String::new(),
+        };
+        bail!("IAM's signBlob answered {status}: {}{fix}", answer["error"]["message"].as_str().unwrap_or_default())
+    }
+}
+
+impl SigningProvider for Keyless {
+    async fn client_email(&self) -> signer::Result<String> {
+        self.account.client_email().await
+    }
+
+    async fn sign(&self, content: &[u8]) -> signer::Result<Bytes> {
+        self.sign_blob(content).await.map_err(|error| SigningError::from_msg(format!("{error:#}")))
+    }
+}

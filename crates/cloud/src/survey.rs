@@ -1,0 +1,78 @@
+//! What only the cloud can say about a shape.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use spotrunner_pool::Placement;
+
+use crate::{Interface, Location, Shape};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Survey {
+    /// In order of preference.
+    pub placements: Vec<Placement>,
+    /// The image that a new VM would get, unless the manager may not read it.
+    pub image: Option<String>,
+    pub template: Option<Template>,
+    /// The shape's `static_address`, as a number.
+    pub static_address: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Template {
+    /// Tells it from an earlier template of the same name.
+    pub id: u64,
+    /// In the API's JSON.
+    pub properties: Value,
+}
+
+impl Survey {
+    /// Without asking: a region's zones read `REGION-*`, and a template's machine type `template`.
+    pub fn offline(shape: &Shape) -> Self {
+        Self { placements: placements(shape, &BTreeMap::new(), None), ..Self::default() }
+    }
+
+    pub fn interface(&self, shape: &Shape, placement: &Placement) -> Interface {
+        let Some(template) = &self.template else { return shape.interface(placement) };
+        let path = |field: &str| template.properties["networkInterfaces"][0][field].as_str().map(String::from);
+        Interface { network: path("network"), subnetwork: path("subnetwork") }
+    }
+}
+
+impl Template {
+    pub fn has_accelerators(&self) -> bool {
+        self.properties["guestAccelerators"][0].is_object()
+    }
+
+    fn is_spot(&self) -> bool {
+        let scheduling = &self.properties["scheduling"];
+        scheduling["provisioningModel"] == "SPOT" || scheduling["preemptible"] == true
+    }
+}
+
+pub(crate) fn placements(
+    shape: &Shape,
+    zones_by_region: &BTreeMap<&str, Vec<String>>,
+    template: Option<&Template>,
+) -> Vec<Placement> {
+    let spot = shape.spot || template.is_some_and(Template::is_spot);
+    let of_template = template.and_then(|template| template.properties["machineType"].as_str()?.rsplit('/').next());
+    let mut placements = Vec::new();
+    for selection in &shape.selections {
+        let zones = match &selection.location {
+            Location::Zone(zone) => vec![zone.clone()],
+            Location::Region { name, denied_zones } => match zones_by_region.get(name.as_str()) {
+                Some(zones) => zones.iter().filter(|zone| !denied_zones.contains(zone)).cloned().collect(),
+                None => vec![format!("{name}-*")],
+            },
+        };
+        for zone in zones {
+            let machine_type = selection.machine_type.as_deref().or(of_template).unwrap_or("template").into();
+            let placement = Placement { zone, machine_type, spot, variant: selection.variant.clone() };
+            if !placements.contains(&placement) {
+                placements.push(placement);
+            }
+        }
+    }
+    placements
+}

@@ -1,0 +1,90 @@
+//! What a runner's pool is, once read and checked.
+
+use std::{collections::BTreeMap, env, sync::Arc};
+
+use sha2::{Digest, Sha256};
+use spotrunner_cloud::{Shape, Survey, Template, Vm, architecture};
+use spotrunner_job::{EngineSettings, NodeSetup};
+use spotrunner_pool::Policy;
+use spotrunner_protocol::{Access, Jump};
+
+#[derive(Clone, Debug)]
+pub struct Pool {
+    /// Until there is a `survey`, its placements are those of [`Survey::offline`].
+    pub policy: Policy,
+    pub shape: Shape,
+    pub engine: EngineSettings,
+    pub setup: NodeSetup,
+    pub jump: Option<Jump>,
+    /// How many of its most used images an idle builder pulls.
+    pub prepull_images: u32,
+    /// `MachineName`: at most 44 characters of `[a-z0-9-]` around one `%s`, which becomes 19 more.
+    pub name_template: String,
+    /// The settings for which `policy.privileged` is set.
+    pub takeover_keys: Vec<&'static str>,
+    pub survey: Option<Arc<Survey>>,
+}
+
+/// Stands for the VM's name in `MachineOptionsWithName`. It is as long as one, so it passes the same checks.
+pub(crate) fn sample_name(name_template: &str) -> String {
+    name_template.replace("%s", "0000000000-00000000")
+}
+
+impl Pool {
+    /// Completed by what the cloud says of its shape.
+    pub fn surveyed(&self, survey: Arc<Survey>) -> Self {
+        let mut pool = self.clone();
+        pool.policy.placements.clone_from(&survey.placements);
+        pool.setup.awaits_gpu_driver |= survey.template.as_ref().is_some_and(Template::has_accelerators);
+        Self { survey: Some(survey), ..pool }
+    }
+
+    /// With the VM's name where `MachineOptionsWithName` asks for it.
+    pub fn for_vm(&self, name: &str) -> Self {
+        let (mut pool, sample) = (self.clone(), sample_name(&self.name_template));
+        let named = |text: &String| text.replace(&sample, name);
+        let in_map = |map: &BTreeMap<_, _>| map.iter().map(|(key, value)| (named(key), named(value))).collect();
+        (pool.shape.labels, pool.shape.metadata) = (in_map(&self.shape.labels), in_map(&self.shape.metadata));
+        let values = pool.engine.environment.iter_mut().map(|(_, value)| value);
+        pool.shape.tags.iter_mut().chain(&mut pool.engine.flags).chain(values).for_each(|text| *text = named(text));
+        pool
+    }
+
+    /// Changes when a builder made now would differ from an earlier one in more than its placement or image.
+    ///
+    /// It may differ between releases, which replace each other's builders anyway.
+    pub fn fingerprint(&self) -> Option<String> {
+        let survey = self.survey.as_ref()?;
+        let shape = Shape { selections: Vec::new(), spot: false, ..self.shape.clone() };
+        let setup = NodeSetup { patience: Default::default(), ..self.setup.clone() };
+        let template = survey.template.as_ref().map(|template| template.id);
+        let parts = (shape, template, &survey.static_address, &self.engine, setup, &self.jump);
+        Some(hex::encode(&Sha256::digest(format!("{parts:?}"))[..8]))
+    }
+
+    /// The way to a running VM, without its host keys. `None` if it lacks the address.
+    pub fn access_to(&self, vm: &Vm, machine_type: &str) -> Option<Access> {
+        let address = match &vm.external_address {
+            Some(address) if !self.shape.connect_to_internal_address => address,
+            None if !self.shape.connect_to_internal_address && self.shape.template.is_none() => return None,
+            _ => vm.internal_address.as_ref()?,
+        };
+        Some(Access {
+            instance_id: vm.instance_id,
+            address: address.clone(),
+            username: self.shape.username.clone(),
+            host_keys: Vec::new(),
+            jump: self.jump.clone(),
+            foreign_architecture: foreign_architecture(machine_type).map(String::from),
+        })
+    }
+
+    /// Set if any builder's processor is of another kind than the manager's.
+    pub fn foreign_architecture(&self) -> Option<&'static str> {
+        self.policy.placements.iter().find_map(|placement| foreign_architecture(&placement.machine_type))
+    }
+}
+
+fn foreign_architecture(machine_type: &str) -> Option<&'static str> {
+    Some(architecture(machine_type)).filter(|name| *name != env::consts::ARCH)
+}

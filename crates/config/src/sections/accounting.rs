@@ -1,0 +1,59 @@
+//! The keys of `[spotrunner]` about history and cost.
+
+use std::collections::BTreeMap;
+
+use spotrunner_status::{Accounting, Prices};
+
+use super::schedule;
+use crate::{Runner, reader::table::Table};
+
+const MOST_DAYS: u32 = 3650;
+const LONGEST_CURRENCY: usize = 16;
+/// Far above any VM's price in any currency, and far below where a sum would overflow.
+const HIGHEST_PRICE: f64 = 1e9;
+
+pub(crate) fn read(own: &Table<'_>, runners: &[Runner]) -> Accounting {
+    let usual = Accounting::default();
+    let mut pools = runners.iter().filter_map(|runner| runner.pool.as_ref());
+    let zone = match own.in_use("time_zone") {
+        Some(_) => schedule::zone(own, "time_zone"),
+        None => pools.find_map(|pool| Some(pool.policy.schedule.sections().first()?.zone)).unwrap_or(usual.zone),
+    };
+    let bounded = |key, most: u32| {
+        let count = u32::try_from(own.integer(key)?).ok().filter(|count| (1..=most).contains(count));
+        own.at(key).accept(count.ok_or_else(|| format!("write a number from 1 to {most}")))
+    };
+    Accounting {
+        zone,
+        prices: prices(&own.table("prices")),
+        days: bounded("history_days", MOST_DAYS).unwrap_or(usual.days),
+        rows: bounded("history_rows", 10 * usual.rows).unwrap_or(usual.rows),
+    }
+}
+
+fn prices(table: &Table<'_>) -> Prices {
+    let currency = table.parsed("currency", |text| {
+        let is_short = text.chars().count() <= LONGEST_CURRENCY && !text.contains(char::is_control);
+        is_short.then(|| text.into()).ok_or(format!(r#"write at most {LONGEST_CURRENCY} characters, such as "EUR""#))
+    });
+    Prices {
+        currency: currency.unwrap_or(Prices::default().currency),
+        spot: by_machine_type(table, "spot"),
+        standard: by_machine_type(table, "standard"),
+    }
+}
+
+fn by_machine_type(table: &Table<'_>, key: &str) -> BTreeMap<String, f64> {
+    let written = table.map(key, |value| {
+        let price = Some(value.number()?).filter(|price| *price <= HIGHEST_PRICE);
+        let price = value.place.accept(price.ok_or("write the price of one VM for one hour"))?;
+        Some((price, value.place.clone()))
+    });
+    let mut prices = BTreeMap::new();
+    for (machine_type, (price, place)) in written {
+        if prices.insert(machine_type.trim().to_lowercase(), price).is_some() {
+            place.error("this machine type has a price already, in other letter case; keep one of them");
+        }
+    }
+    prices
+}

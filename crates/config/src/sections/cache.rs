@@ -1,0 +1,80 @@
+//! `[runners.cache]`. A bucket that cannot be used slows jobs down and stops none, so its faults are warnings.
+
+use std::path::PathBuf;
+
+use spotrunner_cloud::{Bucket, Service, SigningKey};
+
+use super::s3;
+use crate::reader::table::Table;
+
+pub(crate) const LOCAL_ONLY: &str = "caches stay on the machine that made them";
+const TYPES: &str = r#"write Type = "gcs" or "s3""#;
+
+pub(crate) fn read(cache: Table<'_>) -> Option<Bucket> {
+    let kind = cache.text("Type").unwrap_or_default();
+    let found = match kind.to_ascii_lowercase().as_str() {
+        "gcs" | "gcsv2" => {
+            cache.without_effect(&[&["s3", "azure"][..], &s3::OLD_KEYS].concat(), r#"Type is "gcs""#);
+            Some(in_path(&cache, gcs(&cache.table("gcs"))))
+        }
+        "s3" | "s3v2" => {
+            cache.without_effect(&["gcs", "azure"], r#"Type is "s3""#);
+            cache.place.reading.leniently(|| in_path(&cache, s3::read(&cache)))
+        }
+        "" if ["gcs", "s3", "azure", "BucketName"].iter().all(|key| cache.in_use(key).is_none()) => {
+            cache.without_effect(&["Path", "Shared"], &format!("without Type, {LOCAL_ONLY}"));
+            cache.tolerate(&s3::OLD_KEYS);
+            return None;
+        }
+        _ => {
+            let fault = if kind.is_empty() { "is not set".into() } else { format!("{kind:?} is not supported") };
+            cache.at("Type").warn(format!("{fault}, so {LOCAL_ONLY}; {TYPES}"));
+            cache.skip();
+            return None;
+        }
+    };
+    found.unwrap_or_else(|| {
+        cache.at("Type").warn(format!("the bucket is not used until its keys are right, so {LOCAL_ONLY}"));
+        None
+    })
+}
+
+fn in_path(cache: &Table<'_>, bucket: Option<(String, Service)>) -> Option<Bucket> {
+    let (path, shared) = (cache.text("Path").unwrap_or_default(), cache.is_on("Shared"));
+    let path = path.split('/').filter(|part| !["", "."].contains(part)).collect::<Vec<_>>().join("/");
+    bucket.map(|(name, service)| Bucket { name, path, shared, service })
+}
+
+fn gcs(gcs: &Table<'_>) -> Option<(String, Service)> {
+    if gcs.text("UniverseDomain").is_some_and(|domain| domain != "googleapis.com") {
+        gcs.refuse(&["UniverseDomain"], "remove it to use a bucket in googleapis.com");
+    }
+    let key = signing_key(gcs);
+    let name = bucket_name(gcs, |name| !name.bytes().any(|byte| byte.is_ascii_uppercase()))?;
+    Some((name, Service::Gcs(key)))
+}
+
+pub(crate) fn bucket_name(table: &Table<'_>, also_fits: fn(&str) -> bool) -> Option<String> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let name = table.text("BucketName").filter(|name| name.bytes().all(allowed) && also_fits(name));
+    if name.is_none() {
+        let fix = "write the bare name, without gs://, s3:// or a path";
+        table.at("BucketName").warn(format!("names no bucket, so {LOCAL_ONLY}; {fix}"));
+    }
+    name
+}
+
+fn signing_key(gcs: &Table<'_>) -> SigningKey {
+    match (gcs.text("CredentialsFile").map(PathBuf::from), gcs.text("AccessID"), gcs.text("PrivateKey")) {
+        (Some(path), ..) => {
+            gcs.without_effect(&["AccessID", "PrivateKey"], "CredentialsFile is set too, and wins");
+            gcs.at("CredentialsFile").expect_file(&path, "Jobs run without the shared cache until it can");
+            SigningKey::File(path)
+        }
+        (None, Some(email), Some(key)) => SigningKey::Inline { email, private_key: key.into() },
+        (None, ..) => {
+            gcs.without_effect(&["AccessID", "PrivateKey"], "a signing key needs both AccessID and PrivateKey");
+            SigningKey::Default
+        }
+    }
+}

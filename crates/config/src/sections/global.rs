@@ -1,0 +1,114 @@
+//! The top of the file.
+
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
+
+use tracing::Level;
+
+use super::{accounting, runner, shape::is_label_value};
+use crate::{LogFormat, Settings, reader::table::Table};
+
+const LEVELS: [(&str, Level); 8] = [
+    ("trace", Level::TRACE),
+    ("debug", Level::DEBUG),
+    ("info", Level::INFO),
+    ("warn", Level::WARN),
+    ("warning", Level::WARN),
+    ("error", Level::ERROR),
+    ("fatal", Level::ERROR),
+    ("panic", Level::ERROR),
+];
+const FORMATS: [(&str, LogFormat); 3] =
+    [("runner", LogFormat::Runner), ("text", LogFormat::Text), ("json", LogFormat::Json)];
+
+pub(crate) fn read(file: Table<'_>) -> Settings {
+    let seconds = |key, default| Duration::from_secs(file.positive(key).unwrap_or(default).into());
+    let concurrent = file.count("concurrent").unwrap_or(1);
+    if concurrent == 0 {
+        file.at("concurrent").error("0 would run no job; write 1 or more");
+    }
+    file.without_effect(&["sentry_dsn"], "errors go to the log only");
+    // `register` writes the default.
+    if file.place.reading.leniently(|| file.duration("connection_max_age")).flatten() != Some(Duration::from_secs(900))
+    {
+        file.without_effect(&["connection_max_age"], "idle connections to GitLab are closed as they expire");
+    }
+    file.without_effect(&["labels"], "labels are not sent to GitLab");
+    file.without_effect(&["user", "experimental"], "spotrunner lacks this feature");
+    let session_server = file.table("session_server");
+    session_server.without_effect(&["listen_address"], "there is no web terminal");
+    session_server.tolerate(&["advertise_address", "session_timeout"]);
+    let drain = file.table("machine").table("shutdown_drain");
+    drain.without_effect(
+        &["concurrency", "max_retries", "retry_backoff"],
+        "idle builders are deleted together, and retried until shutdown_timeout",
+    );
+    if !drain.is_on("enabled") {
+        file.without_effect(&["shutdown_timeout"], "a stop aborts no job, so it only bounds [machine.shutdown_drain]");
+    }
+    let system_id = file.place.reading.path.with_file_name(".runner_system_id");
+    if system_id.exists() {
+        file.place.expect_file(&system_id, "Until it can, GitLab may take this manager for a new one");
+    }
+    let own = file.table("spotrunner");
+    let runners = runners(&file);
+    Settings {
+        concurrent,
+        check_interval: seconds("check_interval", 3),
+        log_level: file.choice("log_level", &LEVELS).unwrap_or(Level::INFO),
+        log_format: file.choice("log_format", &FORMATS).unwrap_or(LogFormat::Runner),
+        listen_address: file.parsed(file.renamed("listen_address", "metrics_server", "12.0"), listen_address),
+        shutdown_timeout: seconds("shutdown_timeout", 30),
+        shutdown_drain: drain.is_on("enabled"),
+        manager_id: own.parsed("manager_id", |id| {
+            is_label_value(id).then(|| id.into()).ok_or("write at most 63 of a-z, 0-9, `_` and `-`".into())
+        }),
+        admin_token_file: own.text("admin_token_file").map(PathBuf::from).inspect(|path| {
+            own.at("admin_token_file").expect_file(path, "/api/v1 stays closed on the port until it can")
+        }),
+        rotate_tokens: own.switch("rotate_tokens").unwrap_or(true),
+        accounting: accounting::read(&own, &runners),
+        runners,
+        skipped: file.place.reading.skipped.take(),
+        files: Vec::from_iter(file.place.reading.files.take()),
+    }
+}
+
+fn runners(file: &Table<'_>) -> Vec<crate::Runner> {
+    let (mut runners, mut skipped, mut ids) = (Vec::new(), Vec::new(), BTreeSet::new());
+    for table in file.tables("runners") {
+        match runner::read(table) {
+            Ok(mut runner) => {
+                let slug = runner.id.clone();
+                let mut repeat = 1;
+                while !ids.insert(runner.id.clone()) {
+                    repeat += 1;
+                    runner.id = format!("{slug}-{repeat}");
+                }
+                runners.push(runner);
+            }
+            Err(skip) => skipped.push(skip),
+        }
+    }
+    if runners.is_empty() && skipped.is_empty() && file.in_use("runners").is_none() {
+        file.at("runners").error("there is no runner; add a [[runners]] table with url, token and executor");
+    }
+    for (place, reason) in skipped {
+        match runners.is_empty() {
+            true => place.error(format!("no runner is usable: {reason}")),
+            false => place.warn(format!("this runner is skipped: {reason}")),
+        }
+    }
+    runners
+}
+
+pub fn listen_address(text: &str) -> Result<String, String> {
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, port),
+        _ => (text, ""),
+    };
+    let host = if host.is_empty() { "0.0.0.0" } else { host };
+    match (url::Host::parse(host), if port.is_empty() { Ok(9252) } else { port.parse::<u16>() }) {
+        (Ok(_), Ok(port)) => Ok(format!("{host}:{port}")),
+        _ => Err(r#"write a host and port, such as "127.0.0.1:9252" or ":9252""#.into()),
+    }
+}

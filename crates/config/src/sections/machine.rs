@@ -1,0 +1,126 @@
+//! `[runners.machine]`, and the pool's keys in `[runners.spotrunner]`.
+
+use std::time::Duration;
+
+use spotrunner_cloud::Survey;
+use spotrunner_job::DockerSettings;
+use spotrunner_pool::{Maintenance, Policy, Reuse};
+
+use super::{mismatches, node, schedule, shape, takeover};
+use crate::{
+    Pool,
+    pool::sample_name,
+    reader::{options::Options, table::Table},
+};
+
+/// The keys of `[runners.spotrunner]` that only a pool has.
+pub(crate) const OWN_KEYS: [&str; 12] = [
+    "max_age",
+    "reuse",
+    "on_demand_limit",
+    "instance_template",
+    "min_builders",
+    "sysctls",
+    "ready_command",
+    "maintenance_periods",
+    "maintenance_timezone",
+    "jump_host",
+    "jump_host_key",
+    "prepull_images",
+];
+const REUSE: [(&str, Reuse); 3] =
+    [("any", Reuse::Any), ("protect", Reuse::Protect), ("same-project", Reuse::SameProject)];
+/// Compute Engine's limit on `maxRunDuration`.
+const LONGEST_MAX_AGE: Duration = Duration::from_secs(120 * 24 * 3600);
+const LONGEST_NAME_TEMPLATE: usize = 44;
+const DEFAULT_PREPULL_IMAGES: u32 = 3;
+
+pub(crate) fn read(
+    machine: &Table<'_>,
+    own: &Table<'_>,
+    limit: Option<u32>,
+    docker: &DockerSettings,
+    max_wait: Duration,
+) -> Pool {
+    machine.tolerate(&["MachineDriver"]);
+    machine.without_effect(&["MaxRemovalAttempts"], "a delete is retried until the VM is gone");
+    let name_template = name(machine);
+    let options = Options::read(machine, &sample_name(&name_template));
+    let max_age = own.duration("max_age").unwrap_or(Policy::DEFAULT_MAX_AGE);
+    if !(Policy::SHORTEST_MAX_AGE..=LONGEST_MAX_AGE).contains(&max_age) {
+        own.at("max_age").error(r#"write a duration from "1h" to "2880h""#);
+    }
+    let shape = shape::read(&options, own);
+    if shape.static_address.is_some() && limit != Some(1) {
+        options.place.warn("google-address serves one VM, so the pool is held to one; for more, use Cloud NAT");
+    }
+    if !shape.spot && shape.template.is_none() {
+        own.without_effect(&["on_demand_limit"], "without google-preemptible every VM is a standard one");
+    }
+    let engine = node::engine(&options);
+    let takeover_keys = takeover::keys(docker, &engine);
+    let policy = Policy {
+        schedule: schedule::read(machine),
+        limit: if shape.static_address.is_some() { Some(1) } else { limit },
+        min_builders: own.count("min_builders").unwrap_or(0),
+        max_builds: machine.positive("MaxBuilds"),
+        max_growth_rate: machine.positive("MaxGrowthRate"),
+        placements: Survey::offline(&shape).placements,
+        on_demand_limit: own.count("on_demand_limit").unwrap_or(0),
+        max_age,
+        maintenance: maintenance(own),
+        reuse: own.choice("reuse", &REUSE).unwrap_or_default(),
+        privileged: !takeover_keys.is_empty(),
+    };
+    let setup = node::setup(own, &options, &shape, docker, max_wait);
+    let prepull_images = own.count("prepull_images").unwrap_or(DEFAULT_PREPULL_IMAGES);
+    let pool = Pool {
+        policy,
+        shape,
+        engine,
+        setup,
+        jump: node::jump(own),
+        prepull_images,
+        name_template,
+        takeover_keys,
+        survey: None,
+    };
+    mismatches::report(&pool, own, &options, docker);
+    options.report_the_rest();
+    pool
+}
+
+fn maintenance(own: &Table<'_>) -> Option<Maintenance> {
+    let periods = schedule::periods(own, "maintenance_periods");
+    if periods.is_empty() {
+        own.without_effect(&["maintenance_timezone"], "maintenance_periods is not set");
+        return None;
+    }
+    Some(Maintenance { periods, zone: schedule::zone(own, "maintenance_timezone") })
+}
+
+fn name(machine: &Table<'_>) -> String {
+    let written = machine.text("MachineName").unwrap_or("spotrunner-%s".into());
+    let Some((before, after)) = written.split_once("%s").filter(|(_, after)| !after.contains("%s")) else {
+        machine.at("MachineName").error(r#"needs exactly one %s, as in "builder-%s""#);
+        return written;
+    };
+    let clean = |part: &str| part.to_ascii_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+    let (mut before, mut after) = (clean(before), clean(after));
+    if !before.starts_with(|letter: char| letter.is_ascii_lowercase()) {
+        before.insert_str(0, "runner-");
+    }
+    let room = LONGEST_NAME_TEMPLATE - "%s".len();
+    if before.len() > room {
+        before.truncate(room - 1);
+        before.push('-');
+    }
+    after.truncate(room - before.len());
+    let template = format!("{before}%s{}", after.trim_end_matches('-'));
+    if template != written {
+        machine
+            .at("MachineName")
+            .warn(format!("does not fit Compute Engine's rules for names, so {template:?} is used"));
+    }
+    template
+}

@@ -1,0 +1,17 @@
+//! One file for each table of `config.toml`, or group of keys in one.
+
+pub(crate) mod accounting;
+pub(crate) mod cache;
+pub(crate) mod credentials;
+pub(crate) mod docker;
+pub(crate) mod global;
+pub(crate) mod job;
+pub(crate) mod machine;
+pub(crate) mod mismatches;
+pub(crate) mod node;
+pub(crate) mod runner;
+pub(crate) mod s3;
+pub(crate) mod schedule;
+pub(crate) mod selections;
+pub(crate) mod shape;
+pub(crate) mod takeover;

@@ -1,0 +1,123 @@
+//! One `[[runners]]` table.
+
+use std::time::Duration;
+
+use spotrunner_job::JobSettings;
+
+use super::{cache, credentials, docker, job, machine};
+use crate::{
+    Runner,
+    reader::{
+        findings::{Place, suggestion},
+        table::Table,
+    },
+};
+
+pub const EXECUTORS: [&str; 3] = ["docker+machine", "docker", "shell"];
+const OTHER_EXECUTORS: [&str; 7] = ["ssh", "kubernetes", "custom", "parallels", "virtualbox", "autoscaler", "instance"];
+const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(600);
+
+/// The runner, or why it is skipped.
+pub(crate) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
+    let token = credentials::token(&table);
+    let executor = table.text("executor").unwrap_or_default();
+    if let Some((place, reason)) = reason_to_skip(&table, &executor, &token) {
+        let name = table.place.reading.leniently(|| table.text("name")).flatten().unwrap_or_default();
+        table.place.reading.skipped.borrow_mut().extend((!token.is_empty()).then(|| name.clone()));
+        table.skip();
+        return Err((place, if name.is_empty() { reason } else { format!("for {name:?}, {reason}") }));
+    }
+    if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        table.at("token").error("has a space or a character that no token has; paste it again");
+    }
+    table.tolerate(&["id"]);
+    table.without_effect(&OTHER_EXECUTORS, "it belongs to another executor");
+    table.without_effect(
+        &["unhealthy_requests_limit", "unhealthy_interval", "job_status_final_update_retry_limit"],
+        "calls to GitLab are retried with back-off for as long as it takes",
+    );
+    table.without_effect(
+        &["tags", "tag_list", "run_untagged", "locked", "access_level", "maximum_timeout"],
+        "GitLab keeps this setting, so change it on the runner's page there",
+    );
+    table.without_effect(&["disable_verbose", "tls-skip-verify"], "gitlab-runner dropped it long ago, too");
+    table.without_effect(&["labels"], "labels are not sent to GitLab");
+    table.without_effect(
+        &["referees", "monitoring", "experimental", "proxy_exec", "step_runner_image"],
+        "spotrunner lacks this feature",
+    );
+    table.refuse(&["use_slot_cgroups", "slot_cgroup_template"], "use cgroup_parent in [runners.docker]");
+
+    let (own, cache) = (table.table("spotrunner"), table.table("cache"));
+    let on_vms = executor == "docker+machine";
+    let docker = if executor == "shell" {
+        table.without_effect(&["docker"], "the shell executor runs no containers");
+        None
+    } else {
+        Some(docker::read(&table.table("docker"), on_vms))
+    };
+    let limit = table.positive("limit");
+    let max_wait = own.duration("max_wait").unwrap_or(DEFAULT_MAX_WAIT);
+    let pool = if on_vms {
+        docker.as_ref().map(|docker| machine::read(&table.table("machine"), &own, limit, docker, max_wait))
+    } else {
+        let reason = "only the docker+machine executor has a pool";
+        table.without_effect(&["machine"], reason);
+        own.without_effect(&machine::OWN_KEYS, reason);
+        None
+    };
+    let name = table.text("name").unwrap_or_default();
+    Ok(Runner {
+        id: slug(&name),
+        name,
+        server: credentials::server(&table),
+        short_token: credentials::shorten(&token),
+        token: token.into(),
+        former_tokens: Vec::new(),
+        token_life: credentials::life(&table),
+        limit,
+        request_concurrency: table.positive("request_concurrency").unwrap_or(1),
+        strict_check_interval: table.is_on("strict_check_interval"),
+        job: JobSettings {
+            docker,
+            max_uploaded_cache_bytes: cache.bytes("MaxUploadedArchiveSize"),
+            ..job::read(&table)
+        },
+        bucket: cache::read(cache),
+        pool,
+        rerun: own.choice("rerun", &[("always", true), ("never", false)]).unwrap_or(false),
+        max_wait,
+    })
+}
+
+fn reason_to_skip<'a>(table: &Table<'a>, executor: &str, token: &str) -> Option<(Place<'a>, String)> {
+    if !EXECUTORS.contains(&executor) {
+        let hint = suggestion(executor, EXECUTORS);
+        let reason = format!("the executor {executor:?} is not one of docker+machine, docker and shell{hint}");
+        return Some((table.at("executor"), reason));
+    }
+    if let Some(shell) = table.text("shell").filter(|shell| ["pwsh", "powershell", "cmd"].contains(&shell.as_str())) {
+        return Some((table.at("shell"), format!("the shell {shell:?} is not one of bash and sh")));
+    }
+    if executor == "docker+machine" {
+        let machine = table.table("machine");
+        let (place, driver) = (machine.at("MachineDriver"), machine.text("MachineDriver").unwrap_or_default());
+        machine.skip();
+        if driver != "google" {
+            let found =
+                if driver.is_empty() { "no driver is named".into() } else { format!("the driver is {driver:?}") };
+            return Some((place, format!(r#"{found}, and only MachineDriver = "google" is supported"#)));
+        }
+    }
+    let reason = "the token is empty, or names a variable that is not set; write the runner's token from GitLab";
+    token.is_empty().then(|| (table.at("token"), reason.into()))
+}
+
+fn slug(name: &str) -> String {
+    let words: Vec<_> =
+        name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let mut slug = words.join("-").to_ascii_lowercase();
+    // Leaves room in a 63-character label for the number of a repeat.
+    slug.truncate(56);
+    if slug.is_empty() { "runner".into() } else { slug.trim_end_matches('-').into() }
+}

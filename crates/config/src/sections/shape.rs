@@ -1,0 +1,290 @@
+//! The `google-*` options that say what a VM looks like.
+
+use std::{collections::BTreeMap, net::Ipv4Addr, path::Path};
+
+use spotrunner_cloud::{Accelerator, Selection, Shape, architecture};
+
+use super::selections;
+use crate::reader::{options::Options, table::Table};
+
+const DEFAULT_IMAGE: &str = "cos-cloud/global/images/family/cos-stable";
+const DEFAULT_ARM_IMAGE: &str = "cos-cloud/global/images/family/cos-arm64-stable";
+const DEFAULT_SCOPES: [&str; 3] = ["devstorage.read_only", "logging.write", "monitoring.write"];
+const DEFAULT_USERNAME: &str = "spotrunner";
+/// The project of some public images, what marks those past their end of life, and a current family there.
+const PAST_END_OF_LIFE: [(&str, &[&str], Option<&str>); 6] = [
+    ("ubuntu-os-cloud", &["-1404-", "-1604-", "-1804-", "-2004-"], Some("ubuntu-2404-lts-amd64")),
+    ("debian-cloud", &["debian-8", "debian-9", "debian-10", "debian-11"], Some("debian-13")),
+    (
+        "cos-cloud",
+        &[
+            "cos-6",
+            "cos-7",
+            "cos-8",
+            "cos-9",
+            "cos-stable-6",
+            "cos-stable-7",
+            "cos-stable-8",
+            "cos-stable-9",
+            "cos-101-",
+            "cos-105-",
+            "cos-109-",
+            "cos-113-",
+        ],
+        None,
+    ),
+    ("coreos-cloud", &[""], None),
+    ("centos-cloud", &["centos-6", "centos-7", "centos-8", "centos-stream-8"], None),
+    ("rhel-cloud", &["rhel-6", "rhel-7"], None),
+];
+/// Metadata that spotrunner sets itself, with its value.
+const RESERVED_METADATA: [(&str, &str); 2] = [("enable-oslogin", "FALSE"), ("enable-guest-attributes", "TRUE")];
+const LARGEST_METADATA_VALUE: u64 = 256 * 1024;
+/// Compute Engine allows 64, and spotrunner adds its own.
+const MOST_LABELS: usize = 56;
+
+pub(crate) fn read(options: &Options<'_>, own: &Table<'_>) -> Shape {
+    let project = project(options);
+    let template = own.parsed("instance_template", |text| template_path(text, &project));
+    let selections = selections::read(options, template.is_some());
+    let merged = Shape {
+        spot: options.is_on("google-preemptible"),
+        connect_to_internal_address: options.is_on("google-use-internal-ip") || own.in_use("jump_host").is_some(),
+        tags: tags(options),
+        labels: labels(options),
+        metadata: metadata(options),
+        username: username(options),
+        project,
+        selections,
+        template,
+        ..Shape::default()
+    };
+    if merged.template.is_some() { merged } else { without_template(options, merged) }
+}
+
+fn without_template(options: &Options<'_>, merged: Shape) -> Shape {
+    let internal_only = options.is_on("google-use-internal-ip-only");
+    let is_size = |text: &str| text.parse().is_ok_and(|size: u32| (10..=65536).contains(&size));
+    let disk_size = options.checked("google-disk-size", is_size, "write a number of gigabytes from 10 to 65536");
+    let provisioned =
+        |name| options.advisory(name, "write a number", |text| text.parse().ok()).filter(|count| *count > 0);
+    let policy = |text: &str| Some(text.to_ascii_uppercase()).filter(|name| name == "MIGRATE" || name == "TERMINATE");
+    let (service_account, scopes) = identity(options);
+    Shape {
+        image: image(options, &merged.selections),
+        disk_size_gb: disk_size.and_then(|size| size.parse().ok()).unwrap_or(10),
+        disk_type: options.checked("google-disk-type", is_resource_name, "write a disk type, such as pd-balanced"),
+        disk_iops: provisioned("google-provisioned-iops"),
+        disk_throughput: provisioned("google-provisioned-throughput"),
+        min_cpu_platform: options.one("google-min-cpu-platform").map(|option| option.value),
+        accelerator: options
+            .advisory("google-accelerator", "write count=1,type=nvidia-tesla-t4", accelerator)
+            .filter(|accelerator| accelerator.count > 0),
+        maintenance_policy: options.advisory("google-maintenance-policy", "write MIGRATE or TERMINATE", policy),
+        network: options.checked("google-network", is_path, "write a name or a path").unwrap_or("default".into()),
+        subnetwork: options.checked("google-subnetwork", is_path, "write a name or a path"),
+        external_address: !internal_only,
+        static_address: static_address(options, internal_only),
+        connect_to_internal_address: merged.connect_to_internal_address || internal_only,
+        service_account,
+        scopes,
+        ..merged
+    }
+}
+
+fn template_path(text: &str, own_project: &str) -> Result<String, String> {
+    let text = text.trim();
+    let (project, rest) = match text.split_once("projects/") {
+        Some((_, path)) => path.split_once('/').unwrap_or_default(),
+        None => (own_project, text),
+    };
+    let (scope, name) = rest.split_once("/instanceTemplates/").unwrap_or(("global", rest));
+    let is_scope = scope == "global" || scope.strip_prefix("regions/").is_some_and(is_resource_name);
+    match is_scope && is_resource_name(name) && (project == own_project || is_project(project)) {
+        true => Ok(format!("projects/{project}/{scope}/instanceTemplates/{name}")),
+        false => Err(
+            "write a global template's name, or a path such as projects/PROJECT/regions/REGION/instanceTemplates/NAME"
+                .into(),
+        ),
+    }
+}
+
+fn accelerator(text: &str) -> Option<Accelerator> {
+    let (mut kind, mut count) = (None, 1);
+    for part in text.split(',') {
+        match part.split_once('=').map(|(key, value)| (key.trim(), value.trim()))? {
+            ("type", name) if is_resource_name(name) => kind = Some(name.into()),
+            ("count", number) => count = number.parse().ok().filter(|count| *count <= 64)?,
+            _ => return None,
+        }
+    }
+    Some(Accelerator { kind: kind?, count })
+}
+
+fn static_address(options: &Options<'_>, internal_only: bool) -> Option<String> {
+    let fits = |text: &str| is_resource_name(text) || text.parse::<Ipv4Addr>().is_ok();
+    let address = options.checked("google-address", fits, "write a reserved external address, or its name")?;
+    if internal_only {
+        options.place.warn("google-address has no effect: google-use-internal-ip-only leaves out the external address");
+    }
+    (!internal_only).then_some(address)
+}
+
+pub(crate) fn is_path(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte))
+}
+
+pub(crate) fn is_user_name(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('-') && name.len() <= 32 && is_label_value(&name.replace('.', "-"))
+}
+
+pub(crate) fn is_resource_name(text: &str) -> bool {
+    text.starts_with(|letter: char| letter.is_ascii_lowercase())
+        && !text.ends_with('-')
+        && text.len() <= 63
+        && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
+}
+
+pub(crate) fn is_label_value(text: &str) -> bool {
+    text.len() <= 63
+        && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte))
+}
+
+/// Old projects have a domain in front, as in `example.com:builds`.
+fn is_project(text: &str) -> bool {
+    text.split(['.', ':']).all(|part| !part.is_empty() && is_label_value(part))
+}
+
+fn project(options: &Options<'_>) -> String {
+    options.checked("google-project", is_project, "write the project's id, such as my-project").unwrap_or_else(|| {
+        options.place.error(r#"the project is missing; add "google-project=PROJECT_ID""#);
+        String::new()
+    })
+}
+
+fn image(options: &Options<'_>, selections: &[Selection]) -> String {
+    let first_type = selections.first().and_then(|selection| selection.machine_type.as_deref());
+    let is_arm = first_type.is_some_and(|name| architecture(name) == "aarch64");
+    let default = if is_arm { DEFAULT_ARM_IMAGE } else { DEFAULT_IMAGE };
+    let Some(option) = options.one("google-machine-image") else { return format!("projects/{default}") };
+    let path = match option.value.split_once("/projects/") {
+        Some((_, path)) if option.value.starts_with("http") => path,
+        _ => option.value.trim_start_matches('/').trim_start_matches("projects/"),
+    };
+    let fits = path.split_once("/global/images/").is_some_and(|(project, name)| {
+        is_project(project) && is_resource_name(name.strip_prefix("family/").unwrap_or(name))
+    });
+    if !fits {
+        option.reject("write PROJECT/global/images/NAME or PROJECT/global/images/family/FAMILY");
+    }
+    let (project, name) = path.split_once("/global/images/").unwrap_or_default();
+    let ended = PAST_END_OF_LIFE
+        .iter()
+        .find(|(owner, marks, _)| *owner == project && marks.iter().any(|mark| name.contains(mark)));
+    if let Some((_, _, successor)) = ended {
+        let successor = successor
+            .filter(|_| !is_arm)
+            .map(|family| format!(", or \"google-machine-image={project}/global/images/family/{family}\""));
+        option.place.warn(format!(
+            "this image is past its end of life, and Google may have withdrawn it; write \
+             \"google-machine-image={default}\", which has Docker built in{}",
+            successor.unwrap_or_default()
+        ));
+    }
+    format!("projects/{path}")
+}
+
+fn identity(options: &Options<'_>) -> (Option<String>, Vec<String>) {
+    let is_account = |text: &str| text == "default" || (text.contains('@') && !text.contains([',', ' ']));
+    let account = options.checked("google-service-account", is_account, "write an e-mail address, or default");
+    let scopes = options.one("google-scopes");
+    if options.is_on("google-no-service-account") {
+        if account.is_some() || scopes.is_some() {
+            options.place.warn("google-no-service-account wins over google-service-account and google-scopes");
+        }
+        return (None, Vec::new());
+    }
+    let account = account.unwrap_or("default".into());
+    if account == "default" {
+        options.place.warn(
+            "builders get the project's default service account, and any job can use it; \
+             add \"google-no-service-account\", or name a narrow one with google-service-account",
+        );
+    }
+    let in_full = |scope: &str| match scope.contains('/') {
+        true => scope.to_owned(),
+        false => format!("https://www.googleapis.com/auth/{scope}"),
+    };
+    let scopes = scopes.map_or(DEFAULT_SCOPES.map(in_full).into(), |scopes| scopes.comma_list().map(in_full).collect());
+    (Some(account), scopes)
+}
+
+fn username(options: &Options<'_>) -> String {
+    let name = options.checked("google-username", is_user_name, "write a Linux user name, such as builder");
+    if name.as_deref() == Some("root") {
+        options
+            .place
+            .warn(format!("Google's images refuse google-username=root, so the user `{DEFAULT_USERNAME}` is used"));
+    }
+    name.filter(|name| name != "root").unwrap_or(DEFAULT_USERNAME.into())
+}
+
+fn tags(options: &Options<'_>) -> Vec<String> {
+    let mut tags = vec!["docker-machine".to_owned()];
+    let Some(option) = options.one("google-tags") else { return tags };
+    if !option.comma_list().all(is_resource_name) || option.comma_list().count() > 63 {
+        option.reject("write up to 63 tags with commas between them, each of a-z, 0-9 and `-`, starting with a letter");
+        return tags;
+    }
+    for tag in option.comma_list() {
+        if !tags.iter().any(|known| known == tag) {
+            tags.push(tag.into());
+        }
+    }
+    tags
+}
+
+fn labels(options: &Options<'_>) -> BTreeMap<String, String> {
+    let mut labels = BTreeMap::new();
+    for option in options.all("google-label") {
+        let Some((key, value)) = option.pair(':') else { continue };
+        if key.starts_with("spotrunner-") {
+            option.reject("labels that start with `spotrunner-` mark which manager owns a VM, so choose another key");
+        } else if !key.starts_with(char::is_lowercase) || !is_label_value(&key) || !is_label_value(&value) {
+            option.reject("write KEY:VALUE, each at most 63 of a-z, 0-9, `_` and `-`, the key starting with a letter");
+        }
+        labels.insert(key, value);
+    }
+    if labels.len() > MOST_LABELS {
+        options.place.error(format!("google-label may be given at most {MOST_LABELS} times"));
+    }
+    labels
+}
+
+fn metadata(options: &Options<'_>) -> BTreeMap<String, String> {
+    let inline = options.all("google-metadata").into_iter().filter_map(|option| Some((option.pair('=')?, option)));
+    let from_files = options.all("google-metadata-from-file").into_iter().filter_map(|option| {
+        let (key, path) = option.pair('=')?;
+        let text = option
+            .place
+            .read_file(Path::new(&path), LARGEST_METADATA_VALUE)
+            .and_then(|bytes| String::from_utf8(bytes).map_err(std::io::Error::other))
+            .map_err(|error| format!("cannot read {path}: {error}; builders are not made without it"));
+        Some(((key, option.place.accept(text)?), option))
+    });
+    let mut metadata = BTreeMap::new();
+    for ((key, value), option) in inline.chain(from_files).filter(|((_, value), _)| !value.is_empty()) {
+        if let Some((_, needed)) = RESERVED_METADATA.iter().find(|(reserved, _)| *reserved == key) {
+            if !value.eq_ignore_ascii_case(needed) {
+                option
+                    .place
+                    .error(format!("spotrunner needs {key}={needed} to reach its builders; remove this option"));
+            }
+        } else if !is_label_value(&key.to_ascii_lowercase()) || value.len() as u64 > LARGEST_METADATA_VALUE {
+            option.reject("write a key of letters, digits, `_` and `-`, and a value of at most 256 KiB");
+        } else {
+            metadata.insert(key, value);
+        }
+    }
+    metadata
+}

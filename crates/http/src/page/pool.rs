@@ -1,0 +1,58 @@
+//! One pool, with its jobs and builders.
+
+use maud::{Markup, html};
+use spotrunner_manager::Picture;
+use spotrunner_status::{DrainState, Job, JobState, Pool, word};
+
+use super::table::{age, badge, table, text};
+
+pub fn render(picture: &Picture, pool: &Pool) -> Markup {
+    let now = picture.status.now;
+    let mut jobs: Vec<_> = picture.jobs.iter().filter(|job| job.pool == pool.id).collect();
+    jobs.sort_by_key(|job| job.state != JobState::Waiting);
+    let jobs = jobs.into_iter().map(|job| {
+        let source = html! { bdi { (job.project) } " " bdi.quiet { (job.reference) } };
+        let builder = text(job.builder.as_deref().unwrap_or_default());
+        [name(job), source, badge(&word(job.state)), text(job.doing()), builder, age(job.taken_at, now)]
+    });
+    let builders: Vec<_> = picture.builders.iter().filter(|builder| builder.pool == pool.id).collect();
+    let builders = builders.into_iter().map(|builder| {
+        let state = html! {
+            (badge(builder.state.label()))
+            @if let Some(reason) = &builder.reason { " " (reason) } @else if builder.draining { " " (badge("draining")) }
+        };
+        let job = text(builder.job.map(|id| format!("#{id}")).unwrap_or_default());
+        [text(&builder.name), state, text(builder.placement()), job, text(builder.uses), age(builder.created_at, now)]
+    });
+    html! {
+        section {
+            h2 {
+                "Pool " (pool.id)
+                @if pool.drain.state != DrainState::Serving { " " (badge(&word(pool.drain.state))) }
+            }
+            dl {
+                @if let Some((target, origin)) = pool.target.as_ref().zip(pool.origin()) {
+                    div { dt { "Target" } dd { (target.idle_count) " idle, by " (origin) } }
+                    div { dt { "Builders" } dd { (pool.builders.total()) @if let Some(limit) = pool.limit { " of " (limit) } } }
+                } @else {
+                    div { dt { "Executor" } dd { (pool.executor) ", on the manager's host" } }
+                }
+                @if let Some(change) = &pool.next_change { div { dt { "Next change" } dd { (change) } } }
+                @if let Some(hold) = &pool.held_back_by { div { dt { "Cannot grow" } dd { (hold) } } }
+                @if let Some(why) = &pool.not_taking_jobs_because { div { dt { "Takes no jobs" } dd { (why) } } }
+            }
+            (table("Jobs", ["Job", "Project", "State", "Detail", "Builder", "Age"], jobs))
+            (table("Builders", ["Builder", "State", "Machine", "Job", "Uses", "Age"], builders))
+        }
+    }
+}
+
+fn name(job: &Job) -> Markup {
+    html! {
+        @match &job.url {
+            Some(url) => a id={ "job-" (job.pool) "-" (job.id) } href=(url) { "#" (job.id) },
+            None => { "#" (job.id) }
+        }
+        " " bdi { (job.name) }
+    }
+}

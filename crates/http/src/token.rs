@@ -1,0 +1,86 @@
+//! The admin token, and the key derived from it that opens only the page.
+
+use std::{
+    fs::File,
+    io::{Read, Write},
+    path::Path,
+    sync::RwLock,
+};
+
+use anyhow::{Context, ensure};
+use aws_lc_rs::{hmac, rand};
+use spotrunner_job::Secret;
+
+const LONGEST_FILE: u64 = 4096;
+const PAGE_PURPOSE: &[u8] = b"status page";
+
+/// Only tags are compared, in constant time, so not even the token's length shows.
+pub struct AdminToken(RwLock<hmac::Key>);
+
+impl AdminToken {
+    pub const DEFAULT_FILE: &str = "admin.token";
+
+    pub fn new(token: &Secret) -> Self {
+        Self(RwLock::new(key(token.expose())))
+    }
+
+    pub fn replace(&self, token: &Secret) {
+        *self.0.write().expect("nothing panics under this lock") = key(token.expose());
+    }
+
+    /// Reads `named`, or else the state folder's file, which is made if it is missing.
+    pub fn find(named: Option<&Path>, state_folder: &Path) -> anyhow::Result<Secret> {
+        if let Some(path) = named {
+            return Self::read(path).context("[spotrunner] admin_token_file is unusable");
+        }
+        let path = state_folder.join(Self::DEFAULT_FILE);
+        if !path.exists() {
+            make(&path, state_folder).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Self::read(&path)
+    }
+
+    pub fn read(path: &Path) -> anyhow::Result<Secret> {
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(LONGEST_FILE).read_to_end(&mut bytes));
+        let length = read.with_context(|| format!("cannot read {}", path.display()))?;
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        let token = text.trim();
+        ensure!(
+            !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()) && (length as u64) < LONGEST_FILE,
+            "{} must hold one word of ASCII, under {LONGEST_FILE} bytes. `openssl rand -hex 32` makes a good one",
+            path.display()
+        );
+        Ok(token.into())
+    }
+
+    pub(crate) fn is(&self, offered: &str) -> bool {
+        self.opens_page(&Self::new(&offered.into()).page_key())
+    }
+
+    /// Fit for a link or a cookie, which a browser sends to every port of a host: it gives no way to the token.
+    pub fn page_key(&self) -> String {
+        hex::encode(hmac::sign(&self.0.read().expect("nothing panics under this lock"), PAGE_PURPOSE))
+    }
+
+    pub(crate) fn opens_page(&self, offered: &str) -> bool {
+        let key = self.0.read().expect("nothing panics under this lock");
+        hex::decode(offered).is_ok_and(|tag| hmac::verify(&key, PAGE_PURPOSE, &tag).is_ok())
+    }
+}
+
+/// Hashed first, since HMAC pads a short key with zeros, and so would take `token\0` for `token`.
+fn key(token: &str) -> hmac::Key {
+    hmac::Key::new(hmac::HMAC_SHA256, aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, token.as_bytes()).as_ref())
+}
+
+fn make(path: &Path, folder: &Path) -> anyhow::Result<()> {
+    let mut random = [0; 32];
+    rand::fill(&mut random).ok().context("the system gives no random numbers")?;
+    // A temporary file has mode 0600.
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    writeln!(draft, "{}", hex::encode(random))?;
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! What the manager works out for a job before a builder sees it: whether it can run at all, its
+//! secrets, and its registry logins.
+//!
+//! All text about a job leaves through [`screen`] and [`complete`], which mask it.
+
+mod docker_config;
+mod logins;
+mod screening;
+mod secrets;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, fs};
+
+use futures::future::join_all;
+use serde_json::Value;
+pub use spotrunner_job::Refusal;
+use spotrunner_job::{
+    Assignment, DockerSettings, EngineSettings, Job, JobSettings, LogStyle, Preparation, WantedImage, local_roots,
+    payload::Image,
+};
+
+/// Includes `vault_secrets` and `job_inputs`, or GitLab would fail such jobs itself, with no log to say why.
+const FEATURES: &str = "artifacts artifacts_exclude cache cancel_gracefully cancelable fallback_cache_keys \
+    job_inputs masking multi_build_steps raw_variables refspecs return_exit_code trace_checksum trace_reset \
+    trace_size upload_multiple_artifacts upload_raw_artifacts variables vault_secrets";
+const DOCKER_FEATURES: &str =
+    "image image_executor_opts service_executor_opts service_multiple_aliases service_variables services";
+
+/// The `info.features` map to advertise.
+pub fn features(settings: &JobSettings) -> Value {
+    let docker = settings.docker.is_some();
+    let always = FEATURES.split_whitespace().map(|name| (name, true));
+    always.chain(DOCKER_FEATURES.split_whitespace().map(|name| (name, docker))).chain([("shared", !docker)]).collect()
+}
+
+pub fn screen(payload: &str, settings: &JobSettings) -> Result<(), Refusal> {
+    let job = Job::new(&bare_assignment(payload, settings))?;
+    screening::check(&job).map_err(|refusal| job.redactor().mask_refusal(refusal))
+}
+
+pub fn log_style(payload: &str, settings: &JobSettings) -> LogStyle {
+    match Job::new(&bare_assignment(payload, settings)) {
+        Ok(job) => LogStyle {
+            timestamps: job.flag("FF_TIMESTAMPS"),
+            debug_trace: job.debugs("CI_DEBUG_TRACE") || job.debugs("CI_DEBUG_SERVICES"),
+        },
+        Err(_) => {
+            LogStyle { timestamps: settings.feature_flags.get("FF_TIMESTAMPS") != Some(&false), debug_trace: false }
+        }
+    }
+}
+
+/// Adds all that only the manager can provide. Safe to repeat.
+///
+/// Returns the job's images that a builder could have pulled without it, unless their names hold a secret.
+pub async fn complete(assignment: &mut Assignment) -> Result<Vec<String>, Refusal> {
+    assignment.secrets.clear();
+    assignment.warnings.clear();
+    let mut job = Job::new(assignment)?;
+    let completed = add_to(assignment, &mut job).await;
+    let redactor = job.redactor_with(&assignment.secrets);
+    assignment.warnings.iter_mut().for_each(|warning| *warning = redactor.mask(warning));
+    completed.map_err(|refusal| redactor.mask_refusal(refusal))?;
+    let is_for_anyone = |image: &Image| {
+        image.docker_option("platform").is_none()
+            && !image.pull_policy.iter().any(|policy| policy == "never")
+            && !redactor.finds_in(&image.name)
+            && assignment.registry_logins.get(&image.name).is_none_or(|login| logins::is_the_runners(login, &job))
+    };
+    Ok(job.images().into_iter().filter(is_for_anyone).map(|image| image.name).collect())
+}
+
+async fn add_to(assignment: &mut Assignment, job: &mut Job) -> Result<(), Refusal> {
+    screening::check(job)?;
+    if !job.payload.secrets.is_empty() {
+        secrets::resolve(job, &secrets::Endpoints::of_google(), assignment).await?;
+        *job = Job::new(assignment)?;
+        screening::check(job)?;
+    }
+    if job.seat.gitlab_url.starts_with("https:") {
+        assignment.manager_roots = local_roots();
+    }
+    if let Some(docker) = &job.settings.docker {
+        assignment.seccomp_profiles = seccomp_profiles(docker)?;
+        assignment.registry_logins = logins::for_job(job, docker, &mut assignment.warnings).await?;
+    }
+    if !spotrunner_protocol::fits_a_frame(assignment) {
+        return Err(Refusal::configuration(
+            "with its secrets and logins, the job is over the 60 MiB that a builder takes. Shorten its variables.",
+        ));
+    }
+    Ok(())
+}
+
+pub async fn wanted_images(settings: &JobSettings, names: &[String]) -> Vec<WantedImage> {
+    let wanted =
+        async |name: &String| WantedImage { name: name.clone(), login: logins::of_runner(settings, name).await };
+    join_all(names.iter().map(wanted)).await
+}
+
+pub async fn preparation(settings: &JobSettings, engine: &EngineSettings) -> Preparation {
+    let helper_login = match &settings.docker {
+        Some(docker) => logins::of_runner(settings, &docker.helper_image_name()).await,
+        None => None,
+    };
+    Preparation { docker: settings.docker.clone(), engine: engine.clone(), helper_login, ..Preparation::default() }
+}
+
+fn bare_assignment(payload: &str, settings: &JobSettings) -> Assignment {
+    Assignment { payload: payload.into(), settings: settings.clone(), ..Assignment::default() }
+}
+
+fn seccomp_profiles(docker: &DockerSettings) -> Result<BTreeMap<String, String>, Refusal> {
+    let options = docker.security_opt.iter().chain(&docker.services_security_opt);
+    let values = options.filter_map(|option| option.strip_prefix("seccomp=").or(option.strip_prefix("seccomp:")));
+    values
+        .filter(|value| !matches!(*value, "unconfined" | "builtin") && !value.starts_with('{'))
+        .map(|path| match fs::read_to_string(path) {
+            Ok(profile) => Ok((path.to_owned(), profile)),
+            Err(error) => Err(Refusal::system(format!(
+                "the seccomp profile {path} cannot be read on the runner's manager: {error}. Correct `security_opt`."
+            ))),
+        })
+        .collect()
+}

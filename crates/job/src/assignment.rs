@@ -1,0 +1,102 @@
+//! All that a builder is told: how to get ready, and one job.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DockerSettings, EngineSettings, JobSettings, LogStyle, Seat, Secret, TlsPem, Variable};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Preparation {
+    /// `None` where jobs run in the shell, so that there is nothing to prepare.
+    pub docker: Option<DockerSettings>,
+    pub engine: EngineSettings,
+    pub helper_login: Option<RegistryLogin>,
+    pub setup: NodeSetup,
+}
+
+/// What is done on a builder, in this order, before it is ready.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeSetup {
+    pub awaits_cloud_init: bool,
+    pub sysctls: BTreeMap<String, String>,
+    pub awaits_gpu_driver: bool,
+    pub ready_command: Option<String>,
+    /// Fetched from a container.
+    pub network_check_url: Option<String>,
+    /// For each wait.
+    pub patience: Duration,
+}
+
+impl NodeSetup {
+    pub fn waits(&self) -> u32 {
+        let waits = [
+            self.awaits_cloud_init,
+            self.awaits_gpu_driver,
+            self.ready_command.is_some(),
+            self.network_check_url.is_some(),
+        ];
+        waits.into_iter().map(u32::from).sum()
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Assignment {
+    /// GitLab's answer to the job request, as received.
+    pub payload: Secret,
+    pub settings: JobSettings,
+    pub seat: Seat,
+    pub tls: TlsPem,
+    pub log_style: LogStyle,
+    /// What remains of the job's timeout. A span, since the two clocks may differ.
+    pub time_left: Duration,
+    /// How much log the manager already holds, which counts towards `output_limit`.
+    pub log_bytes_used: u64,
+    /// By sanitised cache key. `None` when the runner has no bucket.
+    pub cache_urls: Option<BTreeMap<String, CacheUrls>>,
+    /// The values of the job's `secrets:`.
+    pub secrets: Vec<Variable>,
+    /// By image name, and only for the images that the job uses.
+    pub registry_logins: BTreeMap<String, RegistryLogin>,
+    /// The content of each file that a `seccomp=` option names, by its path on the manager.
+    pub seccomp_profiles: BTreeMap<String, String>,
+    /// As PEM, the roots that the manager's machine trusts beyond the built-in ones.
+    pub manager_roots: String,
+    /// For the job's log.
+    pub warnings: Vec<String>,
+    /// Another builder can be tried if this one fails the job before its script.
+    pub may_move: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RegistryLogin {
+    pub username: String,
+    pub password: Secret,
+    pub identity_token: Option<Secret>,
+    /// Where it was found, for the job's log.
+    pub source: String,
+}
+
+/// An image that the next job may well need.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WantedImage {
+    pub name: String,
+    /// The runner's own, never a job's.
+    pub login: Option<RegistryLogin>,
+}
+
+/// Signed URLs for one cache object.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CacheUrls {
+    pub get: Secret,
+    /// Only for a key that the job may save.
+    pub put: Option<Secret>,
+    /// Signed into `put`, so they must be sent with it.
+    pub put_headers: BTreeMap<String, String>,
+}

@@ -1,0 +1,42 @@
+//! A job: GitLab's payload, what it means under a runner's settings, and its outcome.
+
+mod assignment;
+mod budget;
+mod cache_plan;
+mod duration;
+mod flags;
+mod image_name;
+pub mod lexical_path;
+mod limits;
+mod log_style;
+mod outcome;
+pub mod payload;
+mod redaction;
+mod refusal;
+mod resolved;
+mod secret;
+mod services;
+mod settings;
+mod ticket;
+mod tls;
+mod variables;
+mod volume_spec;
+
+pub use assignment::*;
+pub use budget::{Budget, OverBudget};
+pub use cache_plan::{CacheKey, CachePlan};
+pub use duration::parse_duration;
+pub use flags::{feature_flags, is_heeded};
+pub use image_name::{ImageName, registry_scope};
+pub use log_style::{LogStyle, Tone};
+pub use outcome::{Failure, Outcome};
+pub use payload::Payload;
+pub use redaction::{Redactor, is_quotable, quoted};
+pub use refusal::Refusal;
+pub use resolved::{GitStrategy, Job};
+pub use secret::Secret;
+pub use settings::*;
+pub use ticket::{Queue, Ticket};
+pub use tls::local_roots;
+pub use variables::{LONGEST_VARIABLE, Variable, Variables, expand_with, parse_boolean};
+pub use volume_spec::VolumeSpec;

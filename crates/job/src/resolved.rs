@@ -1,0 +1,285 @@
+//! An assignment worked out: its variables, folders and images. Manager and agent reach the same answers.
+
+use std::time::Duration;
+
+use crate::{
+    Assignment, Budget, DockerSettings, JobSettings, Payload, Redactor, Refusal, Seat, Variable, Variables, VolumeSpec,
+    feature_flags,
+    lexical_path::{absolute, rooted, within},
+    parse_boolean,
+    payload::Image,
+};
+
+/// The gitlab-runner release whose behaviour jobs get, and whose helper image is the default.
+const RUNNER_RELEASE: &str = "19.3.0";
+const HELPER_REPOSITORY: &str = "registry.gitlab.com/gitlab-org/gitlab-runner/gitlab-runner-helper";
+/// GitLab masks nothing shorter, and a file variable that holds `1` should not hide every 1.
+const SHORTEST_SECRET_FILE: usize = 8;
+const LONGEST_FOLDER: usize = libc::PATH_MAX as usize;
+
+pub struct Job {
+    pub payload: Payload,
+    pub settings: JobSettings,
+    pub seat: Seat,
+    pub variables: Variables,
+    pub folders: Folders,
+    /// The runner's and then the job's, with names, aliases and variables expanded. None for the shell executor.
+    pub services: Vec<Image>,
+    /// What is left for its secrets and registry logins.
+    pub budget: Budget,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Folders {
+    pub builds: String,
+    pub project: String,
+    /// Holds file variables and git's credentials, and goes with the job.
+    pub temp: String,
+    /// This project's local cache archives.
+    pub cache: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GitStrategy {
+    Fetch,
+    Clone,
+    None,
+    Empty,
+}
+
+impl Job {
+    /// Refuses a job that is past a limit, so that nothing done with one later needs a limit of its own.
+    pub fn new(assignment: &Assignment) -> Result<Self, Refusal> {
+        let mut job = Self {
+            payload: Payload::read(assignment.payload.expose())?,
+            settings: assignment.settings.clone(),
+            seat: assignment.seat.clone(),
+            variables: Variables::default(),
+            folders: Folders::default(),
+            services: Vec::new(),
+            budget: Budget::default(),
+        };
+        match job.work_out(assignment) {
+            Ok(()) => Ok(job),
+            Err(refusal) => Err(job.redactor_with(&assignment.secrets).mask_refusal(refusal)),
+        }
+    }
+
+    fn work_out(&mut self, assignment: &Assignment) -> Result<(), Refusal> {
+        let mut budget = Budget::for_text_of(assignment.payload.expose().len());
+        let secret_bytes = assignment.secrets.iter().map(|secret| secret.value.expose().len()).sum();
+        budget.spend(secret_bytes).map_err(|over| over.at("its secrets"))?;
+        // Variables choose the project's folder and also hold it, hence two rounds. The first is thrown away.
+        self.folders.builds = self.top_folder(&self.settings.builds_dir, "builds");
+        self.variables = Variables::resolve(self.definitions(assignment), "", &mut budget.clone())?;
+        self.pay_for_volumes(&mut budget.clone())?;
+        self.folders = self.choose_folders()?;
+        self.variables = Variables::resolve(self.definitions(assignment), &self.folders.temp, &mut budget)?;
+        self.pay_for_expansions(&mut budget)?;
+        self.services = self.expand_services(&mut budget)?;
+        self.budget = budget;
+        Ok(())
+    }
+
+    /// Knows the job's tokens, passwords, and masked and file variables, both as sent and as expanded.
+    pub fn redactor(&self) -> Redactor {
+        self.redactor_with(&[])
+    }
+
+    pub fn redactor_with(&self, more: &[Variable]) -> Redactor {
+        let payload = &self.payload;
+        let of_services = payload.services.iter().chain(&self.services).flat_map(|service| &service.variables);
+        let variables = payload.variables.iter().chain(self.variables.definitions()).chain(of_services).chain(more);
+        let secrets = variables
+            .filter(|it| it.masked || it.file && it.value.expose().trim().len() >= SHORTEST_SECRET_FILE)
+            .map(|variable| &variable.value)
+            .chain([&payload.token])
+            .chain(payload.dependencies.iter().map(|dependency| &dependency.token))
+            .chain(payload.credentials.iter().map(|credential| &credential.password));
+        Redactor::new(secrets.map(|secret| secret.expose()))
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        let configured = self.settings.feature_flags.get(name).copied();
+        configured
+            .or_else(|| self.variables.boolean(name))
+            .unwrap_or_else(|| feature_flags().any(|f| f == (name, true)))
+    }
+
+    /// Whether `CI_DEBUG_TRACE` or `CI_DEBUG_SERVICES` is both asked for and allowed.
+    pub fn debugs(&self, variable: &str) -> bool {
+        !self.settings.debug_trace_disabled && self.variables.boolean(variable) == Some(true)
+    }
+
+    /// The pause before each further try that an `*_ATTEMPTS` variable allows.
+    pub fn retry_pauses(&self, variable: &str) -> impl Iterator<Item = Duration> + use<> {
+        let attempts = self.variables.get(variable).parse().unwrap_or(1_i64).clamp(1, 10);
+        let first = if self.flag("FF_USE_EXPONENTIAL_BACKOFF_STAGE_RETRY") { 5 } else { 0 };
+        (0..attempts - 1).map(move |retry| Duration::from_secs((first << retry).min(300)))
+    }
+
+    pub fn git_strategy(&self) -> GitStrategy {
+        match self.variables.get("GIT_STRATEGY") {
+            "fetch" => GitStrategy::Fetch,
+            "clone" => GitStrategy::Clone,
+            "none" => GitStrategy::None,
+            "empty" => GitStrategy::Empty,
+            _ if self.payload.allow_git_fetch => GitStrategy::Fetch,
+            _ => GitStrategy::Clone,
+        }
+    }
+
+    pub fn is_protected(&self) -> bool {
+        // The first definition is GitLab's own; a later one would be the job author's.
+        let by_variable = self.payload.variables.iter().find(|variable| variable.key == "CI_COMMIT_REF_PROTECTED");
+        let by_variable = by_variable.and_then(|variable| parse_boolean(variable.value.expose()));
+        self.payload.git_info.protected.or(by_variable).unwrap_or(false)
+    }
+
+    /// Unique among the jobs that share a Docker engine.
+    pub fn unique_name(&self) -> String {
+        let plain = |text: &str| text.chars().filter(char::is_ascii_alphanumeric).take(12).collect::<String>();
+        format!("spotrunner-{}-{}-{}", plain(&self.seat.manager_id), plain(&self.seat.short_token), self.payload.id)
+            .to_lowercase()
+    }
+
+    /// The services' and its own; none for the shell executor.
+    pub fn images(&self) -> Vec<Image> {
+        self.services.iter().cloned().chain(self.settings.docker.iter().map(|docker| self.image(docker))).collect()
+    }
+
+    pub fn has_own_network(&self) -> bool {
+        self.flag("FF_NETWORK_PER_BUILD") && self.settings.docker.as_ref().is_some_and(|it| it.network_mode.is_none())
+    }
+
+    /// The job's image with its name expanded. The name is empty if neither job nor runner has one.
+    pub fn image(&self, docker: &DockerSettings) -> Image {
+        let mut name = self.variables.expand(&self.payload.image.name);
+        if name.is_empty() {
+            name = self.variables.expand(docker.image.as_deref().unwrap_or_default());
+        }
+        Image { name, ..self.payload.image.clone() }
+    }
+
+    fn top_folder(&self, configured: &Option<String>, name: &str) -> String {
+        let base =
+            if self.settings.docker.is_some() { "/".into() } else { self.seat.working_directory.to_string_lossy() };
+        absolute(&base, configured.as_deref().unwrap_or(name))
+    }
+
+    fn choose_folders(&self) -> Result<Folders, Refusal> {
+        let builds = self.folders.builds.clone();
+        let url = url::Url::parse(self.payload.git_info.repo_url.expose()).ok();
+        let path = url.map(|url| rooted(url.path().strip_suffix(".git").unwrap_or(url.path())));
+        let path = path.filter(|path| path != "/").unwrap_or(format!("/project-{}", self.payload.job_info.project_id));
+        let suffix = if self.git_strategy() == GitStrategy::Empty { "-empty" } else { "" };
+        let project = match self.variables.get("GIT_CLONE_PATH") {
+            "" if self.shares_builds_folder() => {
+                format!("{builds}/{}/{}{path}{suffix}", self.seat.short_token, self.seat.concurrent_project_id)
+            }
+            "" => format!("{builds}{path}{suffix}"),
+            wanted => self.custom_folder(wanted)?,
+        };
+        let project = rooted(&project);
+        if project.len() > LONGEST_FOLDER {
+            return Err(Refusal::configuration(
+                "the path of the project's folder is over Linux's limit of 4 KiB. Set a shorter GIT_CLONE_PATH.",
+            ));
+        }
+        let cache = rooted(&format!("{}{path}{suffix}", self.top_folder(&self.settings.cache_dir, "cache")));
+        Ok(Folders { builds, temp: format!("{project}.tmp"), project, cache })
+    }
+
+    fn custom_folder(&self, wanted: &str) -> Result<String, Refusal> {
+        let builds = &self.folders.builds;
+        if !self.settings.custom_build_dir.unwrap_or(self.settings.docker.is_some()) {
+            return Err(Refusal::configuration(
+                "this runner does not allow GIT_CLONE_PATH. Unset it, or set `enabled = true` under \
+                 [runners.custom_build_dir].",
+            ));
+        }
+        if !wanted.starts_with('/') || within(builds, &rooted(wanted)).is_none_or(str::is_empty) {
+            return Err(Refusal::configuration(format!(
+                "GIT_CLONE_PATH is not inside {builds}. Start it with $CI_BUILDS_DIR/."
+            )));
+        }
+        Ok(wanted.into())
+    }
+
+    fn shares_builds_folder(&self) -> bool {
+        let Some(docker) = &self.settings.docker else { return true };
+        docker.volumes.iter().map(|text| VolumeSpec::parse(text)).any(|volume| {
+            volume.source.is_some()
+                && within(&rooted(&self.variables.expand(volume.destination)), &self.folders.builds).is_some()
+        })
+    }
+
+    /// Every definition, weakest first.
+    fn definitions(&self, assignment: &Assignment) -> Vec<Variable> {
+        let (payload, folders, literal) =
+            (&self.payload, &self.folders, |key, text: &str| Variable::literal(key, text));
+        let flag = |(name, default)| Variable::literal(name, self.settings.feature_flags.get(name).unwrap_or(&default));
+        let mut list: Vec<_> = feature_flags().map(flag).collect();
+        if !payload.image.name.is_empty() {
+            list.push(Variable::public("CI_JOB_IMAGE", &payload.image.name));
+        }
+        list.push(literal("CI_RUNNER_SHORT_TOKEN", &self.seat.short_token));
+        list.extend(self.settings.environment.iter().map(|(key, value)| Variable::public(key, value)));
+        let timeout = if payload.runner_info.timeout > 0 { payload.runner_info.timeout } else { 7200 };
+        list.extend([
+            literal("CI_BUILDS_DIR", &folders.builds),
+            literal("CI_PROJECT_DIR", &folders.project),
+            Variable::literal("CI_CONCURRENT_ID", self.seat.concurrent_id),
+            Variable::literal("CI_CONCURRENT_PROJECT_ID", self.seat.concurrent_project_id),
+            literal("CI_SERVER", "yes"),
+            literal("CI_JOB_STATUS", "running"),
+            Variable::literal("CI_JOB_TIMEOUT", timeout),
+        ]);
+        let tls_files = assignment.tls_file_names().into_iter();
+        list.extend(tls_files.map(|name| Variable::literal(name, format!("{}/{name}", folders.temp))));
+        list.extend(payload.variables.iter().cloned());
+        let kind = if self.settings.docker.is_some() { "CI_DISPOSABLE_ENVIRONMENT" } else { "CI_SHARED_ENVIRONMENT" };
+        list.extend([
+            literal(kind, "true"),
+            literal("CI_RUNNER_VERSION", RUNNER_RELEASE),
+            literal("CI_RUNNER_REVISION", concat!("spotrunner-", env!("CARGO_PKG_VERSION"))),
+            literal(
+                "CI_RUNNER_EXECUTABLE_ARCH",
+                if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" },
+            ),
+        ]);
+        list.extend(assignment.secrets.iter().cloned());
+        list.push(literal("RUNNER_TEMP_PROJECT_DIR", &folders.temp));
+        if self.has_own_network() {
+            list.push(literal("CI_BUILD_NETWORK_NAME", &self.unique_name()));
+        }
+        list.push(Variable { public: false, ..literal("GITLAB_ENV", &format!("{}/gitlab_runner_env", folders.temp)) });
+        if self.flag("FF_GIT_URLS_WITHOUT_TOKENS") {
+            list.push(Variable { public: false, ..literal("GIT_CONFIG_GLOBAL", &folders.global_git_config()) });
+        }
+        list
+    }
+}
+
+impl Folders {
+    pub fn global_git_config(&self) -> String {
+        format!("{}/.glr.gconf", self.temp)
+    }
+}
+
+impl DockerSettings {
+    /// The image for git, cache and artifacts. A job's variables have no say in it.
+    pub fn helper_image_name(&self) -> String {
+        let Some(name) = &self.helper_image else {
+            let flavor = self.helper_image_flavor.as_deref().filter(|flavor| *flavor != "alpine");
+            let flavor = flavor.map(|flavor| format!("{flavor}-")).unwrap_or_default();
+            let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "x86_64" };
+            return format!("{HELPER_REPOSITORY}:{flavor}{architecture}-v{RUNNER_RELEASE}");
+        };
+        let release = vec![
+            Variable::literal("CI_RUNNER_VERSION", RUNNER_RELEASE),
+            Variable::literal("CI_RUNNER_REVISION", format!("v{RUNNER_RELEASE}")),
+        ];
+        Variables::resolve(release, "", &mut Budget::default()).unwrap_or_default().expand(name)
+    }
+}

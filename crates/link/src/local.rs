@@ -1,0 +1,81 @@
+//! An agent on the manager's own host.
+
+use std::{
+    fs::{self, File},
+    os::fd::AsRawFd,
+    path::PathBuf,
+    process::Stdio,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use spotrunner_job::Assignment;
+use tokio::{net::UnixStream, process::Command, time::timeout};
+
+use crate::{Link, LinkError, Stream, printable};
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct LocalLink {
+    /// The program and its first arguments.
+    pub command: (PathBuf, &'static [&'static str]),
+    pub folder: PathBuf,
+    /// Set when this stands in for a VM, whose folder it is.
+    pub vm_folder: Option<PathBuf>,
+}
+
+#[async_trait]
+impl Link for LocalLink {
+    async fn install(&self) -> Result<(), LinkError> {
+        let mut command = Command::new(&self.command.0);
+        command.args(self.command.1).arg("start").arg("--dir").arg(&self.folder).stdin(Stdio::null());
+        match &self.vm_folder {
+            Some(vm) => command
+                .arg("--watch-preemption")
+                .env("GCE_METADATA_HOST", fs::read_to_string(vm.join("metadata-host"))?.trim()),
+            None => command.arg("--once"),
+        };
+        let failed = |cause: &str| LinkError::InstallFailed(printable(cause));
+        let output = timeout(START_TIMEOUT, command.kill_on_drop(true).output())
+            .await
+            .map_err(|_| failed("it took too long"))?;
+        match output.map_err(|error| failed(&error.to_string()))? {
+            output if output.status.success() => Ok(()),
+            output => Err(failed(&String::from_utf8_lossy(&output.stderr))),
+        }
+    }
+
+    async fn open(&self) -> Result<Box<dyn Stream>, LinkError> {
+        // The folder's path may be longer than a socket's may be.
+        let connect = async {
+            let folder = File::open(&self.folder)?;
+            UnixStream::connect(format!("/proc/self/fd/{}/agent.sock", folder.as_raw_fd())).await
+        };
+        match connect.await {
+            Ok(stream) => Ok(Box::new(stream)),
+            Err(error)
+                if matches!(error.kind(), std::io::ErrorKind::NotFound | std::io::ErrorKind::ConnectionRefused) =>
+            {
+                Err(LinkError::NoAgent)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn discard(&self) {
+        // An agent whose folder is gone ends its job and exits.
+        let _ = fs::remove_dir_all(&self.folder);
+    }
+
+    fn adapt(&self, assignment: &mut Assignment) {
+        if let Some(vm) = &self.vm_folder {
+            let settings = &mut assignment.settings;
+            (settings.docker, settings.builds_dir, settings.cache_dir) = (None, None, None);
+            assignment.seat.working_directory.clone_from(vm);
+        }
+    }
+
+    fn has_docker(&self) -> bool {
+        self.vm_folder.is_none()
+    }
+}

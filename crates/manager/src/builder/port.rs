@@ -1,0 +1,60 @@
+//! Waits for a new VM's port 22, and names the firewall rule that is missing if it stays shut.
+
+use std::{sync::Arc, time::Duration};
+
+use spotrunner_cloud::{Cloud, Vm, project_in};
+use spotrunner_protocol::Access;
+use tokio::time::{Instant, sleep};
+use tracing::warn;
+
+use super::Keeper;
+
+const PORT_TIMEOUT: Duration = Duration::from_secs(180);
+const SHORTEST_KNOCK_INTERVAL: Duration = Duration::from_millis(50);
+/// Added for each VM that is being waited for, which holds all knocks together under 200 a second.
+const KNOCK_SPACING: Duration = Duration::from_millis(5);
+/// Keeps within Google's ten reads of guest attributes a minute, with some left for the next step.
+const LOOK_INTERVAL: Duration = Duration::from_secs(12);
+
+impl Keeper {
+    /// Fails with the cause and its likely remedy.
+    pub(super) async fn await_port(&self, vm: &Vm, access: &Access) -> Result<(), (String, String)> {
+        let (deadline, mut next_look) = (Instant::now() + PORT_TIMEOUT, Some(Instant::now() + LOOK_INTERVAL));
+        let (mut has_booted, knockers) = (false, self.services.knockers.clone());
+        while let Err(error) = self.services.hosts.knock(&self.record.name, access).await {
+            let cause = format!("{}: {error}", access.address);
+            if Instant::now() > deadline {
+                return Err((cause, self.missing_rule(vm, access)));
+            }
+            // A VM that has had host keys for a while should be listening, so the operator need not wait to hear.
+            if next_look.take_if(|due| Instant::now() > *due).is_some() {
+                if has_booted {
+                    warn!(cause, likely = self.missing_rule(vm, access), "Machine has booted, but its port 22 is shut");
+                } else {
+                    has_booted = self.services.cloud.host_keys(&self.vm).await.is_ok_and(|keys| !keys.is_empty());
+                    next_look = Some(Instant::now() + LOOK_INTERVAL);
+                }
+            }
+            sleep(SHORTEST_KNOCK_INTERVAL + KNOCK_SPACING * Arc::strong_count(&knockers) as u32).await;
+        }
+        Ok(())
+    }
+
+    fn missing_rule(&self, vm: &Vm, access: &Access) -> String {
+        let network = vm.network.as_deref().unwrap_or("default");
+        let (project, name) =
+            (project_in(network).unwrap_or(&self.vm.project), network.rsplit('/').next().unwrap_or(network));
+        let is_internal = vm.internal_address.as_ref() == Some(&access.address);
+        let own = self.services.hosts.address_towards(&access.address);
+        let (source, address) = match (&access.jump, is_internal) {
+            (Some(_), _) => ("the jump host", "JUMP_HOSTS_INTERNAL_ADDRESS".into()),
+            (None, true) => ("the manager", own.map_or("MANAGERS_INTERNAL_ADDRESS".into(), |own| own.to_string())),
+            (None, false) => ("the manager", "MANAGERS_EXTERNAL_ADDRESS".into()),
+        };
+        format!(
+            "Most likely {source} is outside the builders' network, or no firewall rule admits it to TCP port 22: \
+             gcloud compute firewall-rules create spotrunner-ssh --project={project} --network={name} \
+             --allow=tcp:22 --target-tags=docker-machine --source-ranges={address}/32"
+        )
+    }
+}

@@ -1,0 +1,128 @@
+//! What the manager's tasks tell its loop. The loop alone changes the picture of jobs and builders.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use spotrunner_cloud::{Shape, Survey};
+use spotrunner_config::Runner;
+use spotrunner_gitlab::ApiError;
+use spotrunner_link::Link;
+use spotrunner_pool::{Placement, Removal};
+use spotrunner_protocol::Access;
+use spotrunner_store::{JobKey, Loss, Setback, Slot};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::{builder::Fate, job::TakenJob};
+
+pub enum Event {
+    Polled { request: u64, answer: Polled },
+    Surveyed { lane: String, shape: Box<Shape>, survey: Result<Arc<Survey>, String> },
+    Builder { name: String, news: BuilderNews },
+    Job { key: JobKey, news: JobNews },
+}
+
+pub enum Polled {
+    Job(Box<TakenJob>),
+    Nothing { last_update: Option<String>, long_polling: bool },
+    Failed(ApiError),
+}
+
+pub enum BuilderNews {
+    /// The cloud is not answering the create call.
+    Stalled,
+    Created,
+    /// A phase of its boot is over: `create`, `port`, `agent` or `prepare`.
+    Passed(&'static str, Duration),
+    Ready(Access, Arc<dyn Link>),
+    Answering,
+    Silent,
+    /// Silent for long, though the cloud says that it runs.
+    Unresponsive,
+    Released,
+    Unfit(String),
+    Lost(Loss),
+    Removal(Removal),
+    /// The cloud says that it runs no more.
+    Halted,
+    Gone,
+}
+
+pub enum JobNews {
+    NeedsHost(HostRequest),
+    /// It was allowed these images, and needed no credentials of its own for them.
+    Pulled(Vec<String>),
+    /// It has reached its script elsewhere, so this builder was at fault.
+    Blames(Setback),
+    /// The next job can have its checkout and volumes, while its containers are still being removed.
+    LeftItsFolders,
+    /// The outcome is stored, and the job needs its host no more.
+    Vacated,
+    Reported,
+}
+
+pub struct HostRequest {
+    pub attempt: u32,
+    /// The attempt has a builder already, from before a restart.
+    pub is_resuming: bool,
+    /// An earlier attempt's script may still be running.
+    pub is_rerun: bool,
+    /// The builder on which it has failed before its script.
+    pub avoids: Option<String>,
+    pub reply: oneshot::Sender<Offered>,
+    pub why_waiting: watch::Sender<Option<Wait>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Wait {
+    /// For one of the `concurrent` jobs to end, which `max_wait` does not bound.
+    Turn,
+    /// With the fault that holds the pool back, if any.
+    Builder(Option<String>),
+}
+
+impl HostRequest {
+    pub fn explain(&self, wait: Wait) {
+        if *self.why_waiting.borrow() != Some(wait.clone()) {
+            self.why_waiting.send_replace(Some(wait));
+        }
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Turn => write!(formatter, "Waiting for another job to end, since `concurrent` are running"),
+            Self::Builder(None) => write!(formatter, "Waiting for a builder"),
+            Self::Builder(Some(fault)) => write!(formatter, "Waiting for a builder: {fault}"),
+        }
+    }
+}
+
+pub enum Offered {
+    Vm(Lease),
+    Local(Slot, Arc<Runner>),
+    BuilderIsGone,
+    RunnerIsGone,
+}
+
+pub struct Lease {
+    pub name: String,
+    pub project: String,
+    pub placement: Placement,
+    pub is_warm: bool,
+    pub link: Arc<dyn Link>,
+    pub fate: Arc<Fate>,
+    /// `None` for a job whose runner has left the config.
+    pub runner: Option<Arc<Runner>>,
+}
+
+#[derive(Clone)]
+pub struct Events(pub mpsc::Sender<Event>);
+
+impl Events {
+    pub async fn send(&self, event: Event) {
+        // The loop is gone only when the process is about to end, and then no task may take another step.
+        if self.0.send(event).await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The outside world as the manager's tasks reach it. A simulation swaps every part.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use chrono::{DateTime, Utc};
+use spotrunner_cloud::{CacheSigner, Paced};
+use spotrunner_gitlab::GitLab;
+use spotrunner_link::Hosts;
+use spotrunner_metrics::Metrics;
+use spotrunner_pacing::Backoff;
+use spotrunner_status::ProblemKind;
+use spotrunner_store::{Store, StoreError};
+use tracing::error;
+
+use crate::{Health, Identity, Reader};
+
+pub struct Services {
+    pub store: Store,
+    pub reader: Reader,
+    pub cloud: Paced,
+    pub signer: CacheSigner,
+    pub gitlab: Arc<dyn GitLab>,
+    pub hosts: Arc<dyn Hosts>,
+    /// The wall clock, which may jump. Deadlines within one process use Tokio's.
+    pub clock: Box<dyn Fn() -> DateTime<Utc> + Send + Sync>,
+    pub random: Mutex<fastrand::Rng>,
+    pub identity: Identity,
+    pub working_directory: PathBuf,
+    pub metrics: Metrics,
+    pub health: Arc<Health>,
+    /// Why the last write to the state folder failed, until one succeeds.
+    pub disk_fault: Mutex<Option<Arc<StoreError>>>,
+    /// Each task that waits for a VM's port holds a clone, so that the count of clones is theirs.
+    pub knockers: Arc<()>,
+}
+
+impl Services {
+    pub(crate) fn now(&self) -> DateTime<Utc> {
+        (self.clock)()
+    }
+
+    /// Zero if the moment has passed.
+    pub(crate) fn until(&self, moment: DateTime<Utc>) -> Duration {
+        (moment - self.now()).to_std().unwrap_or_default()
+    }
+
+    pub(crate) fn since(&self, moment: DateTime<Utc>) -> Duration {
+        (self.now() - moment).to_std().unwrap_or_default()
+    }
+
+    pub(crate) fn random(&self) -> fastrand::Rng {
+        self.random.lock().expect("nothing panics under this lock").fork()
+    }
+
+    pub(crate) fn backoff(&self, first_millis: u64, longest_seconds: u64) -> Backoff {
+        Backoff::new(Duration::from_millis(first_millis), Duration::from_secs(longest_seconds), self.random())
+    }
+
+    /// Every write's result passes through here, so that one failure stops the taking of jobs.
+    pub(crate) fn written<T>(&self, result: Result<T, StoreError>) -> Option<T> {
+        let error = match result {
+            Ok(value) => return Some(value),
+            Err(error) => error,
+        };
+        let is_news = {
+            let mut fault = self.disk_fault();
+            let is_news = fault.is_none() || (error.is_lasting() && !fault.as_ref().is_some_and(|it| it.is_lasting()));
+            is_news.then(|| fault.insert(Arc::new(error)).clone())
+        };
+        if let Some(error) = is_news {
+            error!(folder = %self.store.folder().display(), %error, "Taking no new jobs: the state folder's disk is full or failing");
+        }
+        None
+    }
+
+    /// Whether another job could be stored.
+    pub(crate) fn check_disk(&self) -> bool {
+        if self.written(self.store.check_space()).is_none() {
+            return false;
+        }
+        let may_pass = self.disk_fault().as_ref().is_some_and(|fault| !fault.is_lasting());
+        if may_pass && self.store.check_writing(self.now()).is_ok() {
+            *self.disk_fault() = None;
+            tracing::info!("The state folder can be written again");
+        }
+        self.disk_fault().is_none()
+    }
+
+    pub(crate) fn disk_fault(&self) -> MutexGuard<'_, Option<Arc<StoreError>>> {
+        self.disk_fault.lock().expect("nothing panics under this lock")
+    }
+
+    /// `file` is within the state folder. The problem stands until the next reload.
+    pub(crate) fn report_damage(&self, file: &str, message: &str, fix: &str) {
+        error!(file, fix, "{message}");
+        let fix = format!("{fix}. `spotrunner reload` then clears this");
+        self.health.problems.raise(ProblemKind::DamagedState.about(file, message, fix));
+    }
+}

@@ -1,0 +1,347 @@
+//! An agent in memory. It speaks the real protocol, and checks the promises made about scripts.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{SinkExt, StreamExt};
+use spotrunner_job::{Assignment, Failure, Outcome};
+use spotrunner_protocol::{Frame, FromAgent, Grant, HEARTBEAT, RunId, ToAgent, VERSION, Wire};
+use tokio::{
+    io::{AsyncWriteExt, DuplexStream},
+    sync::Notify,
+    task::AbortHandle,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tokio_util::{codec::Framed, sync::CancellationToken};
+
+use super::{
+    hosts::{Host, Hostility},
+    setup::runner_of,
+    world::{Reach, Spell, State, World},
+};
+
+pub struct Run {
+    pub id: RunId,
+    asking: Option<Grant>,
+    granted: Arc<Notify>,
+    cancel: CancellationToken,
+    pub is_in_script: bool,
+    pub outcome: Option<Outcome>,
+    is_setback: bool,
+    /// What names its checkout and volumes.
+    folder: (String, u64, u32),
+    task: AbortHandle,
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// What one connection has been told so far.
+#[derive(Default)]
+struct Told {
+    attached: Option<(RunId, u64)>,
+    ask: Option<Grant>,
+    finished: bool,
+    going_down: bool,
+    sick: bool,
+}
+
+pub async fn converse(reach: Reach, name: String, stream: DuplexStream) -> Option<()> {
+    let world = &reach.world;
+    let mut frames = Framed::new(stream, Wire::for_agent());
+    let changed = world.lock().hosts.get(&name)?.changed.clone();
+    let (mut told, mut beat) = (Told::default(), Instant::now());
+    let mut outbox = vec![Frame::Message(FromAgent::Hello { protocol: VERSION })];
+    let mut inbox = None;
+    loop {
+        // Packets wait out a short partition, and a long one ends the connection without a word.
+        let cut_at = Instant::now();
+        while !world.lock().can_reach(&name) {
+            sleep(Duration::from_secs(2)).await;
+            (cut_at.elapsed().as_secs() < 30).then_some(())?;
+        }
+        let change = changed.notified();
+        let hostility = {
+            let mut state = world.lock();
+            state.hosts.get_mut(&name).filter(|host| host.has_agent)?.last_visit = Instant::now();
+            if let Some(message) = inbox.take() {
+                outbox.extend(state.obey(world, &name, message, &mut told).map(Frame::Message));
+            }
+            outbox.extend(state.news(&name, &mut told));
+            state.hosts[&name].hostility
+        };
+        for frame in outbox.drain(..) {
+            frames.send(frame).await.ok()?;
+            beat = Instant::now();
+        }
+        if let Some(hostility) = hostility {
+            return attack(hostility, &mut frames, told.attached).await;
+        }
+        tokio::select! {
+            biased;
+            frame = frames.next() => {
+                let Frame::Message(message) = frame?.ok()? else { return None };
+                // Nothing that a manager wrote after its crash has left its machine.
+                (world.lock().life == reach.life).then_some(())?;
+                inbox = Some(message);
+            }
+            () = change => {}
+            () = sleep_until(beat + HEARTBEAT) => outbox.push(Frame::Message(FromAgent::Heartbeat)),
+        }
+    }
+}
+
+async fn attack(
+    how: Hostility,
+    frames: &mut Framed<DuplexStream, Wire<ToAgent>>,
+    attached: Option<(RunId, u64)>,
+) -> Option<()> {
+    let (run, mut offset) = attached.unwrap_or((RunId { job: 0, attempt: 0 }, 0));
+    loop {
+        let frame = match how {
+            Hostility::HugeFrame => return frames.get_mut().write_all(&[0x7f; 4000]).await.ok(),
+            Hostility::Garbage => return frames.get_mut().write_all(b"\0\0\0\x04\0{{{").await.ok(),
+            Hostility::OtherJob => Frame::Message(FromAgent::Finished {
+                run: RunId { job: run.job + 1000, ..run },
+                outcome: Outcome::Success,
+                setback: None,
+            }),
+            Hostility::Flood => Frame::Message(FromAgent::Heartbeat),
+            Hostility::EndlessLog => {
+                offset += 1000;
+                Frame::Log { offset: offset - 1000, bytes: vec![b'!'; 1000].into() }
+            }
+        };
+        frames.send(frame).await.ok()?;
+    }
+}
+
+impl State {
+    fn obey(&mut self, world: &World, name: &str, message: ToAgent, told: &mut Told) -> Option<FromAgent> {
+        let host = self.hosts.get_mut(name)?;
+        match message {
+            ToAgent::Prepare { .. } if host.boot_fault == Some(3) => {
+                return Some(FromAgent::NotReady { step: "pulling the helper image".into(), cause: "no route".into() });
+            }
+            ToAgent::Prepare { .. } => return Some(FromAgent::Ready),
+            ToAgent::Release { .. } => {
+                host.run = None;
+                return Some(FromAgent::Ready);
+            }
+            ToAgent::Start { run, assignment } if host.run.is_none() => self.start(world, name, run, &assignment),
+            ToAgent::Attach { run, .. } if host.run.as_ref().is_none_or(|held| held.id != run) => {
+                return Some(FromAgent::NoSuchRun { run });
+            }
+            ToAgent::Attach { run, offset } => told.attached = Some((run, offset)),
+            ToAgent::Grant { run, grant } => {
+                let held = host.run.as_mut().filter(|held| held.id == run && held.asking == Some(grant))?;
+                held.asking = None;
+                held.granted.notify_one();
+                let canceled_at = self.jobs[&run.job].canceled_at.filter(|_| grant == Grant::Script);
+                let is_unheeded = canceled_at.zip(self.life_began).is_some_and(|(canceled, began)| canceled < began);
+                self.require(!is_unheeded, || format!("{run:?} was canceled before this start, and got its grant"));
+            }
+            ToAgent::Cancel { run, .. } => host.run.as_ref().filter(|held| held.id == run)?.cancel.cancel(),
+            _ => {}
+        }
+        None
+    }
+
+    fn start(&mut self, world: &World, name: &str, id: RunId, assignment: &Assignment) {
+        let (granted, cancel, seat) = (Arc::new(Notify::new()), CancellationToken::new(), &assignment.seat);
+        let player = Player {
+            world: world.clone(),
+            name: name.into(),
+            id,
+            granted: granted.clone(),
+            may_move: assignment.may_move,
+        };
+        let task = tokio::spawn(player.play(cancel.clone(), assignment.time_left)).abort_handle();
+        let folder = (seat.short_token.clone(), self.jobs[&id.job].project, seat.concurrent_project_id);
+        self.check_place(name, id, &folder);
+        let (host, job) = (self.hosts.get_mut(name).unwrap(), self.jobs.get_mut(&id.job).unwrap());
+        let (asking, outcome) = (None, None);
+        host.run =
+            Some(Run { id, asking, granted, cancel, is_in_script: false, outcome, is_setback: false, folder, task });
+        job.is_harmed |= host.is_harmed;
+        // A local agent that has crashed unseen cannot be told from one whose start was cut short.
+        let is_new =
+            job.spools.insert(id.attempt, Vec::new()).is_none() || job.crashed_locally.take() == Some(id.attempt);
+        let is_trusted = !(job.protected && host.is_tainted);
+        (host.uses, host.is_tainted) = (host.uses + 1, host.is_tainted || !job.protected);
+        let (uses, max_builds) = (host.uses, if host.is_local { 0 } else { self.setup.max_builds });
+        self.note(format!("{id:?} starts on {name}"));
+        self.require(is_new, || format!("{id:?} was dispatched twice"));
+        self.require(is_trusted, || format!("the protected {id:?} got the tainted {name}"));
+        self.require(max_builds == 0 || uses <= max_builds, || format!("{name} exceeds MaxBuilds"));
+    }
+
+    fn check_place(&mut self, name: &str, id: RunId, folder: &(String, u64, u32)) {
+        let (job, is_local) = (&self.jobs[&id.job], self.hosts[name].is_local);
+        let maker = self.cloud.machines.get(name).and_then(|machine| machine.runner);
+        let is_its_own = runner_of(&folder.0) == job.runner
+            && is_local == job.is_local
+            && maker.is_none_or(|runner| runner == job.runner);
+        let is_in_use =
+            |host: &Host| host.run.as_ref().is_some_and(|run| run.outcome.is_none() && run.folder == *folder);
+        let clashes = is_local && self.hosts.values().any(|host| host.is_local && is_in_use(host));
+        // The manager knows of a failure only if it has heard of it.
+        let knows_of = |attempt| String::from_utf8_lossy(&job.log).contains(&format!("@{}.{attempt} end", id.job));
+        let returns = job.failed_starts.iter().any(|(host, attempt)| host == name && knows_of(attempt));
+        let is_blamed = self.hosts[name].blamed_at.zip(job.taken_at).is_some_and(|(blamed, taken)| blamed < taken);
+        self.require(!is_blamed, || format!("{id:?} got {name}, which was known to be faulty"));
+        self.require(is_its_own, || format!("{id:?} got {name}, or the settings, of another runner"));
+        self.require(!clashes, || format!("{id:?} got the folder of another job"));
+        self.require(!returns, || format!("{id:?} went back to {name}, which had failed it"));
+    }
+
+    fn news(&mut self, name: &str, told: &mut Told) -> Vec<Frame<FromAgent>> {
+        let (host, at) = (&self.hosts[name], self.now());
+        let is_news = |told: &mut bool| !std::mem::replace(told, true);
+        let mut news = Vec::new();
+        if let Some(preempted) = host.going_down.filter(|_| is_news(&mut told.going_down)) {
+            news.push(Frame::Message(FromAgent::GoingDown { at, preempted }));
+        }
+        if host.is_sick && is_news(&mut told.sick) {
+            news.push(Frame::Message(FromAgent::Sick { cause: "Docker does not answer".into() }));
+        }
+        let Some((run, offset)) = &mut told.attached else { return news };
+        let Some(held) = host.run.as_ref().filter(|held| held.id == *run) else { return news };
+        let spool = &self.jobs[&run.job].spools[&run.attempt];
+        // Cut without regard to lines, so that a crash or a loss can fall inside one.
+        for piece in spool[(*offset as usize).min(spool.len())..].chunks(11) {
+            news.push(Frame::Log { offset: *offset, bytes: piece.to_vec().into() });
+            *offset += piece.len() as u64;
+        }
+        if let Some(grant) = held.asking.filter(|grant| told.ask.replace(*grant) != Some(*grant)) {
+            news.push(Frame::Message(FromAgent::Ask { run: *run, grant }));
+        }
+        let is_reportable = |outcome: &Outcome| *outcome == Outcome::Success || host.going_down.is_none();
+        if let Some(outcome) =
+            held.outcome.clone().filter(|outcome| is_reportable(outcome) && is_news(&mut told.finished))
+        {
+            news.push(Frame::Message(FromAgent::Finished {
+                run: *run,
+                outcome,
+                setback: held.is_setback.then(|| "cannot clone".into()),
+            }));
+        }
+        news
+    }
+}
+
+/// Plays one attempt. Its task is aborted when its host drops the run.
+struct Player {
+    world: World,
+    name: String,
+    id: RunId,
+    granted: Arc<Notify>,
+    may_move: bool,
+}
+
+impl Player {
+    async fn play(self, cancel: CancellationToken, time_left: Duration) {
+        let outcome = match timeout(time_left, cancel.run_until_cancelled(self.stages())).await {
+            Ok(Some(outcome)) => outcome,
+            Ok(None) => Outcome::failed(Failure::Canceled),
+            Err(_) => Outcome::failed(Failure::Timeout),
+        };
+        self.print("end").await;
+        // An attempt that was given up may end after the next one.
+        let attempt = Some(self.id.attempt);
+        self.world.lock().jobs.entry(self.id.job).and_modify(|job| job.finished_by = job.finished_by.max(attempt));
+        self.change(|run| (run.outcome, run.asking, run.is_in_script) = (Some(outcome), None, false));
+    }
+
+    async fn stages(&self) -> Outcome {
+        let job = self.world.lock().jobs[&self.id.job].clone();
+        self.print("fetching").await;
+        if job.cannot_start || self.world.lock().hosts[&self.name].cannot_start_jobs {
+            self.world
+                .lock()
+                .jobs
+                .get_mut(&self.id.job)
+                .unwrap()
+                .failed_starts
+                .push((self.name.clone(), self.id.attempt));
+            self.change(|run| run.is_setback = self.may_move);
+            return Outcome::Failed { reason: Failure::Script, exit_code: Some(128) };
+        }
+        self.ask(Grant::Script).await;
+        self.begin_script();
+        for line in 0..job.lines {
+            self.print(&format!("line {line}")).await;
+        }
+        self.change(|run| run.is_in_script = false);
+        if job.uploads {
+            self.ask(Grant::Uploads).await;
+            self.world.lock().jobs.get_mut(&self.id.job).unwrap().has_uploaded = true;
+            self.print("uploading").await;
+        }
+        if job.fails { Outcome::Failed { reason: Failure::Script, exit_code: Some(1) } } else { Outcome::Success }
+    }
+
+    fn begin_script(&self) {
+        let (mut state, id) = (self.world.lock(), self.id);
+        let scripts = || {
+            state
+                .hosts
+                .values()
+                .filter_map(|host| Some((host, host.run.as_ref().filter(|run| run.is_in_script)?.id.job)))
+        };
+        let overlaps = scripts().any(|(_, job)| job == id.job);
+        let others = scripts()
+            .filter(|(host, job)| !host.is_harmed && !host.is_forgotten && state.jobs[job].is_wanted())
+            .count() as u32;
+        let job = state.jobs.get_mut(&id.job).unwrap();
+        job.scripts_started += 1;
+        let is_allowed = job.scripts_started <= if job.reruns { 3 } else { 1 } && !job.has_uploaded;
+        let moved_from = String::from_utf8_lossy(&job.log)
+            .split_once(" could not get the job ready")
+            .map(|(before, _)| before.rsplit(' ').next().unwrap_or_default().to_owned());
+        // The blame may go unstored on a full disk, or with a record.
+        if !state.is_damaged && !state.spells.contains_key(&Spell::DiskFull) {
+            moved_from
+                .and_then(|name| state.hosts.get_mut(&name))
+                .into_iter()
+                .for_each(|host| _ = host.blamed_at.get_or_insert_with(Instant::now));
+        }
+        let is_within = others < state.setup.concurrent;
+        state.note(format!("{id:?} begins its script"));
+        state.require(is_allowed, || format!("{id:?} started its script once too often"));
+        state.require(!overlaps, || format!("{id:?} started while an earlier attempt was still running"));
+        state.require(is_within, || format!("{id:?} exceeds concurrent"));
+        drop(state);
+        self.change(|run| run.is_in_script = true);
+    }
+
+    async fn print(&self, text: &str) {
+        let pause = self.world.lock().millis(200..5000);
+        sleep(pause).await;
+        let line = format!("@{}.{} {text}\n", self.id.job, self.id.attempt);
+        self.world
+            .lock()
+            .jobs
+            .get_mut(&self.id.job)
+            .unwrap()
+            .spools
+            .entry(self.id.attempt)
+            .or_default()
+            .extend(line.bytes());
+        self.change(|_| {});
+    }
+
+    async fn ask(&self, grant: Grant) {
+        self.change(|run| run.asking = Some(grant));
+        self.granted.notified().await;
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Run)) {
+        let mut state = self.world.lock();
+        let host = state.hosts.get_mut(&self.name).unwrap();
+        change(host.run.as_mut().unwrap());
+        host.changed.notify_waiters();
+    }
+}

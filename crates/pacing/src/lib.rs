@@ -1,0 +1,5 @@
+//! When to make the next call: pauses between retries, and rate limits.
+
+mod backoff;
+
+pub use backoff::Backoff;

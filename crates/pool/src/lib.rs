@@ -1,0 +1,23 @@
+//! Pool decisions, as pure functions: no I/O, no clock, nothing of Google's.
+
+mod capacity;
+mod fleet;
+mod maintenance;
+mod period;
+mod planner;
+mod policy;
+mod schedule;
+mod step;
+mod supply;
+#[cfg(test)]
+mod tests;
+
+pub use capacity::Hold;
+pub use fleet::{Builder, Removal, Replacement, State, WIND_DOWN, WaitingJob};
+pub use maintenance::Maintenance;
+pub use period::{Period, PeriodError};
+pub use planner::{Mode, Situation, plan};
+pub use policy::{Idle, Placement, Policy, Reuse, Variant};
+pub use schedule::{Schedule, Section, Stretch};
+pub use step::{Outdated, Plan, Retirement, Shortfall, Step};
+pub use supply::{Refusal, Supply};

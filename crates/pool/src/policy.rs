@@ -1,0 +1,122 @@
+//! What the operator asked of one pool.
+
+use std::{fmt, time::Duration};
+
+use chrono::TimeDelta;
+use serde::{Deserialize, Serialize};
+
+use crate::{Maintenance, Schedule, WIND_DOWN};
+
+/// GitLab's default job timeout. A builder with less life than this is of use to few jobs.
+const USUAL_TIMEOUT: TimeDelta = TimeDelta::hours(1);
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub schedule: Schedule,
+    pub limit: Option<u32>,
+    /// Builders to keep, busy or idle, whatever the schedule says. At most `limit`.
+    pub min_builders: u32,
+    pub max_builds: Option<u32>,
+    pub max_growth_rate: Option<u32>,
+    /// In order of preference; never empty.
+    pub placements: Vec<Placement>,
+    /// Standard VMs allowed in a Spot pool while Spot is not to be had.
+    pub on_demand_limit: u32,
+    /// At least [`Policy::SHORTEST_MAX_AGE`].
+    pub max_age: Duration,
+    /// When builders may be replaced for their image or age. `None` is at any time.
+    pub maintenance: Option<Maintenance>,
+    pub reuse: Reuse,
+    /// Jobs can take over their builder: privileged containers, or Docker's socket mounted.
+    pub privileged: bool,
+}
+
+impl Policy {
+    pub const SHORTEST_MAX_AGE: Duration = Duration::from_secs(3600);
+    pub const DEFAULT_MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+    pub const MOST_REPLACED_AT_ONCE: u32 = 5;
+
+    /// The pool's ceiling. Without a `limit`, it leaves out builders that are unreachable, or being deleted or replaced.
+    pub fn most_vms(&self, concurrent: u32) -> u32 {
+        self.limit
+            .unwrap_or_else(|| concurrent.saturating_add(self.schedule.largest_idle_count()).max(self.min_builders))
+    }
+
+    /// With less life than this left, a builder goes whether or not another is ready.
+    pub(crate) fn useful_life(&self) -> TimeDelta {
+        (USUAL_TIMEOUT + WIND_DOWN).min(TimeDelta::seconds(self.max_age.as_secs() as i64 / 4))
+    }
+
+    /// How long before its end a builder's replacement begins.
+    pub fn renewal_lead(&self) -> TimeDelta {
+        self.useful_life() * 2
+    }
+}
+
+/// `IdleCount`, `IdleCountMin`, `IdleScaleFactor` and `IdleTime`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Idle {
+    pub count: u32,
+    pub count_min: u32,
+    pub scale_factor: f64,
+    pub time: Duration,
+}
+
+impl Idle {
+    /// How many spare builders to keep beside `busy` ones.
+    pub fn target(&self, busy: u32) -> u32 {
+        if self.scale_factor <= 0.0 {
+            return self.count;
+        }
+        let scaled = (f64::from(busy) * self.scale_factor) as u32;
+        scaled.max(self.count_min).max(1).min(self.count)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Placement {
+    pub zone: String,
+    pub machine_type: String,
+    pub spot: bool,
+    #[serde(flatten)]
+    pub variant: Variant,
+}
+
+/// Where one `google-flex-selection` differs from the rest of its pool.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Variant {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_type: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_iops: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_throughput: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subnetwork: Option<String>,
+}
+
+impl Placement {
+    /// As `==`, but it reads no text where builders share one placement.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || self == other
+    }
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = if self.spot { "Spot" } else { "standard" };
+        write!(formatter, "{kind} {} in {}", self.machine_type, self.zone)?;
+        self.variant.disk_type.iter().try_for_each(|disk| write!(formatter, " on {disk}"))
+    }
+}
+
+/// Which jobs may follow each other on one builder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reuse {
+    Any,
+    /// A protected ref's job never follows a privileged job of an unprotected ref.
+    #[default]
+    Protect,
+    /// As `Protect`, and only within one project.
+    SameProject,
+}

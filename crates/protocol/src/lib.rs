@@ -1,0 +1,16 @@
+//! How the manager finds an agent, and what the two say to each other over any byte stream.
+//!
+//! Changes must be additive: an upgraded manager attaches to old agents, and a rolled-back one to
+//! new agents. Unknown fields and unknown messages are skipped by both sides.
+
+mod access;
+mod foreign_agent;
+mod message;
+mod progress;
+mod wire;
+
+pub use access::{Access, Jump};
+pub use foreign_agent::find_foreign_agent;
+pub use message::*;
+pub use progress::{CacheUse, JobStage, Progress};
+pub use wire::{Frame, LARGEST_LOG_FRAME, Wire, WireError, fits_a_frame};

@@ -1,0 +1,127 @@
+//! The messages. The manager opens any number of connections; each starts with the agent's `Hello`.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use spotrunner_job::{Assignment, Outcome, Preparation, WantedImage};
+
+use crate::Progress;
+
+/// Raised only by a change that the other side could not skip. A manager refuses any other.
+pub const VERSION: u32 = 1;
+/// The agent sends something on every connection at least this often.
+pub const HEARTBEAT: Duration = Duration::from_secs(3);
+/// How long the agent gathers a talkative job's lines. Each frame wakes the manager, whatever its size.
+pub const LOG_PAUSE: Duration = Duration::from_secs(1);
+
+/// One attempt at one job. An agent holds at most one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RunId {
+    pub job: u64,
+    pub attempt: u32,
+}
+
+/// A step that must never happen twice, so the agent asks first and the manager records its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Grant {
+    Script,
+    Uploads,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cancel {
+    /// Stop the script, then run `after_script` and the on-failure uploads.
+    Graceful,
+    Abort,
+}
+
+/// Every message is safe to repeat.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ToAgent {
+    /// Make the builder fit for jobs. Answered by `Ready` or `NotReady`.
+    Prepare {
+        preparation: Box<Preparation>,
+    },
+    /// Begin the run unless it has begun already. Has no answer; `Attach` follows it.
+    Start {
+        run: RunId,
+        assignment: Box<Assignment>,
+    },
+    /// Send this connection the run's log from `offset`, any open `Ask`, and at last `Finished`.
+    /// Answered by `NoSuchRun` if the agent does not hold the run.
+    Attach {
+        run: RunId,
+        offset: u64,
+    },
+    Grant {
+        run: RunId,
+        grant: Grant,
+    },
+    Cancel {
+        run: RunId,
+        how: Cancel,
+    },
+    /// Abort the run that the agent holds, if any, clean up after it and wipe its spool.
+    /// Answered by `Ready` or `NotReady`; an agent started with `--once` then exits.
+    Release {
+        /// The run that is meant. Once that is released, a copy that was delayed leaves a later run alone.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        run: Option<RunId>,
+    },
+    /// Pull these images, in order, until a job comes. Has no answer.
+    Warm {
+        images: Vec<WantedImage>,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum FromAgent {
+    Hello {
+        protocol: u32,
+    },
+    Heartbeat,
+    Ready,
+    NotReady {
+        step: String,
+        cause: String,
+    },
+    /// Sent after the log that precedes it.
+    Ask {
+        run: RunId,
+        grant: Grant,
+    },
+    /// Sent when it changes, and in its last form before `Finished`.
+    Progress {
+        progress: Progress,
+    },
+    /// Sent after the whole log. Never sent for a failure once the VM is known to be going down.
+    Finished {
+        run: RunId,
+        outcome: Outcome,
+        /// Set only under `Assignment::may_move`: the failure came before the script, and another builder might not
+        /// meet it. The log then lacks its last line, and nothing was uploaded. Masked, as in "cannot pull alpine".
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        setback: Option<String>,
+    },
+    NoSuchRun {
+        run: RunId,
+    },
+    /// The VM is being preempted or shut down. Sent at once on every connection, and after `Hello` on new ones.
+    GoingDown {
+        at: DateTime<Utc>,
+        preempted: bool,
+    },
+    /// The builder should get no more jobs. Sent like `GoingDown`.
+    Sick {
+        cause: String,
+    },
+    #[serde(other)]
+    Unknown,
+}

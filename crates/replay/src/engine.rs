@@ -1,0 +1,306 @@
+//! Plays GitLab, the cloud and the manager's loop around a planner, jumping from one event to the next.
+
+use std::{cmp::Reverse, collections::BinaryHeap};
+
+use chrono::{DateTime, Utc};
+use spotrunner_pool::{Placement, Shortfall, State, Step, WaitingJob};
+
+use crate::{
+    Conditions, DAY, HOUR, Job, Millis, Outcome, Rules, Setup, Slice, date_of, lane::Lane, outcome::Timeline,
+    queue::Queue, trace, trace::LONGEST_SPAN,
+};
+
+/// A manager is running before the first job comes, so its spares get this many boot times, at no cost.
+const WARM_UP_BOOTS: Millis = 10;
+/// After the last job, surplus builders are paid for until they expire, or for this long.
+const LONGEST_TAIL: Millis = DAY;
+/// As with GitLab's highest `retry`.
+const MOST_ATTEMPTS: u8 = 3;
+pub(crate) const MOST_SPARES: u32 = 10_000;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum ReplayError {
+    #[error("jobs are still queued two years after the last one came; raise `concurrent` or `limit`")]
+    Overrun,
+    #[error("the pool {0} keeps more than the limit of {MOST_SPARES} spare builders; lower IdleCount, or set `limit`")]
+    TooManySpares(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Happening {
+    Booted,
+    JobEnded,
+    Preempted,
+}
+
+/// When, to which VM, what, and in which lane.
+type Event = Reverse<(Millis, u64, Happening, u32)>;
+
+struct Engine<'a> {
+    jobs: &'a [Job],
+    setup: &'a Setup,
+    conditions: Conditions,
+    /// The standard twins of each lane's placements.
+    on_demand: &'a [Vec<Placement>],
+    lanes: Vec<Lane<'a>>,
+    queue: Queue,
+    events: BinaryHeap<Event>,
+    now: Millis,
+    date: DateTime<Utc>,
+    arrived: usize,
+    /// Jobs that count towards `concurrent`.
+    in_flight: u32,
+    turns: u64,
+    /// Builders, by lane and id, whose job has just ended.
+    settling: Vec<(usize, u64)>,
+    preemptions: Vec<u8>,
+    random: fastrand::Rng,
+    outcome: Outcome,
+}
+
+/// `jobs` must be in order of arrival, and not empty. The same input always gives the same outcome.
+pub fn replay(jobs: &[Job], setup: &Setup, conditions: Conditions) -> Result<Outcome, ReplayError> {
+    replay_ticking(jobs, setup, conditions, None)
+}
+
+/// With a `tick` it also plans that often, as the manager does. That is slow, and must change nothing.
+pub(crate) fn replay_ticking(
+    jobs: &[Job],
+    setup: &Setup,
+    conditions: Conditions,
+    tick: Option<Millis>,
+) -> Result<Outcome, ReplayError> {
+    if let Some(pool) = setup.pools.iter().find(|pool| pool.policy.most_vms(0) > MOST_SPARES) {
+        let spares = pool.policy.schedule.largest_idle_count().max(pool.policy.min_builders);
+        if spares > MOST_SPARES {
+            return Err(ReplayError::TooManySpares(pool.id.clone()));
+        }
+    }
+    let twin = |placement: &Placement| Placement { spot: false, ..placement.clone() };
+    let on_demand: Vec<_> = setup.pools.iter().map(|pool| pool.policy.placements.iter().map(twin).collect()).collect();
+    let first = jobs[0].queued_at;
+    let longest = jobs.iter().map(|job| job.duration).max().unwrap_or(0);
+    let outcome = Outcome {
+        waits: vec![0; jobs.len()],
+        timeline: Timeline::new(first, trace::span(jobs) + longest),
+        lost: 0,
+        peak_vms: 0,
+        vms_created: 0,
+        preempted_attempts: 0,
+        jobs_given_up: 0,
+    };
+    let engine = Engine {
+        jobs,
+        setup,
+        conditions,
+        on_demand: &on_demand,
+        lanes: setup.pools.iter().map(|pool| Lane::new(pool, setup.rules)).collect(),
+        queue: Queue::new(setup.pools.len()),
+        events: BinaryHeap::new(),
+        now: first - WARM_UP_BOOTS * conditions.boot,
+        date: DateTime::UNIX_EPOCH,
+        arrived: 0,
+        in_flight: 0,
+        turns: 0,
+        settling: Vec::new(),
+        preemptions: vec![0; jobs.len()],
+        random: fastrand::Rng::with_seed(1),
+        outcome,
+    };
+    engine.run(tick)
+}
+
+impl Engine<'_> {
+    fn run(mut self, tick: Option<Millis>) -> Result<Outcome, ReplayError> {
+        let (first, last) = (self.jobs[0].queued_at, self.jobs[self.jobs.len() - 1].queued_at);
+        let mut tail_ends_at = None;
+        loop {
+            self.date = date_of(self.now);
+            let is_due = |lane: &Lane<'_>, now| tick.is_some() || lane.wakes_at() <= now;
+            self.lanes.iter_mut().filter(|lane| is_due(lane, self.now)).for_each(|lane| lane.wake(self.now));
+            self.observe();
+            self.decide();
+            let mut counts = Slice::default();
+            self.lanes.iter().for_each(|lane| counts += lane.counts);
+            counts.waiting = self.queue.len() as i64 + i64::from(self.in_flight) - counts.busy;
+            self.outcome.peak_vms = self.outcome.peak_vms.max(counts.vms() as u32);
+            if self.arrived == self.jobs.len() && counts.waiting + counts.busy == 0 {
+                let end = *tail_ends_at.get_or_insert(self.now + LONGEST_TAIL);
+                if self.now >= end || !self.lanes.iter().any(Lane::has_expiry_pending) {
+                    return Ok(self.outcome);
+                }
+            }
+            let next = self.next_moment().min(tick.map(|tick| self.now + tick).unwrap_or(Millis::MAX));
+            let next = next.min(tail_ends_at.unwrap_or(Millis::MAX));
+            if next > last + LONGEST_SPAN {
+                return Err(ReplayError::Overrun);
+            }
+            self.outcome.timeline.record(self.now.max(first), next, counts);
+            self.now = next;
+        }
+    }
+
+    fn next_moment(&self) -> Millis {
+        let arrival = self.jobs.get(self.arrived).map(|job| job.queued_at);
+        let event = self.events.peek().map(|Reverse((at, ..))| *at);
+        let asks = self.lanes.iter().map(|lane| lane.next_ask).filter(|at| *at > self.now);
+        self.lanes.iter().map(Lane::wakes_at).chain(asks).chain(arrival).chain(event).min().unwrap_or(Millis::MAX)
+    }
+
+    fn observe(&mut self) {
+        while let Some(&Reverse((_, id, happening, index))) = self.events.peek().filter(|event| event.0.0 <= self.now) {
+            self.events.pop();
+            let (index, lane) = (index as usize, &mut self.lanes[index as usize]);
+            let Some(slot) = lane.find(id) else { continue };
+            lane.needs_plan = true;
+            match happening {
+                Happening::Booted => lane.set_state(slot, State::Idle { since: self.date }),
+                Happening::JobEnded => {
+                    lane.vms[slot].job = None;
+                    lane.set_state(slot, State::Settling);
+                    self.settling.push((index, id));
+                    self.end_attempt();
+                }
+                Happening::Preempted => self.preempt(index, slot),
+            }
+        }
+        while self.jobs.get(self.arrived).is_some_and(|job| job.queued_at <= self.now) {
+            self.enqueue(self.arrived);
+            self.arrived += 1;
+        }
+    }
+
+    fn enqueue(&mut self, job: usize) {
+        self.outcome.waits[job] -= self.now;
+        self.queue.push(job, self.jobs[job].pool.as_ref().and_then(|name| self.setup.pool_named(name)));
+    }
+
+    fn end_attempt(&mut self) {
+        if self.in_flight == self.setup.concurrent && self.setup.rules == Rules::DockerMachine {
+            self.lanes.iter_mut().for_each(|lane| lane.needs_plan = true);
+        }
+        self.in_flight -= 1;
+    }
+
+    fn preempt(&mut self, lane: usize, slot: usize) {
+        self.lanes[lane].supply.preempted(self.date);
+        let Some((job, since)) = self.lanes[lane].remove(slot).job else { return };
+        self.end_attempt();
+        self.outcome.lost += self.now - since;
+        self.outcome.preempted_attempts += 1;
+        self.preemptions[job] += 1;
+        match self.preemptions[job] < MOST_ATTEMPTS {
+            true => self.enqueue(job),
+            false => self.outcome.jobs_given_up += 1,
+        }
+    }
+
+    fn decide(&mut self) {
+        // The manager asks for the next job while a builder is still cleaning up after the last.
+        if self.setup.rules == Rules::Spotrunner {
+            self.take_jobs();
+            if self.queue.len() > 0 && !self.settling.is_empty() {
+                self.plan();
+                self.take_jobs();
+            }
+        }
+        for (lane, id) in self.settling.drain(..) {
+            let lane = &mut self.lanes[lane];
+            lane.find(id).into_iter().for_each(|slot| lane.set_state(slot, State::Idle { since: self.date }));
+            lane.needs_plan = true;
+        }
+        loop {
+            self.plan();
+            self.take_jobs();
+            if !self.lanes.iter().any(|lane| lane.needs_plan) {
+                return;
+            }
+        }
+    }
+
+    /// As the manager does: within `concurrent`, `limit` and the plan's room, and in turn between the runners.
+    fn take_jobs(&mut self) {
+        while self.queue.len() > 0 && self.in_flight < self.setup.concurrent {
+            let is_willing = |(index, lane): &(usize, &mut Lane<'_>)| {
+                let has_room = lane.unplanned < lane.room && lane.is_below_limit();
+                has_room && lane.next_ask <= self.now && self.queue.has_job_for(*index)
+            };
+            let willing = self.lanes.iter_mut().enumerate().filter(is_willing);
+            let Some((index, lane)) = willing.min_by_key(|(_, lane)| lane.last_turn) else { return };
+            let Some(job) = self.queue.pop(index) else { return };
+            let Job { project, protected, duration, timeout, .. } = self.jobs[job];
+            let deadline = date_of(self.now + timeout.max(self.conditions.boot + duration));
+            lane.waiting.push(job);
+            lane.needs.push(WaitingJob { project, protected, deadline, avoids: None });
+            (self.turns, self.in_flight) = (self.turns + 1, self.in_flight + 1);
+            (lane.last_turn, lane.next_ask) = (self.turns, self.now + lane.setup.gap);
+            (lane.unplanned, lane.needs_plan) = (lane.unplanned + 1, true);
+        }
+    }
+
+    fn plan(&mut self) {
+        for index in 0..self.lanes.len() {
+            if self.lanes[index].needs_plan {
+                self.plan_lane(index);
+            }
+        }
+    }
+
+    fn plan_lane(&mut self, index: usize) {
+        let concurrent = self.setup.concurrent;
+        let plan = self.lanes[index].plan(concurrent, self.in_flight < concurrent, self.date);
+        let (mut served, mut deleted) = (Vec::new(), Vec::new());
+        for step in &plan.steps {
+            match step {
+                Step::Assign { job, builder } => {
+                    self.assign(index, *job, *builder);
+                    served.push(*job);
+                }
+                Step::Create { placement, life, why } => self.create(index, placement, *life, *why),
+                Step::Delete { builder, .. } => deleted.push(*builder),
+            }
+        }
+        let lane = &mut self.lanes[index];
+        remove_ascending(&mut lane.waiting, &served);
+        remove_ascending(&mut lane.needs, &served);
+        deleted.sort_unstable();
+        deleted.iter().rev().for_each(|slot| _ = lane.remove(*slot));
+        // The plan counted the deleted builders towards the pool's bounds.
+        lane.needs_plan = !deleted.is_empty() && (lane.setup.policy.limit.is_some() || plan.hold.is_some());
+        lane.set_review(self.now);
+    }
+
+    fn assign(&mut self, index: usize, place: usize, slot: usize) {
+        let lane = &mut self.lanes[index];
+        let (job, builder) = (lane.waiting[place], &mut lane.builders[slot]);
+        let Job { project, protected, duration, .. } = self.jobs[job];
+        (builder.uses, builder.last_project) = (builder.uses + 1, Some(project));
+        builder.tainted |= lane.setup.policy.privileged && !protected;
+        lane.set_state(slot, State::Busy);
+        lane.vms[slot].job = Some((job, self.now));
+        self.outcome.waits[job] += self.now;
+        self.events.push(Reverse((self.now + duration, lane.vms[slot].id, Happening::JobEnded, index as u32)));
+    }
+
+    fn create(&mut self, index: usize, placement: &Placement, life: std::time::Duration, why: Shortfall) {
+        let (id, lane) = (self.outcome.vms_created, &mut self.lanes[index]);
+        let mut offered = lane.setup.policy.placements.iter().chain(&self.on_demand[index]);
+        let placement = offered.find(|offered| *offered == placement).expect("a plan uses the policy's placements");
+        let replaces = if let Shortfall::Replaces { builder, .. } = why { Some(builder) } else { None };
+        lane.add(id, placement, life, replaces, self.now);
+        self.outcome.vms_created += 1;
+        self.events.push(Reverse((self.now + self.conditions.boot, id, Happening::Booted, index as u32)));
+        if placement.spot && self.conditions.preemption_rate > 0.0 {
+            let hours = -(1.0 - self.random.f64()).ln() / self.conditions.preemption_rate;
+            let at = self.now.saturating_add((hours * HOUR as f64).ceil() as Millis);
+            self.events.push(Reverse((at, id, Happening::Preempted, index as u32)));
+        }
+    }
+}
+
+fn remove_ascending<T>(items: &mut Vec<T>, places: &[usize]) {
+    if !places.is_empty() {
+        let (mut places, mut place) = (places.iter().peekable(), 0..);
+        items.retain(|_| place.next().is_some_and(|place| places.next_if_eq(&&place).is_none()));
+    }
+}

@@ -1,0 +1,133 @@
+use std::fmt;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{BuilderState, Drain, JobState};
+
+/// One `[[runners]]` entry. One that runs jobs on the manager's own host has no builders and no target.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Pool {
+    /// The runner's name as a slug, with `-2`, `-3` for repeats.
+    pub id: String,
+    pub name: String,
+    pub executor: String,
+    pub limit: Option<u32>,
+    /// Builders that are kept, busy or idle, unless the pool is drained.
+    pub min_builders: u32,
+    pub drain: Drain,
+    pub builders: BuilderCounts,
+    pub jobs: JobCounts,
+    pub target: Option<Target>,
+    /// Stays stored, without effect, while the pool is drained.
+    #[serde(rename = "override")]
+    pub scale: Option<Override>,
+    /// The schedule's next change within a week, to the minute. An override or a drain outranks it.
+    pub next_change: Option<ScheduledChange>,
+    /// What keeps the pool from growing.
+    pub held_back_by: Option<String>,
+    /// Why jobs for this runner are left in GitLab's queue.
+    pub not_taking_jobs_because: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct BuilderCounts {
+    pub booting: u32,
+    pub idle: u32,
+    pub busy: u32,
+    pub unreachable: u32,
+    pub deleting: u32,
+    pub delete_stuck: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct JobCounts {
+    pub waiting: u32,
+    pub running: u32,
+    pub reporting: u32,
+}
+
+/// How many idle builders the pool aims for now. `limit` still holds.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Target {
+    pub idle_count: u32,
+    /// How long a builder beyond that count idles before it is deleted.
+    pub idle_time_seconds: u64,
+    pub source: Source,
+    /// The entry of `Periods` that matches, if the source is `schedule`.
+    pub period: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Config,
+    Schedule,
+    Override,
+    Drain,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Override {
+    pub idle_count: u32,
+    pub expires_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ScheduledChange {
+    pub at: DateTime<Utc>,
+    pub idle_count: u32,
+    pub idle_time_seconds: u64,
+}
+
+impl BuilderCounts {
+    pub fn of(&mut self, state: BuilderState) -> &mut u32 {
+        match state {
+            BuilderState::Booting => &mut self.booting,
+            BuilderState::Idle => &mut self.idle,
+            BuilderState::Busy => &mut self.busy,
+            BuilderState::Unreachable => &mut self.unreachable,
+            BuilderState::Deleting => &mut self.deleting,
+            BuilderState::DeleteStuck => &mut self.delete_stuck,
+        }
+    }
+
+    pub fn total(mut self) -> u32 {
+        BuilderState::ALL.into_iter().map(|state| *self.of(state)).sum()
+    }
+}
+
+impl JobCounts {
+    pub fn of(&mut self, state: JobState) -> &mut u32 {
+        match state {
+            JobState::Waiting => &mut self.waiting,
+            JobState::Running => &mut self.running,
+            JobState::Reporting => &mut self.reporting,
+        }
+    }
+
+    pub fn total(self) -> u32 {
+        self.waiting + self.running + self.reporting
+    }
+}
+
+impl Pool {
+    /// Where the target comes from, for people.
+    pub fn origin(&self) -> Option<String> {
+        let target = self.target.as_ref()?;
+        Some(match (target.source, &target.period, self.scale.and_then(|scale| scale.expires_at)) {
+            (Source::Drain, ..) => "drain".into(),
+            (Source::Override, _, Some(end)) => format!("override until {}", end.format("%a %d %b %H:%M UTC")),
+            (Source::Override, _, None) => "override until cleared".into(),
+            (_, Some(period), _) => format!("period \"{period}\""),
+            _ => "IdleCount".into(),
+        })
+    }
+}
+
+impl fmt::Display for ScheduledChange {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} idle from {}", self.idle_count, self.at.format("%a %H:%M UTC"))
+    }
+}

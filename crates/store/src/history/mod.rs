@@ -1,0 +1,156 @@
+//! What became of jobs and builders, and each day's VM time.
+//!
+//! History changes in the transaction of the record that it follows. So it costs no sync of its own, and a crash
+//! leaves both or neither. If that transaction fails, the record is written alone.
+
+mod entries;
+mod meter;
+mod reader;
+mod rows;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+mod usage;
+
+use chrono::{DateTime, Utc};
+pub use entries::{BuilderEntry, JobEntry};
+use meter::{Absence, Meter};
+pub use reader::History;
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
+use spotrunner_status::Accounting;
+use tracing::warn;
+
+use crate::{BuilderRecord, JobKey, JobRecord, Store, StoreError, Table};
+
+const METERS: &str = "history_meters";
+const FACT: &str = "history";
+
+/// What a reader needs to know of the manager.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Fact {
+    accounting: Accounting,
+    /// Renewed with each upkeep.
+    seen_at: DateTime<Utc>,
+}
+
+impl Fact {
+    fn read(database: &Connection) -> Result<Self, StoreError> {
+        Ok(crate::get(database, Table::Facts.name(), FACT)?.unwrap_or_default())
+    }
+}
+
+pub(crate) struct Chronicle {
+    accounting: Accounting,
+    /// When the folder's previous manager was last known to run.
+    last_seen: DateTime<Utc>,
+    /// When this process first wrote.
+    resumed_at: Option<DateTime<Utc>>,
+    /// Since the last upkeep, which must be able to prune as many.
+    rows_added: u32,
+    has_warned: bool,
+}
+
+impl Chronicle {
+    /// A store without room for the tables must still open. The upkeep tries again, and reports.
+    pub(crate) fn open(database: &Connection) -> Self {
+        let _ = database.unchecked_transaction().and_then(|all| all.execute_batch(rows::SCHEMA).and(all.commit()));
+        let Fact { accounting, seen_at } = Fact::read(database).unwrap_or_default();
+        Self { accounting, last_seen: seen_at, resumed_at: None, rows_added: 0, has_warned: false }
+    }
+
+    fn absence(&mut self, now: DateTime<Utc>) -> Option<Absence> {
+        Absence::just_ended(self.last_seen, *self.resumed_at.get_or_insert(now), now)
+    }
+
+    /// Brings the builder's meter up to its record. The caller stores or closes it.
+    fn read_meter(
+        &mut self,
+        database: &Connection,
+        record: &BuilderRecord,
+        now: DateTime<Utc>,
+    ) -> Result<Meter, StoreError> {
+        let mut meter = crate::get(database, METERS, &record.name)?.unwrap_or_else(|| Meter::start(record, now));
+        for span in meter.follow(record, now) {
+            self.rows_added += usage::add(database, &meter.entry, &span, self.accounting.zone)?;
+        }
+        Ok(meter)
+    }
+
+    fn follow_builder(
+        &mut self,
+        database: &Connection,
+        record: &BuilderRecord,
+        now: DateTime<Utc>,
+    ) -> Result<(), StoreError> {
+        crate::put(database, METERS, &record.name, &self.read_meter(database, record, now)?)
+    }
+
+    fn close_builder(&mut self, database: &Connection, entry: &BuilderEntry) -> Result<(), StoreError> {
+        self.rows_added += 1;
+        rows::insert_builder(database, entry)?;
+        crate::remove(database, METERS, &entry.name)
+    }
+}
+
+impl Store {
+    /// Durable when it returns.
+    pub fn put_builder(&self, record: &BuilderRecord, now: DateTime<Utc>) -> Result<(), StoreError> {
+        self.write_with_history(
+            |chronicle, database| chronicle.follow_builder(database, record, now),
+            |database| crate::put(database, Table::Builders.name(), &record.name, record),
+        )
+    }
+
+    /// `record` may have changes that were never stored.
+    pub fn remove_builder(&self, record: &BuilderRecord, now: DateTime<Utc>) -> Result<(), StoreError> {
+        let close = |chronicle: &mut Chronicle, database: &Connection| {
+            let mut meter = chronicle.read_meter(database, record, now)?;
+            if let Some(span) = meter.stop(now, chronicle.absence(now)) {
+                chronicle.rows_added += usage::add(database, &meter.entry, &span, chronicle.accounting.zone)?;
+            }
+            chronicle.close_builder(database, &meter.entry)
+        };
+        self.write_with_history(close, |database| crate::remove(database, Table::Builders.name(), &record.name))
+    }
+
+    /// The job's entry moves from its record to the history. `now` is the end of a job without an outcome.
+    pub(crate) fn remove_job_record(&self, key: JobKey, now: Option<DateTime<Utc>>) -> Result<(), StoreError> {
+        let (jobs, key) = (Table::Jobs.name(), key.to_string());
+        let close = |chronicle: &mut Chronicle, database: &Connection| {
+            let Ok(Some(JobRecord { entry: Some(mut entry), outcome, .. })) = crate::get(database, jobs, &key) else {
+                return Ok(());
+            };
+            entry.conclude(outcome.as_ref(), now);
+            chronicle.rows_added += 1;
+            rows::insert_job(database, &entry)
+        };
+        self.write_with_history(close, |database| crate::remove(database, jobs, &key))
+    }
+
+    fn write_with_history(
+        &self,
+        history: impl FnOnce(&mut Chronicle, &Connection) -> Result<(), StoreError>,
+        write: impl Fn(&Connection) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        self.fuse.check()?;
+        let (database, mut chronicle) = (self.database(), self.chronicle());
+        let together = || -> Result<(), StoreError> {
+            let transaction = database.unchecked_transaction()?;
+            history(&mut chronicle, &transaction)?;
+            write(&transaction)?;
+            Ok(transaction.commit()?)
+        };
+        let Err(error) = together() else { return Ok(()) };
+        write(&database)?;
+        if !std::mem::replace(&mut chronicle.has_warned, true) {
+            warn!(%error, "The history cannot be written, so it and the cost have a gap. Jobs are not affected");
+        }
+        Ok(())
+    }
+
+    fn chronicle(&self) -> std::sync::MutexGuard<'_, Chronicle> {
+        self.chronicle.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,83 @@
+//! VM time summed by day, pool, machine and project, so that a report reads no job's row.
+
+use std::ops::RangeInclusive;
+
+use chrono::{DateTime, Datelike, NaiveDate, NaiveTime, TimeDelta, Utc};
+use chrono_tz::Tz;
+use rusqlite::{Connection, params};
+use spotrunner_status::Spent;
+
+use super::{BuilderEntry, meter::Span};
+use crate::StoreError;
+
+/// Returns how many rows it has touched.
+pub fn add(database: &Connection, builder: &BuilderEntry, span: &Span, zone: Tz) -> Result<u32, StoreError> {
+    let mut statement = database.prepare_cached(
+        "INSERT INTO history_usage (day, pool, machine_type, spot, project, busy, booting, idle, lost)
+         VALUES (?,?,?,?,?,?,?,?,?) ON CONFLICT DO UPDATE SET busy = busy + excluded.busy,
+         booting = booting + excluded.booting, idle = idle + excluded.idle, lost = lost + excluded.lost",
+    )?;
+    let mut rows = 0;
+    for Spent { day, pool, machine_type, spot, project, millis: [busy, booting, idle, lost] } in
+        by_day(builder, span, zone)
+    {
+        statement.execute(params![number(day), pool, machine_type, spot, project, busy, booting, idle, lost])?;
+        rows += 1;
+    }
+    Ok(rows)
+}
+
+pub fn each(
+    database: &Connection,
+    days: &RangeInclusive<NaiveDate>,
+    mut visit: impl FnMut(Spent<'_>),
+) -> rusqlite::Result<()> {
+    let mut statement = database.prepare(
+        "SELECT day, pool, machine_type, spot, project, busy, booting, idle, lost FROM history_usage
+         WHERE day BETWEEN ? AND ?",
+    )?;
+    let mut rows = statement.query([number(*days.start()), number(*days.end())])?;
+    while let Some(row) = rows.next()? {
+        visit(Spent {
+            day: NaiveDate::from_num_days_from_ce_opt(row.get(0)?).unwrap_or_default(),
+            pool: row.get_ref(1)?.as_str()?,
+            machine_type: row.get_ref(2)?.as_str()?,
+            spot: row.get(3)?,
+            project: row.get_ref(4)?.as_str()?,
+            millis: [row.get(5)?, row.get(6)?, row.get(7)?, row.get(8)?],
+        });
+    }
+    Ok(())
+}
+
+/// Takes the oldest rows, and at most `batch` of them.
+pub fn prune(database: &Connection, first_day: NaiveDate, most_rows: u32, batch: u32) -> rusqlite::Result<usize> {
+    database.execute(
+        "DELETE FROM history_usage WHERE (day, pool, machine_type, spot, project) IN (
+            SELECT day, pool, machine_type, spot, project FROM history_usage ORDER BY day LIMIT min(?3, max(
+                (SELECT count(*) FROM history_usage WHERE day < ?1), (SELECT count(*) FROM history_usage) - ?2)))",
+        (number(first_day), most_rows, batch),
+    )
+}
+
+pub fn by_day<'a>(builder: &'a BuilderEntry, span: &'a Span, zone: Tz) -> impl Iterator<Item = Spent<'a>> {
+    let mut from = span.from;
+    std::iter::from_fn(move || {
+        let day = (from < span.to).then(|| from.with_timezone(&zone).date_naive())?;
+        let to = end_of(day, zone).filter(|end| *end > from).map_or(span.to, |end| end.min(span.to));
+        let mut millis = [0; 4];
+        millis[span.purpose as usize] = to.timestamp_millis() - std::mem::replace(&mut from, to).timestamp_millis();
+        let BuilderEntry { pool, machine_type, spot, .. } = builder;
+        Some(Spent { day, pool, machine_type, spot: *spot, project: &span.project, millis })
+    })
+}
+
+/// In some zones the clocks skip midnight.
+fn end_of(day: NaiveDate, zone: Tz) -> Option<DateTime<Utc>> {
+    let midnight = day.succ_opt()?.and_time(NaiveTime::MIN);
+    (0..=24).find_map(|hour| Some((midnight + TimeDelta::hours(hour)).and_local_timezone(zone).earliest()?.to_utc()))
+}
+
+fn number(day: NaiveDate) -> i32 {
+    day.num_days_from_ce()
+}

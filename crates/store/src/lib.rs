@@ -1,0 +1,226 @@
+//! The state folder: a SQLite database of JSON records and their history, and each job's payload and log.
+
+mod damage;
+mod history;
+mod job_files;
+mod job_log;
+mod job_record;
+mod records;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs::{DirBuilder, File, TryLockError},
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use chrono::{DateTime, Utc};
+use history::Chronicle;
+pub use history::{BuilderEntry, History, JobEntry};
+pub use job_log::JobLog;
+pub use job_record::{Condition, StoredJob};
+use nix::{
+    errno::Errno,
+    sys::statvfs::statvfs,
+    unistd::{AccessFlags, access},
+};
+pub use records::*;
+use rusqlite::{Connection, OptionalExtension, Row};
+use serde::{Serialize, de::DeserializeOwned};
+pub use snapshot::builders_in;
+
+/// Raised only by a change that the previous release could not read. Additions leave it alone.
+const FORMAT: u32 = 1;
+/// Kept free for the logs and results of the jobs already taken.
+const RESERVE_BYTES: u64 = 32 * 1024 * 1024;
+/// The same, for a running job's files and its local agent's.
+const RESERVE_INODES: u64 = 32;
+const DATABASE: &str = "state.db";
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS builders (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS jobs (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("another spotrunner is using it. Stop that one, or give this one its own --state-dir")]
+    InUse,
+    #[error(
+        "it is in format {0}, and this release reads up to format {FORMAT}. Run the newer release, or drain it and start this one on an empty --state-dir"
+    )]
+    TooNew(u32),
+    #[error("{0} MB are free, and {reserve} MB are kept for running jobs. Free some space", reserve = RESERVE_BYTES >> 20)]
+    NearlyFull(u64),
+    #[error("{0} inodes are free, and {RESERVE_INODES} are kept for running jobs. Delete some files")]
+    NoInodes(u64),
+    #[error("{0} cannot be used: {1}. Give the folder and all in it to the user that the manager runs as")]
+    Forbidden(PathBuf, io::Error),
+    #[error("no manager has used it. Give the manager's own --state-dir")]
+    Absent,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Database(rusqlite::Error),
+    #[error(
+        "{DATABASE} is damaged ({0}). Stop the manager, move {DATABASE} and {DATABASE}-wal out of the folder, and start it again: no script will run twice"
+    )]
+    Corrupt(rusqlite::Error),
+    #[error("a record cannot be read: {0}")]
+    Record(#[from] serde_json::Error),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Table {
+    Builders,
+    Jobs,
+    /// Single values that the manager keeps about itself.
+    Facts,
+}
+
+impl Table {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Builders => "builders",
+            Self::Jobs => "jobs",
+            Self::Facts => "facts",
+        }
+    }
+}
+
+/// Consulted before every write, so that a simulation can fill the disk or crash between any two.
+#[derive(Clone, Default)]
+pub struct Fuse(pub Option<Arc<dyn Fn() -> io::Result<()> + Send + Sync>>);
+
+impl Fuse {
+    fn check(&self) -> io::Result<()> {
+        self.0.as_ref().map_or(Ok(()), |check| check())
+    }
+}
+
+pub struct Store {
+    folder: PathBuf,
+    database: Mutex<Connection>,
+    /// Locked after `database`.
+    chronicle: Mutex<Chronicle>,
+    fuse: Fuse,
+    /// Where a database that was found damaged has been put.
+    set_aside: Option<PathBuf>,
+    _lock: File,
+}
+
+impl Store {
+    pub fn open(folder: &Path, fuse: Fuse) -> Result<Self, StoreError> {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder.join(job_files::FOLDER))?;
+        let lock = File::create(folder.join("lock"))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => StoreError::InUse,
+            TryLockError::Error(error) => error.into(),
+        })?;
+        let (database, set_aside) = match open_database(folder) {
+            Err(StoreError::Corrupt(_)) => {
+                let place = damage::set_aside(folder)?;
+                (open_database(folder)?, Some(place))
+            }
+            opened => (opened?, None),
+        };
+        let (chronicle, database) = (Mutex::new(Chronicle::open(&database)), Mutex::new(database));
+        Ok(Self { folder: folder.canonicalize()?, database, chronicle, fuse, set_aside, _lock: lock })
+    }
+
+    pub fn set_aside(&self) -> Option<&Path> {
+        self.set_aside.as_deref()
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Durable when it returns.
+    pub fn put(&self, table: Table, key: &str, record: &impl Serialize) -> Result<(), StoreError> {
+        self.fuse.check()?;
+        put(&self.database(), table.name(), key, record)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, table: Table, key: &str) -> Result<Option<T>, StoreError> {
+        get(&self.database(), table.name(), key)
+    }
+
+    pub fn keys(&self, table: Table) -> Result<Vec<String>, StoreError> {
+        keys(&self.database(), table.name())
+    }
+
+    /// Takes no note in the history, so it serves for a record that cannot be read.
+    pub fn remove(&self, table: Table, key: &str) -> Result<(), StoreError> {
+        self.fuse.check()?;
+        remove(&self.database(), table.name(), key)
+    }
+
+    /// Whether another job could be stored, as far as can be told without writing.
+    pub fn check_space(&self) -> Result<(), StoreError> {
+        let jobs = self.folder.join(job_files::FOLDER);
+        access(&jobs, AccessFlags::W_OK | AccessFlags::X_OK).or_else(|errno| match errno {
+            Errno::ENOENT => Ok(DirBuilder::new().mode(0o700).create(&jobs)?),
+            _ => Err(StoreError::Forbidden(jobs.clone(), errno.into())),
+        })?;
+        let disk = statvfs(&jobs).map_err(io::Error::from)?;
+        match (disk.blocks_available().saturating_mul(disk.fragment_size()), disk.files_available()) {
+            (free, _) if free < RESERVE_BYTES => Err(StoreError::NearlyFull(free >> 20)),
+            // A file system that has no fixed number of inodes reports none.
+            (_, free) if free < RESERVE_INODES && disk.files() > 0 => Err(StoreError::NoInodes(free)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Tries each kind of write that a job needs.
+    pub fn check_writing(&self, now: DateTime<Utc>) -> Result<(), StoreError> {
+        let mut file = tempfile::tempfile_in(self.folder.join(job_files::FOLDER))?;
+        file.write_all(b"probe").and_then(|()| file.sync_data())?;
+        self.put(Table::Facts, "write_check", &now)
+    }
+
+    fn database(&self) -> MutexGuard<'_, Connection> {
+        self.database.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+/// Reads the records through, which finds damage that matters at the cost of a few pages.
+fn open_database(folder: &Path) -> Result<Connection, StoreError> {
+    let database = Connection::open(folder.join(DATABASE))?;
+    let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if format > FORMAT {
+        return Err(StoreError::TooNew(format));
+    }
+    database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 250")?;
+    database.execute_batch(SCHEMA)?;
+    if format < FORMAT {
+        database.pragma_update(None, "user_version", FORMAT)?;
+    }
+    [Table::Builders, Table::Jobs, Table::Facts].into_iter().try_for_each(|table| damage::check(&database, table))?;
+    Ok(database)
+}
+
+fn put(database: &Connection, table: &str, key: &str, record: &impl Serialize) -> Result<(), StoreError> {
+    let statement = format!("INSERT OR REPLACE INTO {table} (key, record) VALUES (?, ?)");
+    database.prepare_cached(&statement)?.execute((key, serde_json::to_string(record)?))?;
+    Ok(())
+}
+
+fn remove(database: &Connection, table: &str, key: &str) -> Result<(), StoreError> {
+    database.prepare_cached(&format!("DELETE FROM {table} WHERE key = ?"))?.execute([key])?;
+    Ok(())
+}
+
+fn get<T: DeserializeOwned>(database: &Connection, table: &str, key: &str) -> Result<Option<T>, StoreError> {
+    let statement = format!("SELECT record FROM {table} WHERE key = ?");
+    let read = |row: &Row<'_>| Ok(serde_json::from_slice(row.get_ref(0)?.as_bytes().unwrap_or_default()));
+    Ok(database.prepare_cached(&statement)?.query_one([key], read).optional()?.transpose()?)
+}
+
+fn keys(database: &Connection, table: &str) -> Result<Vec<String>, StoreError> {
+    let mut statement = database.prepare(&format!("SELECT key FROM {table} ORDER BY key"))?;
+    Ok(statement.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+}

@@ -1,0 +1,200 @@
+//! The stored form of builders and jobs. A new field needs a default, so that both the previous
+//! release and the next can read what this one writes.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use spotrunner_job::{LogStyle, Outcome, Refusal, Secret};
+use spotrunner_pool::Placement;
+use spotrunner_protocol::Access;
+use uuid::Uuid;
+
+use crate::{JobEntry, JobLog};
+
+/// Names a job within this store. GitLab's id will not do: two GitLabs may give out the same one.
+pub type JobKey = u64;
+
+/// Written before the cloud is asked for the VM, and removed once the cloud says that it is gone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BuilderRecord {
+    pub name: String,
+    /// Its runner's id, which is only a label.
+    pub pool: String,
+    /// A hash of its runner's token.
+    pub token_fingerprint: Option<String>,
+    pub project: String,
+    pub placement: Placement,
+    /// Makes the create call safe to repeat.
+    pub request_id: Uuid,
+    pub created_at: DateTime<Utc>,
+    pub life: Duration,
+    /// Identifies the agent program that it was given.
+    pub agent_build: String,
+    /// A hash of the settings that it was made with.
+    pub shape: Option<String>,
+    /// The image that its family stood for when it was made.
+    pub image: Option<String>,
+    /// The builder whose place it takes.
+    pub replaces: Option<String>,
+    /// Known from the moment that the builder is ready.
+    pub access: Option<Access>,
+    pub idle_since: DateTime<Utc>,
+    pub uses: u32,
+    pub last_project: Option<u64>,
+    pub tainted: bool,
+    /// The attempt that it runs, or has yet to clean up after.
+    pub claim: Option<Claim>,
+    /// Why it gets no more jobs.
+    pub unfit: Option<String>,
+    /// Set once it is to be deleted.
+    pub loss: Option<Loss>,
+    #[serde(default)]
+    pub notes: BuilderNotes,
+}
+
+/// What only the history needs. None is worth a write of its own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BuilderNotes {
+    pub boot_phases: BTreeMap<String, Duration>,
+    /// That of its latest job.
+    pub project: Option<String>,
+    /// The latest attempt that ended before the builder did.
+    pub finished: Option<Claim>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub job: JobKey,
+    pub attempt: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loss {
+    pub kind: LossKind,
+    /// Completes the sentence "The builder …".
+    pub cause: String,
+    pub at: DateTime<Utc>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LossKind {
+    Retired,
+    Preempted,
+    /// Stopped or deleted by someone else.
+    Vanished,
+    Silent,
+    BootFailed,
+    SoldOut,
+    OverQuota,
+    Rejected,
+    #[serde(other)]
+    Broken,
+}
+
+/// The first line of a payload file: all that is needed to carry on if the runner leaves the config.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Receipt<Server> {
+    pub runner: String,
+    /// A hash of the runner's token, by which the runner is found again.
+    pub token_fingerprint: String,
+    pub executor: Option<String>,
+    pub server: Server,
+    pub taken_at: DateTime<Utc>,
+    pub output_limit_bytes: u64,
+    pub rerun: bool,
+    pub max_wait: Duration,
+    /// The payload's CRC-32. A receipt that has it was stored after the job's other files were made.
+    pub checksum: Option<u32>,
+    /// Set if only the payload's start could be had.
+    pub refusal: Option<Refusal>,
+}
+
+impl<Server> Receipt<Server> {
+    pub fn vouches_for(&self, payload: &Secret) -> bool {
+        self.checksum.is_none_or(|checksum| checksum == crc32fast::hash(payload.expose().as_bytes()))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobRecord {
+    /// Fixed with the log's first line.
+    pub style: Option<LogStyle>,
+    pub attempt: u32,
+    pub reruns: u32,
+    /// Set before this attempt's builder hears of the job.
+    pub host: Option<JobHost>,
+    pub script_granted: bool,
+    pub uploads_granted: bool,
+    pub cursor: Cursor,
+    pub outcome: Option<Outcome>,
+    /// Goes to the history when the record is removed.
+    pub entry: Option<JobEntry>,
+    /// The job has failed on a builder before its script, and has no such second try left.
+    pub setback: Option<Setback>,
+    /// The builder of a script that is to run again.
+    pub left_behind: Option<JobHost>,
+    /// How much of the log was durable when this was written.
+    pub log_bytes: u64,
+    /// Bytes of the log were lost, so GitLab's may differ.
+    pub is_log_mended: bool,
+}
+
+impl JobRecord {
+    /// Never falls, so it tells the later of two versions.
+    pub fn progress(&self) -> impl Ord + use<> {
+        let flags = (self.host.is_some(), self.script_granted, self.uploads_granted, self.outcome.is_some());
+        (self.attempt, flags, self.cursor.note_end(), self.is_log_mended)
+    }
+
+    /// The log has lost bytes that were durable.
+    pub fn is_ahead_of(&self, log: &JobLog) -> bool {
+        log.len() < self.log_bytes.max(self.cursor.log_offset)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setback {
+    pub builder: String,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobHost {
+    Vm {
+        name: String,
+        zone: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        project: Option<String>,
+    },
+    Local {
+        slot: Slot,
+    },
+}
+
+/// `CI_CONCURRENT_ID` and `CI_CONCURRENT_PROJECT_ID`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slot {
+    pub in_runner: u32,
+    pub in_project: u32,
+}
+
+/// Ties the job's log to the agent's: at `log_offset` stands the manager's latest `note`, and all
+/// that follows is this attempt's log. The file's length thus says where to go on reading, and
+/// appending the agent's output needs no write to the database.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cursor {
+    pub log_offset: u64,
+    pub note: String,
+}
+
+impl Cursor {
+    pub fn note_end(&self) -> u64 {
+        self.log_offset + self.note.len() as u64
+    }
+}

@@ -1,0 +1,30 @@
+//! A look at a state folder from outside, which takes no lock and changes nothing.
+
+use std::path::Path;
+
+use rusqlite::{Connection, OpenFlags};
+
+use crate::{BuilderRecord, FORMAT, StoreError};
+
+/// In order of name. A folder that no manager has used has none.
+pub fn builders_in(folder: &Path) -> Result<Vec<BuilderRecord>, StoreError> {
+    let Some(database) = open(folder)? else { return Ok(Vec::new()) };
+    let mut statement = database.prepare("SELECT record FROM builders ORDER BY key")?;
+    let texts = statement.query_map([], |row| row.get::<_, String>(0))?;
+    texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
+}
+
+/// `None` if no manager has used the folder.
+pub(crate) fn open(folder: &Path) -> Result<Option<Connection>, StoreError> {
+    let path = folder.join("state.db");
+    if !path.try_exists()? {
+        return Ok(None);
+    }
+    let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    match database.pragma_query_value(None, "user_version", |row| row.get(0))? {
+        // The manager is still making its tables.
+        0 => Ok(None),
+        format if format > FORMAT => Err(StoreError::TooNew(format)),
+        _ => Ok(Some(database)),
+    }
+}

@@ -1,0 +1,68 @@
+//! The demo's project and its pipeline: build, test, then a burst.
+
+use anyhow::{Context, ensure};
+use spotrunner_sandbox::gitlab::{GitLab, Job, Record, Status};
+
+use super::{Rehearsal, Stage, stage};
+
+const SHARDS: usize = 4;
+const PROJECT: [(&str, &str); 2] = [
+    ("greet.sh.in", "echo \"Hello from commit @COMMIT@\"\n"),
+    (
+        "dependencies.sh",
+        "if [ -f vendor/library ]; then\n  echo 'cache hit: the dependencies are here'\nelse\n  \
+         echo 'cache miss: making the dependencies'\n  mkdir -p vendor && date >vendor/library\nfi\n",
+    ),
+];
+
+pub fn commit_project(gitlab: &GitLab) -> std::io::Result<()> {
+    gitlab.repository(GitLab::PROJECT)?.commit(&PROJECT).map(drop)
+}
+
+pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()> {
+    let tokens = rehearsal.tokens();
+    if let Some(idle) = rehearsal.settles_at {
+        stage.wait("the pool to warm up", |stage| stage.google.compute.vms().len() >= idle).await?;
+    }
+
+    stage.say("Pipeline: `build` fills the cache and hands an artifact on to `test`.");
+    let key = format!("dependencies-{}", stage.gitlab.count(|_| true));
+    let job =
+        |name, line| Job::new(["sh dependencies.sh", line]).named(name).cache(&key, &["vendor"]).for_runner(&tokens[0]);
+    let build = job("build", "sed \"s/@COMMIT@/$(git rev-parse --short HEAD)/\" greet.sh.in >greet.sh");
+    let build = stage.gitlab.enqueue(build.artifacts(&["greet.sh"]))?;
+    let test = stage.gitlab.enqueue(job("test", "sh greet.sh").needs(build))?;
+    for (id, expected) in [(build, "cache miss"), (test, "cache hit")] {
+        let log = succeeded(stage, id).await?.log();
+        log.lines().filter(|line| !line.is_empty()).for_each(|line| stage::print(&format!("          | {line}")));
+        ensure!(log.contains(expected), "the log lacks {expected:?}");
+    }
+
+    let shards = SHARDS.max(tokens.len());
+    stage.say(&format!("Burst: {shards} jobs at once."));
+    let shard = |(index, token): (usize, &String)| {
+        Job::new(["sleep 2"]).named(format!("shard {}", index + 1)).for_runner(token)
+    };
+    for id in stage.gitlab.enqueue_all(tokens.iter().cycle().take(shards).enumerate().map(shard))? {
+        succeeded(stage, id).await?;
+    }
+
+    // Someone who is trying the commands may have scaled it.
+    if let Some(idle) = rehearsal.settles_at.filter(|_| !stage.is_serving) {
+        stage.say("The queue is empty, so the pool shrinks.");
+        stage.wait("the pool to shrink", |stage| stage.google.compute.vms().len() <= idle).await?;
+    }
+    let (compute, passed) = (&stage.google.compute, stage.gitlab.count(|job| job.status == Status::Success));
+    let (most, now) = (compute.most_vms(), compute.vms().len());
+    stage.say(&format!("Done: {passed} jobs passed. The pool grew to {most} and now stands at {now}."));
+    Ok(())
+}
+
+async fn succeeded(stage: &mut Stage, id: u64) -> anyhow::Result<Record> {
+    let ended = stage.wait("a job to end", |stage| stage.gitlab.job(id).status.is_final()).await;
+    let job = stage.gitlab.job(id);
+    ended.with_context(|| job.log())?;
+    ensure!(job.status == Status::Success, "the job `{}` failed:\n{}", job.job.name, job.log());
+    stage.say(&format!("job       `{}` passed", job.job.name));
+    Ok(job)
+}

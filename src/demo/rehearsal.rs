@@ -1,0 +1,173 @@
+//! The config that the demo's manager gets.
+//!
+//! It is written anew from a few settings, so nothing else in a user's file can take effect.
+
+use std::path::Path;
+
+use anyhow::ensure;
+use spotrunner_config as config;
+use spotrunner_config::{Pool, Runner};
+use spotrunner_pool::{Idle, Reuse, Section};
+use toml::{Table, Value, toml};
+
+/// Every builder is a process on this machine.
+const MOST_POOLS: usize = 10;
+const MOST_OPTIONS: usize = 100;
+const MOST_IDLE: u32 = 3;
+const MOST_CONCURRENT: u32 = 8;
+
+pub struct Rehearsal {
+    concurrent: u32,
+    /// `[[runners]]` tables, without address or token.
+    runners: Vec<Table>,
+    /// The idle count that the pool soon falls to, if it is worth waiting for.
+    pub settles_at: Option<usize>,
+    pub notes: Vec<String>,
+}
+
+impl Rehearsal {
+    pub fn built_in() -> Self {
+        let runner = toml! {
+            name = "demo"
+            limit = 8
+            [machine]
+            IdleCount = 1
+            IdleTime = 4
+            MachineDriver = "google"
+            MachineName = "builder-%s"
+            MachineOptions = [
+                "google-project=demo", "google-zone=europe-north1-a", "google-machine-type=n2-standard-2",
+                "google-preemptible", "google-no-service-account",
+            ]
+        };
+        let notes = vec!["The pool keeps 1 builder idle, deletes others after 4 s unused, and has at most 8.\n".into()];
+        Self { concurrent: 4, runners: vec![runner], settles_at: Some(1), notes }
+    }
+
+    pub fn of(path: &Path) -> anyhow::Result<Self> {
+        let settings = config::load(path)?.settings;
+        let pools: Vec<_> =
+            settings.runners.iter().filter_map(|runner| Some((runner, runner.pool.as_ref()?))).collect();
+        ensure!(!pools.is_empty(), "{} has no docker+machine runner, so it has no pool to rehearse", path.display());
+        let mut notes =
+            vec![format!("Rehearsing the pools of {}, without its URLs, tokens, keys or scripts.", path.display())];
+        let has_many_idle = pools
+            .iter()
+            .any(|(_, pool)| pool.policy.schedule.largest_idle_count().max(pool.policy.min_builders) > MOST_IDLE);
+        if pools.len() > MOST_POOLS || has_many_idle || settings.concurrent > MOST_CONCURRENT {
+            notes.push(format!(
+                "To spare this machine, it is cut down to {MOST_CONCURRENT} jobs at once, \
+                 {MOST_IDLE} idle builders a pool and {MOST_POOLS} pools."
+            ));
+        }
+        if pools.iter().any(|(_, pool)| {
+            pool.shape.template.is_some()
+                || pool.jump.is_some()
+                || pool.setup.waits() > 0
+                || !pool.setup.sysctls.is_empty()
+        }) {
+            notes.push(
+                "Its builders are processes here, so no template, jump host, sysctl or readiness gate is used.".into(),
+            );
+        }
+        notes.push(String::new());
+        let runners = pools.into_iter().take(MOST_POOLS).map(|(runner, pool)| runner_table(runner, pool)).collect();
+        Ok(Self { concurrent: settings.concurrent.min(MOST_CONCURRENT), runners, settles_at: None, notes })
+    }
+
+    pub fn tokens(&self) -> Vec<String> {
+        (1..=self.runners.len()).map(|number| format!("glrt-demo{number:05}-stand-in")).collect()
+    }
+
+    pub fn config(&self, gitlab_url: &str, key_file: &str) -> String {
+        let complete = |(runner, token): (&Table, String)| {
+            let mut table = toml! {
+                url = gitlab_url
+                token = token
+                executor = "docker+machine"
+                [cache]
+                Type = "gcs"
+                Shared = true
+                gcs = { BucketName = "demo-cache", CredentialsFile = key_file }
+            };
+            table.extend(runner.clone());
+            table
+        };
+        let runners: Vec<_> = self.runners.iter().zip(self.tokens()).map(complete).collect();
+        let config = toml! {
+            concurrent = (self.concurrent)
+            check_interval = 1
+            log_format = "json"
+            listen_address = "127.0.0.1:0"
+            runners = runners
+        };
+        config.to_string()
+    }
+}
+
+fn runner_table(runner: &Runner, pool: &Pool) -> Table {
+    let policy = &pool.policy;
+    let mut machine = toml! {
+        MachineDriver = "google"
+        MachineName = (pool.name_template.as_str())
+        MachineOptions = (options(pool))
+        MaxBuilds = (policy.max_builds.unwrap_or(0))
+        MaxGrowthRate = (policy.max_growth_rate.unwrap_or(0))
+        autoscaling = (policy.schedule.sections().iter().map(section_table).collect::<Vec<_>>())
+    };
+    machine.extend(idle_keys(policy.schedule.otherwise()));
+    let reuse = match policy.reuse {
+        Reuse::Any => "any",
+        Reuse::Protect => "protect",
+        Reuse::SameProject => "same-project",
+    };
+    toml! {
+        name = (runner.id.as_str())
+        limit = (policy.limit.unwrap_or(0))
+        request_concurrency = (runner.request_concurrency)
+        machine = machine
+        [docker]
+        privileged = (policy.privileged)
+        [spotrunner]
+        reuse = reuse
+        min_builders = (policy.min_builders.min(MOST_IDLE))
+        on_demand_limit = (policy.on_demand_limit)
+        max_age = (format!("{}s", policy.max_age.as_secs()))
+    }
+}
+
+/// The stand-in has neither the user's template nor their address, so those VMs are plain ones here.
+fn options(Pool { policy, shape, .. }: &Pool) -> Vec<String> {
+    let mut options = vec![
+        format!("google-project={}", shape.project),
+        format!("google-machine-image={}", shape.image),
+        format!("google-disk-size={}", shape.disk_size_gb.max(10)),
+        format!("google-disk-type={}", shape.disk_type.as_deref().unwrap_or_default()),
+        format!("google-min-cpu-platform={}", shape.min_cpu_platform.as_deref().unwrap_or_default()),
+        format!("google-preemptible={}", shape.spot),
+        "google-no-service-account".into(),
+    ];
+    for placement in &policy.placements {
+        let (zone, machine_type) = (placement.zone.replace('*', "a"), &placement.machine_type);
+        let disk = placement.variant.disk_type.as_ref().map(|name| format!(",disk-type={name}")).unwrap_or_default();
+        options.push(format!("google-flex-selection=machine-type={machine_type},zone={zone}{disk}"));
+    }
+    options.truncate(MOST_OPTIONS);
+    options
+}
+
+fn section_table(section: &Section) -> Table {
+    let mut table = idle_keys(section.idle);
+    table.insert("Periods".into(), Value::Array(section.periods.iter().map(|period| period.text().into()).collect()));
+    table.insert("Timezone".into(), section.zone.name().into());
+    table
+}
+
+fn idle_keys(idle: Idle) -> Table {
+    toml! {
+        IdleCount = (idle.count.min(MOST_IDLE))
+        IdleCountMin = (idle.count_min)
+        IdleScaleFactor = (idle.scale_factor)
+        IdleTime = (idle.time.as_secs() as i64)
+    }
+}

@@ -1,0 +1,162 @@
+//! `--boot`: makes one builder, tries it, and deletes it whatever happens.
+
+use std::{io::Write, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use spotrunner_cloud::Survey;
+use spotrunner_manager::{Services, Trial, TrialNews};
+use spotrunner_pool::Placement;
+use spotrunner_store::{Loss, LossKind};
+use tokio::time::{Instant, timeout};
+
+use super::{interruption::Interruptions, pool::Surveyed, probe, report::Finding};
+
+/// Compute Engine deletes the VM after this, should the process be killed. It outlasts the usual deadlines of a boot.
+const LIFE: Duration = Duration::from_secs(30 * 60);
+const DELETE_TIMEOUT: Duration = Duration::from_secs(300);
+const MOST_PLACEMENTS: usize = 3;
+
+pub struct Boot<'a> {
+    pub services: &'a Arc<Services>,
+    pub pool: &'a Surveyed<'a>,
+    pub interruptions: &'a mut Interruptions,
+    pub tell: &'a mut dyn FnMut(Finding),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reached {
+    SoldOut,
+    NoVm,
+    Vm,
+    /// The builder admitted the manager.
+    Agent,
+}
+
+impl Boot<'_> {
+    pub async fn run(&mut self) -> Reached {
+        let placements = self.pool.survey.placements.iter().take(MOST_PLACEMENTS);
+        let mut placements = placements.peekable();
+        while let Some(placement) = placements.next() {
+            match self.try_in(placement, placements.peek().is_some()).await {
+                Reached::SoldOut => {}
+                reached => return reached,
+            }
+        }
+        Reached::SoldOut
+    }
+
+    async fn try_in(&mut self, placement: &Placement, has_more: bool) -> Reached {
+        // A reserved address may be wanted by a builder of the running manager.
+        let survey = Arc::new(Survey { static_address: None, ..Survey::clone(&self.pool.survey) });
+        let pool = self.pool.pool.surveyed(survey);
+        let mut trial = Trial::begin(self.services.clone(), self.pool.runner, pool, placement.clone(), LIFE);
+        let mut steps = Steps { services: self.services, pool: self.pool, tell: self.tell, reached: Reached::NoVm };
+        let walk = AssertUnwindSafe(timeout(LIFE, steps.walk(&mut trial, placement, has_more))).catch_unwind();
+        let cut_short = tokio::select! {
+            biased;
+            () = self.interruptions.first() => Some(Finding::unchecked("boot", "interrupted")),
+            walked = walk => match walked {
+                Ok(Ok(())) => None,
+                Ok(Err(_)) => Some(Finding::failed("boot", format!("not done in {} minutes", LIFE.as_secs() / 60))),
+                Err(_) => Some(Finding::failed("boot", "met a bug in spotrunner")),
+            },
+        };
+        let reached = steps.reached;
+        cut_short.into_iter().for_each(&mut self.tell);
+        match self.delete(&mut trial, placement).await {
+            Ok(_) if reached == Reached::SoldOut => {}
+            Ok(finding) => (self.tell)(finding),
+            Err(finding) => {
+                (self.tell)(finding);
+                return if reached == Reached::SoldOut { Reached::NoVm } else { reached };
+            }
+        }
+        reached
+    }
+
+    async fn delete(&mut self, trial: &mut Trial, placement: &Placement) -> Result<Finding, Finding> {
+        let (began, name) = (Instant::now(), trial.name.clone());
+        let abandoned = async {
+            self.interruptions.first().await;
+            // The terminal may be gone.
+            let _ = writeln!(std::io::stderr(), "Deleting {name}. Press Ctrl-C to leave that to Compute Engine");
+            self.interruptions.insistence().await;
+        };
+        let is_gone = tokio::select! {
+            biased;
+            ended = timeout(DELETE_TIMEOUT, trial.end()) => ended == Ok(true),
+            () = abandoned => false,
+        };
+        if is_gone {
+            return Ok(Finding::ok("delete", format!("nothing is left of {name}")).took(began.elapsed()));
+        }
+        let place = [format!("--project={}", self.pool.shape.project), format!("--zone={}", placement.zone)];
+        Err(Finding::failed("delete", format!("{name} may still exist"))
+            .took(began.elapsed())
+            .fix(format!("Compute Engine deletes it {} minutes after it started. To do it now:", LIFE.as_secs() / 60))
+            .gcloud("compute instances delete", [name].into_iter().chain(place)))
+    }
+}
+
+struct Steps<'a> {
+    services: &'a Services,
+    pool: &'a Surveyed<'a>,
+    tell: &'a mut dyn FnMut(Finding),
+    reached: Reached,
+}
+
+impl Steps<'_> {
+    async fn walk(&mut self, trial: &mut Trial, placement: &Placement, has_more: bool) {
+        let mut began = Instant::now();
+        let link = loop {
+            match trial.news().await {
+                TrialNews::Passed(step, time) => {
+                    let (detail, reached) = match step {
+                        "create" => (format!("{} runs, as a {placement}", trial.name), Reached::Vm),
+                        "port" => ("port 22 is open".into(), Reached::Vm),
+                        "agent" => (
+                            "logged in under the host key that Google vouches for, and started the agent".into(),
+                            Reached::Agent,
+                        ),
+                        _ => ("Docker runs, and has the helper image".into(), Reached::Agent),
+                    };
+                    (self.tell)(Finding::ok(step, detail).took(time));
+                    (began, self.reached) = (Instant::now(), reached);
+                }
+                TrialNews::Ready(link) => break link,
+                TrialNews::Lost(loss) => {
+                    if loss.kind == LossKind::SoldOut {
+                        self.reached = Reached::SoldOut;
+                    }
+                    return (self.tell)(lost(&loss, placement, has_more).took(began.elapsed()));
+                }
+            }
+        };
+        let findings = tokio::select! {
+            biased;
+            findings = probe::run(&*link, self.pool.runner, &self.services.identity.manager_id) => findings,
+            TrialNews::Lost(loss) = trial.news() => vec![lost(&loss, placement, false)],
+        };
+        findings.into_iter().for_each(&mut self.tell);
+    }
+}
+
+fn lost(Loss { kind, cause, .. }: &Loss, placement: &Placement, has_more: bool) -> Finding {
+    match kind {
+        LossKind::SoldOut if has_more => Finding::warning("create", format!("no {placement}: {cause}")),
+        LossKind::SoldOut => Finding::failed("create", format!("no {placement}: {cause}"))
+            .fix("Try later, or repeat google-zone or google-machine-type to give the pool more to choose from"),
+        LossKind::OverQuota | LossKind::Rejected => Finding::failed("create", cause),
+        LossKind::Preempted | LossKind::Vanished => {
+            Finding::unchecked("boot", format!("the builder {cause}")).fix("Try again")
+        }
+        // The cause ends in its likely remedy, which may end in a command.
+        _ => match cause.split_once(": gcloud ") {
+            Some((cause, command)) => {
+                let finding = Finding::failed("boot", format!("the builder {cause}")).fix("Add the rule");
+                Finding { commands: vec![format!("gcloud {command}")], ..finding }
+            }
+            None => Finding::failed("boot", format!("the builder {cause}")),
+        },
+    }
+}

@@ -1,0 +1,171 @@
+//! `spotrunner doctor`: goes online and tries what `check` cannot, without taking a job.
+
+mod boot;
+mod bucket;
+mod examination;
+mod google;
+mod grants;
+mod interruption;
+mod permission_list;
+mod policies;
+mod pool;
+mod probe;
+mod quota;
+mod report;
+mod subnet;
+mod token;
+mod workshop;
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::Context;
+use boot::{Boot, Reached};
+use examination::{Examination, Examined};
+use google::Google;
+use interruption::Interruptions;
+use report::{Finding, Report, Status};
+use spotrunner_config as config;
+use spotrunner_config::{Loaded, LogFormat, Runner, Settings};
+use spotrunner_job::TlsPem;
+use workshop::Workshop;
+
+use crate::{
+    flags::{ConfigPath, StateDir},
+    logging::Logging,
+};
+
+/// Stands in where a manager has yet to make up its own, so that GitLab does not gain one more at each run.
+const FALLBACK_SYSTEM_ID: &str = "r_spotrunnerdr";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    config: ConfigPath,
+    #[command(flatten)]
+    state: StateDir,
+    /// Also make one builder, run git and the agent on it, and delete it [default: of the first pool]
+    #[arg(long, value_name = "POOL")]
+    boot: Option<Option<String>>,
+    /// Only list the IAM permissions that the file needs, without going online
+    #[arg(long, conflicts_with = "boot")]
+    permissions: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Treat each VM as the folder of its name under this one, as the sandbox makes them
+    #[cfg_attr(feature = "sandbox", arg(long, hide = true))]
+    #[cfg_attr(not(feature = "sandbox"), arg(skip))]
+    rehearse: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> ExitCode {
+    crate::terminal::online::run(async {
+        let state = arguments.state.of_service();
+        let loaded = config::load_current(&arguments.config.path, &state)?;
+        if arguments.permissions {
+            permission_list::print(&loaded.settings.runners, arguments.json)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let mut report = Report::new(arguments.json);
+        examine(arguments, state, &loaded, &mut report).await?;
+        Ok(report.finish())
+    })
+}
+
+async fn examine(arguments: Arguments, state: PathBuf, loaded: &Loaded, report: &mut Report) -> anyhow::Result<()> {
+    const MANAGER: &str = "Manager";
+    let (settings, path) = (&loaded.settings, &arguments.config.path);
+    let to_boot = arguments.boot.map(|wanted| pool_to_boot(settings, wanted.as_deref())).transpose()?;
+    let mut interruptions = Interruptions::catch()?;
+    let config = match loaded.warnings.len() {
+        0 => Finding::ok("config", path.to_string_lossy()),
+        _ => Finding::warning("config", format!("`spotrunner check` has more to say about {}", path.display())),
+    };
+    report.add(MANAGER, config);
+    // A runner whose bucket is described wrongly has none, and would otherwise pass without a word on it.
+    for warning in loaded.warnings.iter().map(ToString::to_string) {
+        if warning.contains(", so caches stay on the machine") {
+            report.add(MANAGER, Finding::failed("cache", warning).fix("Correct [runners.cache], or remove it"));
+        }
+    }
+
+    let has_pool = settings.runners.iter().any(|runner| runner.pool.is_some());
+    let workshop = has_pool.then(|| Workshop::new(&state, arguments.rehearse)).transpose().unwrap_or_else(|error| {
+        report.add(MANAGER, Finding::failed("agent", format!("{error:#}")));
+        None
+    });
+    let mut google = None;
+    if has_pool || settings.runners.iter().filter_map(|runner| runner.bucket.as_ref()).any(bucket::is_keyless) {
+        let (introduced, finding) = interruptions.unless(Google::introduce()).await??;
+        report.add(MANAGER, finding);
+        google = Some(introduced);
+    }
+    let system_id = spotrunner_manager::system_id(path, &state).unwrap_or(FALLBACK_SYSTEM_ID.into());
+    let examination = Examination {
+        settings,
+        system_id: &system_id,
+        client: TlsPem::default().http_client()?.timeout(Duration::from_secs(20)).build()?,
+        google: google.as_ref(),
+        workshop: workshop.as_ref(),
+    };
+    let examined = interruptions.unless(examination.runners()).await?;
+    let to_boot = to_boot.and_then(|wanted| examined.iter().find(|it| it.runner.id == wanted.id));
+    // A builder that works says more than policies that cannot be read, so the word on those waits for it.
+    let mut deferred = Vec::new();
+    for Examined { runner, findings, .. } in &examined {
+        for finding in findings {
+            let is_open = finding.check == policies::CHECK && finding.status == Status::Unchecked;
+            match to_boot {
+                Some(booted) if is_open && booted.runner.id == runner.id => deferred.push(finding.clone()),
+                _ => report.add(&format!("Runner {}", runner.id), finding.clone()),
+            }
+        }
+    }
+    for (project, findings) in interruptions.unless(examination.quota(&examined)).await? {
+        findings.into_iter().for_each(|finding| report.add(&format!("Project {project}"), finding));
+    }
+    if let Some(examined) = to_boot {
+        let tell = &mut |finding| report.add(&format!("Trial builder of {}", examined.runner.id), finding);
+        match boot(examined, workshop.as_ref(), &mut interruptions, tell).await {
+            Reached::Agent if !deferred.is_empty() => {
+                tell(Finding::ok(policies::CHECK, "they cannot be read, but none stood in this builder's way"));
+            }
+            _ => deferred.into_iter().for_each(tell),
+        }
+    }
+    Ok(())
+}
+
+fn pool_to_boot<'a>(settings: &'a Settings, wanted: Option<&str>) -> anyhow::Result<&'a Runner> {
+    let pools = || settings.runners.iter().filter(|runner| runner.pool.is_some());
+    let first = pools().next().context("--boot needs a docker+machine runner, and the config has none")?;
+    let Some(wanted) = wanted else { return Ok(first) };
+    pools().find(|runner| runner.id == wanted || runner.name == wanted).with_context(|| {
+        let ids: Vec<_> = pools().map(|runner| runner.id.as_str()).collect();
+        format!("there is no pool {wanted:?}. The config has {}", ids.join(", "))
+    })
+}
+
+async fn boot(
+    examined: &Examined<'_>,
+    workshop: Option<&Workshop>,
+    interruptions: &mut Interruptions,
+    tell: &mut dyn FnMut(Finding),
+) -> Reached {
+    // Among other things, this keeps a VM from being made that could not be deleted.
+    let is_obstacle = |finding: &Finding| match finding.check {
+        grants::CHECK | "agent" => finding.status == Status::Failed,
+        check => check == "jump host" && finding.status != Status::Ok,
+    };
+    match (&examined.pool, workshop) {
+        (Some(pool), Some(workshop)) if !examined.findings.iter().any(is_obstacle) => {
+            // The builder's task logs a failed boot's console, and what it is stuck on.
+            let _logging = Logging::start(tracing::Level::WARN, LogFormat::Runner);
+            Boot { services: &workshop.services, pool, interruptions, tell }.run().await
+        }
+        _ => {
+            tell(Finding::unchecked("boot", "not tried, since it cannot work yet").fix("Mend what is reported above"));
+            Reached::NoVm
+        }
+    }
+}

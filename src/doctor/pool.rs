@@ -1,0 +1,192 @@
+//! A pool with what Google says of its template and regions, and the checks of what it names.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures::future::join_all;
+use serde_json::Value;
+use spotrunner_cloud::{
+    Cloud, CloudError, Gce, Shape, Survey, architecture,
+    inquiry::{Answer, Api, Refusal},
+    project_in, region_of,
+};
+use spotrunner_config::{Pool, Runner};
+use spotrunner_pool::Placement;
+
+use super::{
+    google::Google,
+    report::{Finding, Status},
+};
+
+pub struct Surveyed<'a> {
+    pub runner: &'a Runner,
+    pub pool: &'a Pool,
+    /// With a template's image, disk, address and account filled in.
+    pub shape: Shape,
+    pub survey: Arc<Survey>,
+    pub most_vms: u32,
+}
+
+impl<'a> Surveyed<'a> {
+    /// Fails if there is nothing that the other checks could go by.
+    pub async fn new(
+        google: &Google,
+        cloud: &Gce,
+        runner: &'a Runner,
+        pool: &'a Pool,
+        concurrent: u32,
+    ) -> Result<Self, Finding> {
+        let project = &pool.shape.project;
+        if !google.is_usable {
+            return Err(Finding::unchecked(
+                "project",
+                format!("nothing was tried in {project}, for want of credentials"),
+            ));
+        }
+        match google.inquiry.get(Api::Compute, &format!("projects/{project}/aggregated/instances?maxResults=1")).await {
+            Ok(_) | Err(Refusal::Denied(..)) => {}
+            Err(refusal) => {
+                return Err(google.refused(
+                    Status::Failed,
+                    "project",
+                    &format!("cannot use {project}"),
+                    &refusal,
+                    project,
+                ));
+            }
+        }
+        // The image has a check of its own.
+        let survey = cloud.survey(&Shape { image: String::new(), ..pool.shape.clone() }).await;
+        let survey = survey.map_err(|error| match error {
+            CloudError::Rejected(why) => Finding::failed("placements", why),
+            other => Finding::unchecked("placements", other.to_string()).fix("Try again"),
+        })?;
+        let shape = match &survey.template {
+            Some(template) => from_template(&pool.shape, &template.properties),
+            None => pool.shape.clone(),
+        };
+        Ok(Self { runner, pool, shape, survey: Arc::new(survey), most_vms: pool.policy.most_vms(concurrent) })
+    }
+
+    pub fn image_project(&self) -> &str {
+        project_in(&self.shape.image).unwrap_or(&self.shape.project)
+    }
+
+    /// `None` for a template that boots from something else, such as a snapshot.
+    pub async fn image(&self, google: &Google) -> Option<Answer> {
+        let (_, name) = self.shape.image.split_once("global/images/")?;
+        Some(google.inquiry.get(Api::Compute, &format!("projects/{}/global/images/{name}", self.image_project())).await)
+    }
+
+    pub async fn region(&self, google: &Google, placement: &Placement) -> Answer {
+        let path = format!("projects/{}/regions/{}", self.shape.project, region_of(&placement.zone));
+        google.inquiry.get(Api::Compute, &path).await
+    }
+
+    pub async fn machine_type(&self, google: &Google, Placement { zone, machine_type, .. }: &Placement) -> Answer {
+        let path = format!("projects/{}/zones/{zone}/machineTypes/{machine_type}", self.shape.project);
+        google.inquiry.get(Api::Compute, &path).await
+    }
+
+    pub async fn check_image(&self, google: &Google) -> Option<Finding> {
+        let (path, project) = (&self.shape.image, self.image_project());
+        let replace = |finding: Finding| {
+            let fix = "Set google-machine-image to a current one, such as cos-cloud/global/images/family/cos-stable";
+            finding.fix(fix).gcloud("compute images list", [&format!("--project={project}"), "--no-standard-images"])
+        };
+        let image = match self.image(google).await? {
+            Ok(image) => image,
+            Err(Refusal::NotFound(_)) => {
+                return Some(replace(Finding::failed("image", format!("{path} does not exist"))));
+            }
+            Err(refusal) => return Some(google.unchecked("image", &format!("cannot read {path}"), &refusal, project)),
+        };
+        let (name, size) = (image["name"].as_str().unwrap_or(path), number(&image["diskSizeGb"]).unwrap_or(0));
+        let is_arm = image["architecture"].as_str().map(|name| name == "ARM64");
+        let misfit = self
+            .survey
+            .placements
+            .iter()
+            .map(|placement| &placement.machine_type)
+            .find(|machine_type| is_arm.is_some_and(|is_arm| is_arm != (architecture(machine_type) == "aarch64")));
+        Some(match (image["deprecated"]["state"].as_str(), misfit) {
+            (Some("OBSOLETE" | "DELETED"), _) => replace(Finding::failed("image", format!("{name} is obsolete"))),
+            (_, Some(machine_type)) => {
+                Finding::failed("image", format!("{name} is for another processor than {machine_type}"))
+                    .fix("Choose an image and machine types that are all for x86-64, or all for Arm")
+            }
+            _ if (1..size).contains(&self.shape.disk_size_gb) => {
+                let detail = format!("{name} takes {size} GB, and the disk has {}", self.shape.disk_size_gb);
+                Finding::failed("image", detail).fix(format!("Set google-disk-size to {size} or more"))
+            }
+            (Some("DEPRECATED"), _) => replace(Finding::warning("image", format!("{name} is deprecated"))),
+            _ => Finding::ok("image", format!("{name} of {project}")),
+        })
+    }
+
+    pub async fn check_placements(&self, google: &Google) -> Vec<Finding> {
+        let placements = &self.survey.placements;
+        let flaws = join_all(placements.iter().map(|placement| self.flaw_of(google, placement))).await;
+        let mut flaws: Vec<_> = flaws.into_iter().flatten().collect();
+        if flaws.is_empty() {
+            let all = |name: fn(&Placement) -> &str| {
+                Vec::from_iter(placements.iter().map(name).collect::<BTreeSet<_>>()).join(", ")
+            };
+            return vec![
+                Finding::ok("zone", all(|placement| &placement.zone)),
+                Finding::ok("machine type", all(|placement| &placement.machine_type)),
+            ];
+        }
+        // Nobody expects every zone of a region to offer every series.
+        if self.shape.has_regions() && flaws.len() < placements.len() {
+            flaws
+                .iter_mut()
+                .filter(|flaw| flaw.status == Status::Failed)
+                .for_each(|flaw| flaw.status = Status::Warning);
+        }
+        flaws
+    }
+
+    async fn flaw_of(&self, google: &Google, placement: &Placement) -> Option<Finding> {
+        let (project, Placement { zone, machine_type, .. }) = (&self.shape.project, placement);
+        let has_zone = |region: &Value| {
+            let mut links = region["zones"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            links.any(|link| link.rsplit('/').next() == Some(zone))
+        };
+        match self.region(google, placement).await {
+            Ok(region) if has_zone(&region) => {}
+            Ok(_) | Err(Refusal::NotFound(_)) => {
+                let finding = Finding::failed("zone", format!("{zone} does not exist")).fix("Correct google-zone");
+                return Some(finding.gcloud("compute zones list", [format!("--project={project}")]));
+            }
+            Err(refusal) => return Some(google.unchecked("zone", "cannot read its region", &refusal, project)),
+        }
+        Some(match self.machine_type(google, placement).await.err()? {
+            Refusal::NotFound(_) => Finding::failed("machine type", format!("{zone} does not offer {machine_type}"))
+                .fix("Choose a zone that offers it, or another google-machine-type")
+                .gcloud(
+                    "compute machine-types list",
+                    [format!("--project={project}"), format!("--filter=name={machine_type}")],
+                ),
+            refusal => google.unchecked("machine type", &format!("cannot read {machine_type}"), &refusal, project),
+        })
+    }
+}
+
+fn from_template(shape: &Shape, properties: &Value) -> Shape {
+    let text = |value: &Value| value.as_str().map(String::from);
+    let boot_disk = properties["disks"].as_array().into_iter().flatten().find(|disk| disk["boot"] == true);
+    let disk = boot_disk.map_or(&Value::Null, |disk| &disk["initializeParams"]);
+    Shape {
+        image: text(&disk["sourceImage"]).unwrap_or_default(),
+        disk_size_gb: number(&disk["diskSizeGb"]).unwrap_or(0),
+        disk_type: text(&disk["diskType"]),
+        external_address: properties["networkInterfaces"][0]["accessConfigs"][0].is_object(),
+        service_account: text(&properties["serviceAccounts"][0]["email"]),
+        ..shape.clone()
+    }
+}
+
+/// Google writes a 64-bit number as text.
+pub fn number<T: std::str::FromStr>(value: &Value) -> Option<T> {
+    value.as_str().map_or_else(|| value.to_string().parse(), str::parse).ok()
+}

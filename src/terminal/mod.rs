@@ -1,0 +1,4 @@
+//! How commands run and print.
+
+pub mod online;
+pub mod table;

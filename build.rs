@@ -18,6 +18,12 @@ const SCRIPTS: [(&str, &str); 7] = [
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
+    // scripts/test sets this, and the tests that need conda-forge's programs then show as ignored.
+    println!("cargo::rerun-if-env-changed=SPOTRUNNER_WITHOUT_MICROMAMBA");
+    println!("cargo::rustc-check-cfg=cfg(without_micromamba)");
+    if env::var_os("SPOTRUNNER_WITHOUT_MICROMAMBA").is_some() {
+        println!("cargo::rustc-cfg=without_micromamba");
+    }
     if env::var("CARGO_CFG_TARGET_ENV").as_deref() != Ok("gnu") {
         return Ok(());
     }

@@ -7,6 +7,7 @@ mod daemon;
 mod demo;
 mod doctor;
 mod flags;
+mod folder_hosts;
 mod logging;
 mod machine;
 mod migrate;

@@ -24,6 +24,11 @@ impl Process {
         self.bytes("status", "VmRSS:")
     }
 
+    /// Leaves out the program's own pages, which the kernel can drop and read again.
+    pub fn anonymous_bytes(self) -> anyhow::Result<f64> {
+        self.bytes("status", "RssAnon:")
+    }
+
     pub fn most_resident_bytes(self) -> anyhow::Result<f64> {
         self.bytes("status", "VmHWM:")
     }

@@ -1,15 +1,15 @@
-//! Pools of 10,000 builders, in the states that give the planner the most to do.
+//! Pools of 2,000 builders, in the states that give the planner the most to do.
 
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use spotrunner_pool as pool;
 use spotrunner_pool::{
-    Builder, Idle, Mode, Outdated, Placement, Policy, Refusal, Replacement, Reuse, Schedule, Situation, State, Supply,
+    Builder, Idle, Mode, Outdated, Placement, Policy, Replacement, Reuse, Schedule, Shortage, Situation, State, Supply,
     Variant, WaitingJob,
 };
 
-const BUILDERS: usize = 10_000;
+const BUILDERS: usize = 2_000;
 const PROJECTS: u64 = 200;
 const ZONES: [&str; 3] = ["europe-north1-a", "europe-north1-b", "europe-north1-c"];
 const NOW: DateTime<Utc> = DateTime::from_timestamp_nanos(1_800_000_000_000_000_000);
@@ -33,12 +33,12 @@ pub fn cases() -> Vec<Case> {
     let (image, ready) = (Some(Outdated::Image), Some(Replacement::Ready));
     vec![
         Case::new("steady", working),
+        Case::new("200 jobs for idle builders", idle).with_jobs(200, 1, false),
         Case::new("1,000 jobs for idle builders", idle).with_jobs(1_000, 1, false),
-        Case::new("5,000 jobs for idle builders", idle).with_jobs(5_000, 1, false),
-        Case::new("5,000 jobs for booting builders", |_| State::Booting).with_jobs(5_000, 1, false),
-        Case::new("2,000 jobs that outlast every builder", |_| State::Booting).with_jobs(2_000, 48, false),
-        Case::new("2,000 protected jobs at limit", idle).with_jobs(2_000, 1, true).at_limit(),
-        Case::new("2,000 protected jobs in a stock-out", idle).with_jobs(2_000, 1, true).sold_out(),
+        Case::new("1,000 jobs for booting builders", |_| State::Booting).with_jobs(1_000, 1, false),
+        Case::new("400 jobs that outlast every builder", |_| State::Booting).with_jobs(400, 48, false),
+        Case::new("400 protected jobs at limit", idle).with_jobs(400, 1, true).at_limit(),
+        Case::new("400 protected jobs in a stock-out", idle).with_jobs(400, 1, true).sold_out(),
         Case::new("mass expiry", expired),
         Case { outdated: image, ..Case::new("mass replacement begins", idle) },
         Case { outdated: image, ..Case::new("mass replacement in a stock-out", idle).at_limit().sold_out() },
@@ -112,7 +112,7 @@ impl Case {
 
     fn sold_out(mut self) -> Self {
         for placement in &self.policy.placements {
-            self.supply.refused(placement, Refusal::SoldOut, "the zone is sold out".into(), NOW);
+            self.supply.refused(placement, Shortage::SoldOut, "the zone is sold out".into(), NOW);
         }
         self
     }

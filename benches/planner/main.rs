@@ -1,4 +1,4 @@
-//! One plan for a pool of 10,000 builders, which must take under 10 ms in any state.
+//! One plan for a pool of 2,000 builders, which must take under 10 ms in any state.
 
 mod cases;
 

@@ -12,7 +12,7 @@ use std::{
 
 pub const LINE_BYTES: u64 = 100;
 const LINE_INTERVAL: Duration = Duration::from_millis(100);
-/// GitLab's stand-in holds every log in memory.
+/// GitLab's fake holds every log in memory.
 pub const LONGEST_FLOOD_BYTES: u64 = 2_000_000_000;
 
 #[derive(Default)]

@@ -29,7 +29,8 @@ pub fn idle(program: &Path) -> anyhow::Result<Vec<Figure>> {
     session.await_long_poll()?;
     hold(2 * SETTLING)?;
     Ok(vec![
-        ("idle: runner's memory, MB", session.process().resident_bytes()? / MB),
+        ("idle: runner's anonymous memory, MB", session.process().anonymous_bytes()? / MB),
+        ("idle: runner's resident memory, MB", session.process().resident_bytes()? / MB),
         ("idle: process tree's PSS, MB", session.tree_bytes() / MB),
     ])
 }

@@ -78,7 +78,7 @@ enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Run a small pipeline against stand-ins for GitLab and Google Cloud
+    /// Run a small pipeline against fakes of GitLab and Google Cloud
     #[cfg(feature = "sandbox")]
     Demo(demo::Arguments),
 }

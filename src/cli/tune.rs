@@ -18,7 +18,7 @@ use spotrunner_config::Document;
 use spotrunner_pool::Schedule;
 use spotrunner_replay::{Advice, Measure, Millis, Question, Target, replay};
 
-use self::{progress::Progress, report::Report};
+use self::{progress::SearchProgress, report::Report};
 use super::replaying::{self, Flags, Scenario};
 use crate::flags::default_config;
 
@@ -76,7 +76,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let [scenario] = scenario;
     let zone = arguments.time_zone.unwrap_or(scenario.settings.accounting.zone);
 
-    let (trace, setup, conditions, progress) = (&input.trace, &scenario.setup, input.conditions, Progress::default());
+    let (trace, setup, conditions, progress) =
+        (&input.trace, &scenario.setup, input.conditions, SearchProgress::default());
     let advice = spotrunner_replay::tune(&Question {
         trace,
         setup,

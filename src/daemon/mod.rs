@@ -8,13 +8,7 @@ mod systemd;
 mod token_news;
 mod token_rotation;
 
-use std::{
-    env,
-    net::TcpListener,
-    path::PathBuf,
-    process::ExitCode,
-    sync::{Arc, Mutex},
-};
+use std::{env, net::TcpListener, path::PathBuf, process::ExitCode, sync::Arc};
 
 use anyhow::{Context, ensure};
 use clap::Args;
@@ -25,17 +19,15 @@ use nix::{
 use reload::{Reloader, Source, Stamp};
 use signals::Signals;
 use spotrunner_agent::name_service::Account;
-use spotrunner_cloud::{CacheSigner, Gce, Paced};
 use spotrunner_config as config;
 use spotrunner_config::Loaded;
 use spotrunner_gitlab as gitlab;
 use spotrunner_http as http;
 use spotrunner_http::AdminToken;
-use spotrunner_link::RealHosts;
 use spotrunner_manager as manager;
-use spotrunner_manager::{Control, Health, Identity, Reader, Services};
+use spotrunner_manager::{Control, Health, Identity, Services};
 use spotrunner_metrics::Metrics;
-use spotrunner_store::{Fuse, Store};
+use spotrunner_store::{FaultHook, Store};
 use tokio::sync::mpsc;
 use tracing::{error, info};
 
@@ -57,7 +49,7 @@ pub struct Arguments {
     /// Change to this folder first; the shell executor keeps its builds and caches there
     #[arg(short = 'd', long, value_name = "FOLDER")]
     working_directory: Option<PathBuf>,
-    /// Stands in for the config's listen_address
+    /// Overrides the config's listen_address
     #[arg(long, env = "LISTEN_ADDRESS", value_name = "HOST:PORT")]
     listen_address: Option<String>,
     /// Has no effect; gitlab-runner's units pass it
@@ -130,15 +122,15 @@ async fn serve(
 
     let folder = arguments.state.path()?;
     let in_folder = || format!("cannot use the state folder {} (see --state-dir)", folder.display());
-    let store = Store::open(&folder, Fuse::default()).with_context(in_folder)?;
+    let store = Store::open(&folder, FaultHook::default()).with_context(in_folder)?;
     let identity =
         Identity::find(&arguments.config.path, settings.manager_id.as_deref(), &store).with_context(in_folder)?;
     let needs_agent = settings.runners.iter().any(|runner| runner.job.docker.is_some());
-    let hosts = RealHosts::new(store.folder(), needs_agent, arguments.rehearse)?;
+    let hosts = crate::folder_hosts::or_real(arguments.rehearse, store.folder(), needs_agent)?;
     let token = AdminToken::find(settings.admin_token_file.as_deref(), store.folder())?;
 
     let (metrics, health) = (Metrics::default().with_process(), Arc::new(Health::default()));
-    logging.count_in(metrics.stock.errors.clone());
+    logging.count_in(metrics.gitlab_runner.errors.clone());
     let (sender, commands) = mpsc::channel(8);
     let reloader = Arc::new(Reloader {
         source: file.0,
@@ -154,31 +146,17 @@ async fn serve(
         metrics: metrics.clone(),
     });
     reloader.adopt(&mut loaded);
-    open_doors(&reloader)?;
+    listen(&reloader)?;
     tokio::spawn(reloader.clone().watch());
     tokio::spawn(token_news::follow(reloader.clone()));
-    tokio::spawn(memory::release_start_up_code());
     let rotation = reloader.rotation.clone();
     tokio::spawn(systemd::report(reloader.control.clone()));
 
     let (version, runners) = (env!("CARGO_PKG_VERSION"), loaded.settings.runners.len());
     info!(version, runners, manager_id = identity.manager_id, state = %store.folder().display(), "Starting spotrunner");
-    let services = Services {
-        reader: Reader::on_own_thread(store.folder())?,
-        store,
-        cloud: Paced::new(Arc::new(Gce::default()), metrics.clone(), fastrand::Rng::new()),
-        signer: CacheSigner::default(),
-        gitlab: reloader.gitlab.clone(),
-        hosts: Arc::new(hosts),
-        clock: Box::new(chrono::Utc::now),
-        random: Mutex::new(fastrand::Rng::with_seed(uuid::Uuid::new_v4().as_u64_pair().0)),
-        identity,
-        working_directory: env::current_dir().context("cannot find the working directory")?,
-        metrics,
-        health,
-        disk_fault: Default::default(),
-        knockers: Arc::default(),
-    };
+    let here = env::current_dir().context("cannot find the working directory")?;
+    let services =
+        Services { gitlab: reloader.gitlab.clone(), health, ..Services::real(store, hosts, identity, here, metrics)? };
     let result = tokio::select! {
         biased;
         never = signals.obey(&reloader) => match never {},
@@ -189,7 +167,7 @@ async fn serve(
 }
 
 /// Opens the admin socket, and the port if there is one.
-fn open_doors(reloader: &Arc<Reloader>) -> anyhow::Result<()> {
+fn listen(reloader: &Arc<Reloader>) -> anyhow::Result<()> {
     let folder = &reloader.state_folder;
     let socket =
         http::socket::listen(folder).with_context(|| format!("cannot make a socket in {}", folder.display()))?;

@@ -98,7 +98,7 @@ impl Reloader {
             warnings: warnings.iter().map(ToString::to_string).collect(),
         };
         self.health.set_configuration(configuration.clone());
-        self.metrics.stock.config_loaded.with_label_values::<&str>(&[]).inc();
+        self.metrics.gitlab_runner.config_loaded.with_label_values::<&str>(&[]).inc();
         configuration
     }
 
@@ -113,7 +113,7 @@ impl Reloader {
     fn reject(&self, mistakes: &[String], by: &str) {
         let shown = mistakes[..mistakes.len().min(MOST_MISTAKES_SHOWN)].join("\n");
         error!(error = shown, by, "Keeping the old configuration");
-        self.metrics.stock.config_loading_errors.with_label_values::<&str>(&[]).inc();
+        self.metrics.gitlab_runner.config_loading_errors.with_label_values::<&str>(&[]).inc();
         self.health.problems.raise(ProblemKind::ConfigRejected.about(
             "",
             format!("The config file was rejected, and the old config stays in force:\n{shown}"),
@@ -141,7 +141,7 @@ impl ConfigFile for Reloader {
             Ok(loaded) => loaded,
             Err(mistakes) => {
                 self.reject(&mistakes, by);
-                self.control.forget_picture().await;
+                self.control.forget_snapshot().await;
                 return Err(mistakes);
             }
         };

@@ -16,8 +16,8 @@ pub async fn report(control: Arc<Control>) {
     let interval = sd_notify::watchdog_enabled().map_or(INTERVAL, |deadline| INTERVAL.min(deadline / 3));
     let mut ready = Some(NotifyState::Ready);
     loop {
-        if let Ok(picture) = control.picture().await {
-            let line = format!("{}. {}", picture.status.verdict(), picture.status.workload());
+        if let Ok(snapshot) = control.snapshot().await {
+            let line = format!("{}. {}", snapshot.status.verdict(), snapshot.status.workload());
             let states = [NotifyState::Status(&line), NotifyState::Watchdog].into_iter().chain(ready.take());
             notify(&states.collect::<Vec<_>>());
         }

@@ -1,4 +1,4 @@
-//! `spotrunner demo`: the real manager, as a child process, against the stand-ins.
+//! `spotrunner demo`: the real manager, as a child process, against the fakes.
 
 mod manager;
 mod pipeline;
@@ -15,7 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 const INTRODUCTION: &str = "\
 Real: the manager, the agent, git, and every request that they make.
-Stand-ins: GitLab, Compute Engine and Cloud Storage, on loopback. A VM is a folder with a local
+Fake: GitLab, Compute Engine and Cloud Storage, on loopback. A VM is a folder with a local
 agent in it, and jobs run in a shell there, not in Docker. Nothing leaves this machine.
 ";
 

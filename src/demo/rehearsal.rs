@@ -136,7 +136,7 @@ fn runner_table(runner: &Runner, pool: &Pool) -> Table {
     }
 }
 
-/// The stand-in has neither the user's template nor their address, so those VMs are plain ones here.
+/// The fake has neither the user's template nor their address, so those VMs are plain ones here.
 fn options(Pool { policy, shape, .. }: &Pool) -> Vec<String> {
     let mut options = vec![
         format!("google-project={}", shape.project),

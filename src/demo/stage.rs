@@ -1,4 +1,4 @@
-//! The stand-ins and the manager's process, and a running account of what they do.
+//! The fakes and the manager's process, and a running account of what they do.
 
 use std::{
     fs,

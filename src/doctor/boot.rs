@@ -6,7 +6,8 @@ use futures::FutureExt;
 use spotrunner_cloud::Survey;
 use spotrunner_manager::{Services, Trial, TrialNews};
 use spotrunner_pool::Placement;
-use spotrunner_store::{Loss, LossKind};
+use spotrunner_status::Diagnosis;
+use spotrunner_store::{BootPhase, BuilderEnd, EndKind};
 use tokio::time::{Instant, timeout};
 
 use super::{interruption::Interruptions, pool::Surveyed, probe, report::Finding};
@@ -112,20 +113,20 @@ impl Steps<'_> {
             match trial.news().await {
                 TrialNews::Passed(step, time) => {
                     let (detail, reached) = match step {
-                        "create" => (format!("{} runs, as a {placement}", trial.name), Reached::Vm),
-                        "port" => ("port 22 is open".into(), Reached::Vm),
-                        "agent" => (
-                            "logged in under the host key that Google vouches for, and started the agent".into(),
+                        BootPhase::Create => (format!("{} runs, as a {placement}", trial.name), Reached::Vm),
+                        BootPhase::Port => ("port 22 is open".into(), Reached::Vm),
+                        BootPhase::Agent => (
+                            "logged in under the host key from Compute Engine's API, and started the agent".into(),
                             Reached::Agent,
                         ),
-                        _ => ("Docker runs, and has the helper image".into(), Reached::Agent),
+                        BootPhase::Prepare => ("Docker runs, and has the helper image".into(), Reached::Agent),
                     };
-                    (self.tell)(Finding::ok(step, detail).took(time));
+                    (self.tell)(Finding::ok(step.name(), detail).took(time));
                     (began, self.reached) = (Instant::now(), reached);
                 }
                 TrialNews::Ready(link) => break link,
                 TrialNews::Lost(loss) => {
-                    if loss.kind == LossKind::SoldOut {
+                    if loss.kind == EndKind::SoldOut {
                         self.reached = Reached::SoldOut;
                     }
                     return (self.tell)(lost(&loss, placement, has_more).took(began.elapsed()));
@@ -141,21 +142,20 @@ impl Steps<'_> {
     }
 }
 
-fn lost(Loss { kind, cause, .. }: &Loss, placement: &Placement, has_more: bool) -> Finding {
+fn lost(BuilderEnd { kind, cause, diagnosis, .. }: &BuilderEnd, placement: &Placement, has_more: bool) -> Finding {
     match kind {
-        LossKind::SoldOut if has_more => Finding::warning("create", format!("no {placement}: {cause}")),
-        LossKind::SoldOut => Finding::failed("create", format!("no {placement}: {cause}"))
+        EndKind::SoldOut if has_more => Finding::warning("create", format!("no {placement}: {cause}")),
+        EndKind::SoldOut => Finding::failed("create", format!("no {placement}: {cause}"))
             .fix("Try later, or repeat google-zone or google-machine-type to give the pool more to choose from"),
-        LossKind::OverQuota | LossKind::Rejected => Finding::failed("create", cause),
-        LossKind::Preempted | LossKind::Vanished => {
+        EndKind::OverQuota | EndKind::Rejected => Finding::failed("create", cause),
+        EndKind::Preempted | EndKind::Vanished => {
             Finding::unchecked("boot", format!("the builder {cause}")).fix("Try again")
         }
-        // The cause ends in its likely remedy, which may end in a command.
-        _ => match cause.split_once(": gcloud ") {
-            Some((cause, command)) => {
-                let finding = Finding::failed("boot", format!("the builder {cause}")).fix("Add the rule");
-                Finding { commands: vec![format!("gcloud {command}")], ..finding }
-            }
+        _ => match diagnosis.as_deref() {
+            Some(Diagnosis { cause, fix, commands }) => Finding {
+                commands: commands.clone(),
+                ..Finding::failed("boot", format!("the builder {cause}")).fix(fix)
+            },
             None => Finding::failed("boot", format!("the builder {cause}")),
         },
     }

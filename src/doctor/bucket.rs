@@ -2,7 +2,7 @@
 
 use regex::Regex;
 use reqwest::{Client, Method, StatusCode};
-use spotrunner_cloud::{Bucket, CacheSigner, Probe, Service, SigningKey};
+use spotrunner_cloud::{Bucket, CacheSigner, Probe, Service, SignBlobError, SigningKey, SigningObstacle};
 use spotrunner_job::Secret;
 use tokio::time::Instant;
 
@@ -25,7 +25,7 @@ pub async fn check(client: &Client, google: Option<&Google>, bucket: &Bucket) ->
     let name = format!("spotrunner-doctor-{}", uuid::Uuid::new_v4().simple());
     match CacheSigner::default().probe(bucket, &name).await {
         Ok(urls) => Trip { client, bucket, urls }.make(&name).await.unwrap_or_else(|finding| finding),
-        Err(error) => unsigned(google, bucket, &format!("{error:#}")),
+        Err(error) => unsigned(google, bucket, &error),
     }
 }
 
@@ -33,18 +33,19 @@ pub fn is_keyless(bucket: &Bucket) -> bool {
     matches!(bucket.service, Service::Gcs(SigningKey::Default))
 }
 
-fn unsigned(google: Option<&Google>, bucket: &Bucket, cause: &str) -> Finding {
+fn unsigned(google: Option<&Google>, bucket: &Bucket, error: &anyhow::Error) -> Finding {
     let what = format!("cannot sign URLs for {bucket}");
-    // The signer's own advice is for a log, and is given here as a command.
-    let finding = Finding::failed(CHECK, format!("{what}: {}", cause.split(" Run: ").next().unwrap_or(cause)));
+    let refusal = error.chain().find_map(|cause| cause.downcast_ref::<SignBlobError>());
+    let cause = refusal.map_or_else(|| format!("{error:#}"), |refusal| refusal.cause.clone());
+    let (finding, obstacle) = (Finding::failed(CHECK, format!("{what}: {cause}")), refusal.and_then(|it| it.obstacle));
     match google.filter(|_| is_keyless(bucket)).and_then(|google| Some((google, google.account()?))) {
-        Some((google, _)) if cause.contains("scope cloud-platform") => google.widen_scope(finding),
-        Some((_, email)) if cause.contains("services enable") => {
+        Some((google, _)) if obstacle == Some(SigningObstacle::Scope) => google.widen_scope(finding),
+        Some((_, email)) if obstacle == Some(SigningObstacle::DisabledApi) => {
             let project = email.rsplit('@').next().and_then(|domain| domain.strip_suffix(".iam.gserviceaccount.com"));
             let project = format!("--project={}", project.unwrap_or("MANAGERS_PROJECT"));
             finding.fix("Enable it").gcloud("services enable", ["iamcredentials.googleapis.com", &project])
         }
-        Some((google, email)) if cause.contains("TokenCreator") => {
+        Some((google, email)) if obstacle == Some(SigningObstacle::MissingRole) => {
             finding.fix("Let the manager's account sign as itself").gcloud(
                 "iam service-accounts add-iam-policy-binding",
                 [email, &google.member(), "--role=roles/iam.serviceAccountTokenCreator"],

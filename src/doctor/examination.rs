@@ -7,7 +7,7 @@ use spotrunner_cloud::Gce;
 use spotrunner_config::{Runner, Settings};
 use tokio::time::{Instant, timeout_at};
 
-use super::{bucket, google::Google, pool::Surveyed, quota, report::Finding, token, workshop::Workshop};
+use super::{bucket, google::Google, pool::Surveyed, quota, report::Finding, token, trial_services::TrialServices};
 
 const DEADLINE: Duration = Duration::from_secs(90);
 const RUNNERS_AT_ONCE: usize = 16;
@@ -19,7 +19,7 @@ pub struct Examination<'a> {
     /// Set if any runner needs Google's credentials.
     pub google: Option<&'a Google>,
     /// Set if any runner has a pool.
-    pub workshop: Option<&'a Workshop>,
+    pub trial_services: Option<&'a TrialServices>,
 }
 
 pub struct Examined<'a> {
@@ -73,7 +73,7 @@ impl<'a> Examination<'a> {
             by(deadline, "image", pool.check_image(google)),
             by(deadline, "zone", pool.check_placements(google)),
             by(deadline, "subnet", pool.check_subnets(google)),
-            by(deadline, "jump host", async { self.workshop?.check_way(&pool).await }),
+            by(deadline, "jump host", async { self.trial_services?.check_way(&pool).await }),
         );
         (Some(pool), <[_; 6]>::from(findings).concat())
     }

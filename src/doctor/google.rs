@@ -1,6 +1,6 @@
 //! Who Google takes the manager for, and what to do about each kind of refusal.
 
-use spotrunner_cloud::inquiry::{Api, Caller, Inquiry, Refusal};
+use spotrunner_cloud::inquiry::{Api, Caller, Inquiry, InquiryError};
 
 use super::report::{Finding, Status};
 
@@ -48,21 +48,21 @@ impl Google {
         status: Status,
         check: &'static str,
         what: &str,
-        refusal: &Refusal,
+        refusal: &InquiryError,
         project: &str,
     ) -> Finding {
         let separator = if what.is_empty() { "" } else { ": " };
         let finding = Finding::new(status, check, format!("{what}{separator}{refusal}"));
         match refusal {
-            Refusal::NoCredentials(_) => finding.fix(
+            InquiryError::NoCredentials(_) => finding.fix(
                 "Set GOOGLE_APPLICATION_CREDENTIALS to the key file that the service uses, or run this on a VM that has a service account",
             ),
-            Refusal::Scope(_) => self.widen_scope(finding),
-            Refusal::Disabled { api, project: consumer } => finding.fix("Enable it").gcloud(
+            InquiryError::Scope(_) => self.widen_scope(finding),
+            InquiryError::Disabled { api, project: consumer } => finding.fix("Enable it").gcloud(
                 "services enable",
                 [api.to_string(), format!("--project={}", consumer.as_deref().unwrap_or(project))],
             ),
-            Refusal::Denied(api, _) => {
+            InquiryError::Denied(api, _) => {
                 let role = match api {
                     Api::OrgPolicy => "orgpolicy.policyViewer",
                     Api::Quotas => "cloudquotas.viewer",
@@ -70,15 +70,15 @@ impl Google {
                 };
                 self.grant(finding.fix("Let the manager's account read it"), project, role)
             }
-            Refusal::NotFound(_) => finding.fix("Correct its name in the config"),
-            Refusal::Unanswered(_) => {
+            InquiryError::NotFound(_) => finding.fix("Correct its name in the config"),
+            InquiryError::Unanswered(_) => {
                 finding.fix("Try again. A VM without an external address needs Private Google Access or Cloud NAT")
             }
-            Refusal::NoEndpoint(api) => finding.fix(format!("Set {}, as to https://{api}/", api.variable())),
+            InquiryError::NoEndpoint(api) => finding.fix(format!("Set {}, as to https://{api}/", api.variable())),
         }
     }
 
-    pub fn unchecked(&self, check: &'static str, what: &str, refusal: &Refusal, project: &str) -> Finding {
+    pub fn unchecked(&self, check: &'static str, what: &str, refusal: &InquiryError, project: &str) -> Finding {
         self.refused(Status::Unchecked, check, what, refusal, project)
     }
 

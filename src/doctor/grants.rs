@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use spotrunner_cloud::{
-    inquiry::{Api, Refusal},
+    inquiry::{Api, InquiryError},
     permissions::{Need, Permission, Resource, needed},
     project_in,
 };
@@ -24,7 +24,7 @@ struct Target {
     description: String,
     project: String,
     /// Its own path, if it can have grants that its project has not. An error says why that is not known.
-    path: Option<Result<(Api, String), Refusal>>,
+    path: Option<Result<(Api, String), InquiryError>>,
     /// The command that grants a role on it, and how that names it.
     granting: (&'static str, Vec<String>),
     role: &'static str,
@@ -43,11 +43,11 @@ impl Target {
     }
 
     /// For a resource of this project whose name could not be learnt.
-    fn within(self, resource: &str, why: Refusal) -> Self {
+    fn within(self, resource: &str, why: InquiryError) -> Self {
         Self { description: format!("the {resource} in {}", self.project), path: Some(Err(why)), ..self }
     }
 
-    async fn lacking(&self, google: &Google, names: &[&str]) -> Result<Vec<String>, Refusal> {
+    async fn lacking(&self, google: &Google, names: &[&str]) -> Result<Vec<String>, InquiryError> {
         let own_refusal = match &self.path {
             Some(Ok((api, path))) => match google.inquiry.lacking(*api, path, names).await {
                 Ok(lacking) => return Ok(lacking),
@@ -75,7 +75,7 @@ impl Target {
         }
         let lacking = match self.lacking(google, &names).await {
             Ok(lacking) => lacking,
-            Err(Refusal::NotFound(_)) if self.kind == Resource::BuildersAccount => {
+            Err(InquiryError::NotFound(_)) if self.kind == Resource::BuildersAccount => {
                 let finding =
                     Finding::failed(CHECK, format!("{on} does not exist")).fix("Correct google-service-account");
                 return Some(finding.gcloud("iam service-accounts list", [format!("--project={}", self.project)]));
@@ -121,7 +121,7 @@ impl Surveyed<'_> {
             Err(_) => {
                 let project = project_in(&self.shape.network).unwrap_or(&self.shape.project);
                 Target::project(Resource::Subnetwork, project, ROLE)
-                    .within("subnetwork", Refusal::Denied(Api::Compute, "it is not known which that is".into()))
+                    .within("subnetwork", InquiryError::Denied(Api::Compute, "it is not known which that is".into()))
             }
         };
         self.subnets(google).await.into_iter().map(target).collect()
@@ -142,7 +142,7 @@ impl Surveyed<'_> {
         let on_project = Target::project(Resource::Image, project, "compute.imageUser");
         let name = match self.image(google).await? {
             Ok(image) => image["name"].as_str()?.to_owned(),
-            Err(Refusal::NotFound(_)) => return None,
+            Err(InquiryError::NotFound(_)) => return None,
             Err(refusal) if self.shape.image.contains("/family/") => return Some(on_project.within("image", refusal)),
             Err(_) => self.shape.image.rsplit('/').next()?.into(),
         };

@@ -14,7 +14,7 @@ mod quota;
 mod report;
 mod subnet;
 mod token;
-mod workshop;
+mod trial_services;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
@@ -27,7 +27,7 @@ use report::{Finding, Report, Status};
 use spotrunner_config as config;
 use spotrunner_config::{Loaded, LogFormat, Runner, Settings};
 use spotrunner_job::TlsPem;
-use workshop::Workshop;
+use trial_services::TrialServices;
 
 use crate::{
     flags::{ConfigPath, StateDir},
@@ -83,17 +83,16 @@ async fn examine(arguments: Arguments, state: PathBuf, loaded: &Loaded, report: 
     };
     report.add(MANAGER, config);
     // A runner whose bucket is described wrongly has none, and would otherwise pass without a word on it.
-    for warning in loaded.warnings.iter().map(ToString::to_string) {
-        if warning.contains(", so caches stay on the machine") {
-            report.add(MANAGER, Finding::failed("cache", warning).fix("Correct [runners.cache], or remove it"));
-        }
+    for warning in loaded.warnings.iter().filter(|warning| warning.disables_bucket) {
+        report.add(MANAGER, Finding::failed("cache", warning.to_string()).fix("Correct [runners.cache], or remove it"));
     }
 
     let has_pool = settings.runners.iter().any(|runner| runner.pool.is_some());
-    let workshop = has_pool.then(|| Workshop::new(&state, arguments.rehearse)).transpose().unwrap_or_else(|error| {
-        report.add(MANAGER, Finding::failed("agent", format!("{error:#}")));
-        None
-    });
+    let trial_services =
+        has_pool.then(|| TrialServices::new(&state, arguments.rehearse)).transpose().unwrap_or_else(|error| {
+            report.add(MANAGER, Finding::failed("agent", format!("{error:#}")));
+            None
+        });
     let mut google = None;
     if has_pool || settings.runners.iter().filter_map(|runner| runner.bucket.as_ref()).any(bucket::is_keyless) {
         let (introduced, finding) = interruptions.unless(Google::introduce()).await??;
@@ -106,7 +105,7 @@ async fn examine(arguments: Arguments, state: PathBuf, loaded: &Loaded, report: 
         system_id: &system_id,
         client: TlsPem::default().http_client()?.timeout(Duration::from_secs(20)).build()?,
         google: google.as_ref(),
-        workshop: workshop.as_ref(),
+        trial_services: trial_services.as_ref(),
     };
     let examined = interruptions.unless(examination.runners()).await?;
     let to_boot = to_boot.and_then(|wanted| examined.iter().find(|it| it.runner.id == wanted.id));
@@ -126,7 +125,7 @@ async fn examine(arguments: Arguments, state: PathBuf, loaded: &Loaded, report: 
     }
     if let Some(examined) = to_boot {
         let tell = &mut |finding| report.add(&format!("Trial builder of {}", examined.runner.id), finding);
-        match boot(examined, workshop.as_ref(), &mut interruptions, tell).await {
+        match boot(examined, trial_services.as_ref(), &mut interruptions, tell).await {
             Reached::Agent if !deferred.is_empty() => {
                 tell(Finding::ok(policies::CHECK, "they cannot be read, but none stood in this builder's way"));
             }
@@ -148,7 +147,7 @@ fn pool_to_boot<'a>(settings: &'a Settings, wanted: Option<&str>) -> anyhow::Res
 
 async fn boot(
     examined: &Examined<'_>,
-    workshop: Option<&Workshop>,
+    trial_services: Option<&TrialServices>,
     interruptions: &mut Interruptions,
     tell: &mut dyn FnMut(Finding),
 ) -> Reached {
@@ -157,14 +156,14 @@ async fn boot(
         grants::CHECK | "agent" => finding.status == Status::Failed,
         check => check == "jump host" && finding.status != Status::Ok,
     };
-    match (&examined.pool, workshop) {
-        (Some(pool), Some(workshop)) if !examined.findings.iter().any(is_obstacle) => {
+    match (&examined.pool, trial_services) {
+        (Some(pool), Some(trial_services)) if !examined.findings.iter().any(is_obstacle) => {
             // The builder's task logs a failed boot's console, and what it is stuck on.
             let _logging = Logging::start(tracing::Level::WARN, LogFormat::Runner);
-            Boot { services: &workshop.services, pool, interruptions, tell }.run().await
+            Boot { services: &trial_services.services, pool, interruptions, tell }.run().await
         }
         _ => {
-            tell(Finding::unchecked("boot", "not tried, since it cannot work yet").fix("Mend what is reported above"));
+            tell(Finding::unchecked("boot", "not tried, since it cannot work yet").fix("Fix what is reported above"));
             Reached::NoVm
         }
     }

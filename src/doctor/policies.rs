@@ -41,7 +41,7 @@ impl Surveyed<'_> {
         for constraint in OS_LOGIN.into_iter().filter(|constraint| is_enforced(constraint)) {
             findings.push(forbids(
                 constraint,
-                "is enforced, and builders need OS Login off to admit the manager's key",
+                "is enforced, and builders need OS Login off to accept the manager's key",
                 "",
             ));
         }

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use serde_json::Value;
 use spotrunner_cloud::{
     Cloud, CloudError, Gce, Shape, Survey, architecture,
-    inquiry::{Answer, Api, Refusal},
+    inquiry::{Answer, Api, InquiryError},
     project_in, region_of,
 };
 use spotrunner_config::{Pool, Runner};
@@ -43,7 +43,7 @@ impl<'a> Surveyed<'a> {
             ));
         }
         match google.inquiry.get(Api::Compute, &format!("projects/{project}/aggregated/instances?maxResults=1")).await {
-            Ok(_) | Err(Refusal::Denied(..)) => {}
+            Ok(_) | Err(InquiryError::Denied(..)) => {}
             Err(refusal) => {
                 return Err(google.refused(
                     Status::Failed,
@@ -95,7 +95,7 @@ impl<'a> Surveyed<'a> {
         };
         let image = match self.image(google).await? {
             Ok(image) => image,
-            Err(Refusal::NotFound(_)) => {
+            Err(InquiryError::NotFound(_)) => {
                 return Some(replace(Finding::failed("image", format!("{path} does not exist"))));
             }
             Err(refusal) => return Some(google.unchecked("image", &format!("cannot read {path}"), &refusal, project)),
@@ -154,19 +154,21 @@ impl<'a> Surveyed<'a> {
         };
         match self.region(google, placement).await {
             Ok(region) if has_zone(&region) => {}
-            Ok(_) | Err(Refusal::NotFound(_)) => {
+            Ok(_) | Err(InquiryError::NotFound(_)) => {
                 let finding = Finding::failed("zone", format!("{zone} does not exist")).fix("Correct google-zone");
                 return Some(finding.gcloud("compute zones list", [format!("--project={project}")]));
             }
             Err(refusal) => return Some(google.unchecked("zone", "cannot read its region", &refusal, project)),
         }
         Some(match self.machine_type(google, placement).await.err()? {
-            Refusal::NotFound(_) => Finding::failed("machine type", format!("{zone} does not offer {machine_type}"))
-                .fix("Choose a zone that offers it, or another google-machine-type")
-                .gcloud(
-                    "compute machine-types list",
-                    [format!("--project={project}"), format!("--filter=name={machine_type}")],
-                ),
+            InquiryError::NotFound(_) => {
+                Finding::failed("machine type", format!("{zone} does not offer {machine_type}"))
+                    .fix("Choose a zone that offers it, or another google-machine-type")
+                    .gcloud(
+                        "compute machine-types list",
+                        [format!("--project={project}"), format!("--filter=name={machine_type}")],
+                    )
+            }
             refusal => google.unchecked("machine type", &format!("cannot read {machine_type}"), &refusal, project),
         })
     }

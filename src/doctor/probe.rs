@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::json;
 use spotrunner_config::Runner;
-use spotrunner_job::{Assignment, DockerSettings, JobSettings, Outcome, PullPolicy, Seat};
+use spotrunner_job::{Assignment, DockerSettings, JobSettings, Outcome, PullPolicy, RunnerIdentity};
 use spotrunner_job_setup as job_setup;
 use spotrunner_link::{Connection, Link};
 use spotrunner_protocol::{Frame, FromAgent, RunId, ToAgent};
@@ -86,7 +86,7 @@ async fn assignment(link: &dyn Link, runner: &Runner, manager_id: &str, gitlab: 
             builds_dir: runner.job.builds_dir.clone(),
             ..Default::default()
         },
-        seat: Seat {
+        seat: RunnerIdentity {
             manager_id: manager_id.into(),
             runner_name: runner.name.clone(),
             short_token: runner.short_token.clone(),

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use serde_json::Value;
 use spotrunner_cloud::{
     includes_gpus,
-    inquiry::{Api, Refusal},
+    inquiry::{Api, InquiryError},
     region_of,
 };
 use spotrunner_pool::Placement;
@@ -76,7 +76,7 @@ impl Surveyed<'_> {
                     }
                 }
                 // Reported as a wrong zone or machine type.
-                Err(Refusal::NotFound(_)) => {}
+                Err(InquiryError::NotFound(_)) => {}
                 Err(refusal) => {
                     let what = format!("cannot work out what the pool {} needs", self.runner.id);
                     unread = Some(google.unchecked(CHECK, &what, &refusal, &self.shape.project));
@@ -132,7 +132,7 @@ impl Surveyed<'_> {
 
 impl Quota {
     /// The limit and what is in use. `None` if Google lists no such quota.
-    async fn read(&self, google: &Google, project: &str) -> Result<Option<(u64, u64)>, Refusal> {
+    async fn read(&self, google: &Google, project: &str) -> Result<Option<(u64, u64)>, InquiryError> {
         let within = self.region.as_ref().map(|region| format!("/regions/{region}")).unwrap_or_default();
         let holder = google.inquiry.get(Api::Compute, &format!("projects/{project}{within}")).await?;
         if let Some(found) = listed(&holder, &self.metric) {

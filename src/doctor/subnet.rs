@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use spotrunner_cloud::{
-    inquiry::{Api, Refusal},
+    inquiry::{Api, InquiryError},
     project_in, region_in, region_of,
 };
 use spotrunner_pool::Placement;
@@ -73,7 +73,7 @@ impl Surveyed<'_> {
                     .ok_or_else(|| unusable(&format!("has no subnetwork in {region}")))
             }
             Ok(_) => Err(unusable("is a custom one, so Google picks no subnetwork by itself")),
-            Err(Refusal::NotFound(_)) => Err(unusable("does not exist")),
+            Err(InquiryError::NotFound(_)) => Err(unusable("does not exist")),
             Err(refusal) => {
                 Err(google.unchecked("subnet", &format!("cannot read the network {name}"), &refusal, &project))
             }
@@ -92,7 +92,7 @@ impl Surveyed<'_> {
         let Subnet { project, region, name } = subnet;
         let found = match google.inquiry.get(Api::Compute, &subnet.path()).await {
             Ok(found) => found,
-            Err(Refusal::NotFound(_)) => {
+            Err(InquiryError::NotFound(_)) => {
                 return Finding::failed("subnet", format!("{project} has no subnetwork {name} in {region}"))
                     .fix("Correct google-subnetwork. Under Shared VPC, give its whole path")
                     .gcloud("compute networks subnets list", [format!("--project={project}")]);

@@ -2,13 +2,13 @@
 
 use serde_json::Value;
 use spotrunner_config::Runner;
-use spotrunner_gitlab::{ApiError, Manager, RunnersApi};
+use spotrunner_gitlab::{ApiError, RunnerManager, RunnersApi};
 
 use super::report::Finding;
 
 pub async fn check(runner: &Runner, system_id: &str) -> Finding {
     // Without features, GitLab keeps what it knows of the program that now serves this runner.
-    let manager = Manager { system_id, executor: runner.executor(), features: Value::Null };
+    let manager = RunnerManager { system_id, executor: runner.executor(), features: Value::Null };
     let verified = async { RunnersApi::new(&runner.server)?.verify(&runner.token, &manager).await };
     let url = &runner.server.url;
     match verified.await {

@@ -11,10 +11,10 @@ pub struct LogFlags {
     /// Log at the debug level
     #[arg(long, env = "RUNNER_DEBUG", value_parser = FalseyValueParser::new())]
     debug: bool,
-    /// Stands in for the config's log_level: debug, info, warn or error
+    /// Overrides the config's log_level: debug, info, warn or error
     #[arg(short, long, env = "LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<String>,
-    /// Stands in for the config's log_format: runner, text or json
+    /// Overrides the config's log_format: runner, text or json
     #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT")]
     log_format: Option<String>,
 }

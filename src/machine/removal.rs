@@ -9,9 +9,9 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use chrono::Utc;
 use futures::{StreamExt, stream};
-use spotrunner_cloud::{Cloud, CloudError, Progress, VmName};
+use spotrunner_cloud::{Cloud, CloudError, OperationState, VmName};
 use spotrunner_pacing::Backoff;
-use spotrunner_store::{BuilderRecord, Fuse, Loss, LossKind, Store, StoreError, Table};
+use spotrunner_store::{BuilderEnd, BuilderRecord, EndKind, FaultHook, Store, StoreError, Table};
 use tokio::time::{sleep, timeout};
 
 use super::fleet::{Fleet, PATIENCE, Source};
@@ -111,7 +111,7 @@ async fn ask_manager(fleet: &Fleet, name: &str, force: bool) -> anyhow::Result<b
 
 /// Held only for a moment, so that a manager can start while a VM is being deleted.
 fn unlocked_store(fleet: &Fleet) -> anyhow::Result<Option<Store>> {
-    match Store::open(&fleet.folder, Fuse::default()) {
+    match Store::open(&fleet.folder, FaultHook::default()) {
         Err(StoreError::InUse) => Ok(None),
         opened => opened.map(Some).with_context(|| format!("cannot use the state folder {}", fleet.folder.display())),
     }
@@ -121,8 +121,8 @@ fn unlocked_store(fleet: &Fleet) -> anyhow::Result<Option<Store>> {
 fn condemn(store: Store, name: &str, force: bool) -> anyhow::Result<()> {
     let Some(mut record) = store.get::<BuilderRecord>(Table::Builders, name)? else { return Ok(()) };
     ensure!(force || record.claim.is_none() || record.loss.is_some(), BUSY);
-    let cause = "was deleted with `spotrunner machine rm`".into();
-    record.loss.get_or_insert(Loss { kind: LossKind::Retired, cause, at: Utc::now() });
+    let cause = "was deleted with `spotrunner machine rm`";
+    record.loss.get_or_insert(BuilderEnd::new(EndKind::Retired, cause, Utc::now()));
     Ok(store.put_builder(&record, Utc::now())?)
 }
 
@@ -150,9 +150,9 @@ async fn delete(fleet: &Fleet, vm: &VmName) -> Result<(), CloudError> {
         let Some(operation) = fleet.cloud.delete(vm).await? else { return Ok(()) };
         loop {
             match fleet.cloud.outcome(&operation).await? {
-                Progress::Done => return Ok(()),
-                Progress::Failed(error) => return Err(error),
-                Progress::Pending => sleep(Duration::from_secs(1)).await,
+                OperationState::Done => return Ok(()),
+                OperationState::Failed(error) => return Err(error),
+                OperationState::Pending => sleep(Duration::from_secs(1)).await,
             }
         }
     };

@@ -26,7 +26,7 @@ pub struct Access {
 
 /// Gives a file or folder to the service's group. Holds what is needed to undo that.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Grant {
+pub struct FileAccess {
     pub path: PathBuf,
     bits: u32,
     old_group: u32,
@@ -62,7 +62,7 @@ impl Access {
     }
 
     /// The grants that `account` still lacks.
-    pub fn missing(&self, account: &Account) -> anyhow::Result<Vec<Grant>> {
+    pub fn missing(&self, account: &Account) -> anyhow::Result<Vec<FileAccess>> {
         let mut grants = Vec::new();
         for (path, &bits) in &self.needs {
             let file = fs::metadata(path).with_context(|| format!("cannot look at {}", path.display()))?;
@@ -84,13 +84,13 @@ impl Access {
                  Copy what the config needs from there to a file beside the config, and name the copy",
                 path.display()
             );
-            grants.push(Grant { path: path.clone(), bits, old_group: group.as_raw(), old_mode: mode });
+            grants.push(FileAccess { path: path.clone(), bits, old_group: group.as_raw(), old_mode: mode });
         }
         Ok(grants)
     }
 }
 
-impl Grant {
+impl FileAccess {
     pub fn give(&self, account: &Account) -> anyhow::Result<()> {
         let kept = if self.old_group == account.gid.as_raw() { self.old_mode } else { self.old_mode & !0o070 };
         self.set(account.gid.as_raw(), kept | self.bits << 3)
@@ -109,7 +109,7 @@ impl Grant {
     }
 }
 
-impl fmt::Display for Grant {
+impl fmt::Display for FileAccess {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} {}", if self.bits & READ == 0 { "enter" } else { "read " }, self.path.display())
     }

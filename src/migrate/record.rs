@@ -5,7 +5,7 @@ use std::{fs, io, path::Path};
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use super::{access::Grant, old_service::OldService};
+use super::{access::FileAccess, old_service::OldService};
 
 const PATH: &str = "/etc/spotrunner/migration.json";
 
@@ -14,7 +14,7 @@ const PATH: &str = "/etc/spotrunner/migration.json";
 pub struct Record {
     /// From the first step of a migration to the last of its way back.
     pub old: Option<OldService>,
-    pub grants: Vec<Grant>,
+    pub grants: Vec<FileAccess>,
     /// The way back has drained spotrunner, which remembers that until it is resumed.
     pub drained: bool,
 }

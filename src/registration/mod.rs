@@ -17,7 +17,7 @@ use anyhow::{bail, ensure};
 use serde_json::Value;
 use spotrunner_config as config;
 use spotrunner_config::{Document, EXECUTORS, Entry, KeptTokens, LogFormat};
-use spotrunner_gitlab::Manager;
+use spotrunner_gitlab::RunnerManager;
 use spotrunner_job::JobSettings;
 use spotrunner_job_setup as job_setup;
 use spotrunner_manager::{random_system_id, save_system_id, system_id};
@@ -107,11 +107,11 @@ impl Roster {
     }
 }
 
-fn manager<'a>(runner: &'a Entry, system_id: &'a str) -> Manager<'a> {
+fn manager<'a>(runner: &'a Entry, system_id: &'a str) -> RunnerManager<'a> {
     let executor = runner.executor.as_str();
     let job = JobSettings { docker: (executor != "shell").then(Default::default), ..JobSettings::default() };
     let features = if EXECUTORS.contains(&executor) { job_setup::features(&job) } else { Value::Null };
-    Manager { system_id, executor, features }
+    RunnerManager { system_id, executor, features }
 }
 
 fn ensure_reachable(runner: &Entry) -> anyhow::Result<()> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, anyhow, bail, ensure};
 use spotrunner_config::{Document, Entry, KeptTokens};
-use spotrunner_gitlab::{ApiError, Grant, RunnersApi};
+use spotrunner_gitlab::{ApiError, IssuedToken, RunnersApi};
 use spotrunner_job::Secret;
 use tracing::{error, info, warn};
 
@@ -82,7 +82,7 @@ async fn reset(roster: &Roster, runner: &Entry, pat: Option<&Secret>) -> anyhow:
     Ok(())
 }
 
-async fn ask(runner: &Entry, pat: Option<&Secret>) -> anyhow::Result<Grant> {
+async fn ask(runner: &Entry, pat: Option<&Secret>) -> anyhow::Result<IssuedToken> {
     let api = RunnersApi::new(&runner.server)?;
     let answer = match pat {
         None => api.reset_token(&runner.token).await,

@@ -1,4 +1,4 @@
-//! TLS in front of a stand-in, under a certificate authority made on the spot.
+//! TLS in front of a fake, under a certificate authority made on the spot.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Runs the real `spotrunner` program against the stand-ins.
+//! Runs the real `spotrunner` program against the fakes.
 
 // Each test binary uses its own part.
 #![allow(dead_code, unused_imports)]

@@ -21,7 +21,7 @@ use super::{GitLab, Job, Manager, PROGRAM, Record, Status, https, wait_for, wait
 /// The token of the runner that every GitLab here starts with.
 pub const TOKEN: &str = "glrt-t1_firstRunnerOfTheTest";
 
-/// When a test fails, this prints every log. When it passes, this checks that the stand-ins have
+/// When a test fails, this prints every log. When it passes, this checks that the fakes have
 /// no complaint and that no log shows a secret.
 pub struct World {
     pub gitlab: GitLab,
@@ -101,7 +101,7 @@ impl World {
         self.spawn(self.command(Path::new(PROGRAM)).arg("--rehearse").arg(self.path("vms")))
     }
 
-    /// `program run`, with an environment that leads only to the stand-ins.
+    /// `program run`, with an environment that leads only to the fakes.
     pub fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
         command.arg("run").arg("--config").arg(self.path("config.toml")).current_dir(self.path("work"));

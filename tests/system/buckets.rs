@@ -61,6 +61,7 @@ pub fn ask(address: &str, arguments: &[&str], object: &str) -> String {
 }
 
 #[test]
+#[cfg_attr(without_micromamba, ignore = "needs micromamba, to install MinIO")]
 fn a_cache_goes_through_a_real_s3_server() {
     let world = World::new();
     let (_minio, address) = world.minio();

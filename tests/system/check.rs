@@ -9,8 +9,6 @@ use crate::{
     scene::{assert_has, machine},
 };
 
-const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/example.toml");
-
 /// The exit code, and stdout followed by stderr.
 fn check(config: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> (i32, String) {
     let output =
@@ -19,22 +17,12 @@ fn check(config: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> (i32, Strin
 }
 
 #[test]
-fn the_example_is_usable_and_described_in_plain_words() {
-    let (code, report) = check(EXAMPLE, &["--at", "2027-01-13T12:00:00Z"]);
-    assert_eq!(code, 0, "{report}");
-    assert_has(
-        &report,
-        &[
-            "Spot n2-standard-2 in europe-north1-a",
-            "else Spot n2-standard-2 in europe-north1-b",
-            "in Europe/Helsinki time",
-            "Mon-Fri 00:00-10:00  0 idle, others deleted after 2 min unused",
-            "10:00-16:00  1 idle, others deleted after 10 min unused",
-            "Sat-Sun 00:00-24:00  0 idle",
-            "This file can have at most 10 VMs,",
-            "The configuration is usable.",
-        ],
-    );
+fn the_examples_are_usable_and_described_in_plain_words() {
+    for name in ["example", "private-network", "tiers"] {
+        let (code, report) = check(format!("config/{name}.toml"), &["--at", "2027-01-13T12:00:00Z"]);
+        assert_eq!(code, 0, "{report}");
+        insta::assert_snapshot!(name, report);
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Google's real SDK against the stand-in: credentials, the insert call, and calls that go wrong.
+//! Google's real SDK against the fake: credentials, the insert call, and calls that go wrong.
 
 use std::path::Path;
 

@@ -19,6 +19,7 @@ mod gitlab;
 mod history;
 mod host;
 mod hostile;
+mod layers;
 mod machine;
 mod networks;
 mod nodes;

@@ -62,7 +62,7 @@ fn a_replay_of_the_daemons_own_jobs_makes_as_many_vms_and_waits_alike() {
     ids.extend(world.gitlab.enqueue_all(vec![Job::new(["true"]); 2]).unwrap());
     wait_until("every job to be in the history", || json(&world, "history").as_array().unwrap().len() == ids.len());
 
-    // The stand-in's own clock says how long each job was queued, and the history when it then had a builder.
+    // The fake's own clock says how long each job was queued, and the history when it then had a builder.
     let (history, start) = (json(&world, "history"), world.gitlab.job(ids[0]).queued_at);
     let moment = |value: &Value| value.as_str().unwrap().parse::<DateTime<Utc>>().unwrap();
     let (mut jobs, mut waits) = (Vec::new(), Vec::new());

@@ -29,7 +29,7 @@ pub enum Api {
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum InquiryError {
     #[error("there are no usable Google credentials ({0})")]
     NoCredentials(String),
     /// No role helps against this one.
@@ -48,12 +48,12 @@ pub enum Refusal {
     NoEndpoint(Api),
 }
 
-pub type Answer = Result<Value, Refusal>;
+pub type Answer = Result<Value, InquiryError>;
 
 /// Asks each question once, however many checks want its answer.
 pub struct Inquiry {
     http: reqwest::Client,
-    credentials: Result<Credentials, Refusal>,
+    credentials: Result<Credentials, InquiryError>,
     answers: Mutex<BTreeMap<String, Arc<OnceCell<Answer>>>>,
     turns: Semaphore,
 }
@@ -91,10 +91,10 @@ impl Api {
     }
 
     /// Credentials that are meant for another Compute Engine are not shown to Google.
-    fn base(self) -> Result<String, Refusal> {
+    fn base(self) -> Result<String, InquiryError> {
         let origin = match variable(&self.variable()) {
             Some(url) => url.trim_end_matches('/').trim_end_matches("/compute/v1").into(),
-            None if variable(&Self::Compute.variable()).is_some() => return Err(Refusal::NoEndpoint(self)),
+            None if variable(&Self::Compute.variable()).is_some() => return Err(InquiryError::NoEndpoint(self)),
             None => format!("https://{self}"),
         };
         Ok(match self {
@@ -127,14 +127,14 @@ impl Inquiry {
     }
 
     /// Those of `permissions` that the caller lacks on the resource.
-    pub async fn lacking(&self, api: Api, resource: &str, permissions: &[&str]) -> Result<Vec<String>, Refusal> {
+    pub async fn lacking(&self, api: Api, resource: &str, permissions: &[&str]) -> Result<Vec<String>, InquiryError> {
         let path = format!("{resource}{}testIamPermissions", if api == Api::Compute { '/' } else { ':' });
         let answer = self.ask(api, &path, Some(serde_json::json!({ "permissions": permissions }))).await?;
         let is_held = |name: &str| answer["permissions"].as_array().into_iter().flatten().any(|held| held == name);
         Ok(permissions.iter().filter(|name| !is_held(name)).map(|name| name.to_string()).collect())
     }
 
-    pub async fn caller(&self) -> Result<Caller, Refusal> {
+    pub async fn caller(&self) -> Result<Caller, InquiryError> {
         self.authorization().await?;
         let account = async { credentials::Builder::default().build_signer().ok()?.client_email().await.ok() };
         let (account, vm) = tokio::join!(timeout(CALL_TIMEOUT, account), self.own_vm());
@@ -159,12 +159,12 @@ impl Inquiry {
         Some(OwnVm { name, zone: last_segment(&zone), project, scopes: scopes.lines().map(last_segment).collect() })
     }
 
-    async fn authorization(&self) -> Result<reqwest::header::HeaderMap, Refusal> {
+    async fn authorization(&self) -> Result<reqwest::header::HeaderMap, InquiryError> {
         let credentials = self.credentials.as_ref().map_err(Clone::clone)?;
         match timeout(CALL_TIMEOUT, credentials.headers(Default::default())).await {
             Ok(Ok(CacheableResource::New { data, .. })) => Ok(data),
             Ok(Err(error)) => Err(no_credentials(error)),
-            _ => Err(Refusal::NoCredentials("no access token came in time".into())),
+            _ => Err(InquiryError::NoCredentials("no access token came in time".into())),
         }
     }
 
@@ -179,7 +179,7 @@ impl Inquiry {
             let mut pauses = RETRY_PAUSES.into_iter();
             loop {
                 match (self.ask_once(api, &url, &body).await, pauses.next()) {
-                    (Err(Refusal::Unanswered(_)), Some(pause)) => sleep(pause).await,
+                    (Err(InquiryError::Unanswered(_)), Some(pause)) => sleep(pause).await,
                     (answer, _) => return answer,
                 }
             }
@@ -190,7 +190,7 @@ impl Inquiry {
     async fn ask_once(&self, api: Api, url: &str, body: &Option<Value>) -> Answer {
         let request = body.as_ref().map_or_else(|| self.http.get(url), |body| self.http.post(url).json(body));
         let unanswered = |error: reqwest::Error| {
-            Refusal::Unanswered(format!("no answer from {api}: {}", anyhow::Error::from(error).root_cause()))
+            InquiryError::Unanswered(format!("no answer from {api}: {}", anyhow::Error::from(error).root_cause()))
         };
         let response = request.headers(self.authorization().await?).send().await.map_err(unanswered)?;
         match response.status() {
@@ -201,30 +201,30 @@ impl Inquiry {
 }
 
 /// Google gives the reason in an old form, a new one, or both.
-fn refusal(api: Api, status: u16, error: &Value) -> Refusal {
+fn refusal(api: Api, status: u16, error: &Value) -> InquiryError {
     let entries = || ["errors", "details"].into_iter().filter_map(|form| error[form].as_array()).flatten();
     let has = |reasons: [&str; 2]| entries().any(|entry| reasons.iter().any(|reason| entry["reason"] == *reason));
     let Some(message) = error["message"].as_str().map(|text| text.trim_end_matches('.').to_owned()) else {
-        return Refusal::Unanswered(format!(
+        return InquiryError::Unanswered(format!(
             "what answers for {api} gave the status {status}, and not in Google's form"
         ));
     };
     match status {
-        401 => Refusal::NoCredentials(message),
-        403 if has(["ACCESS_TOKEN_SCOPE_INSUFFICIENT", "insufficientPermissions"]) => Refusal::Scope(api),
+        401 => InquiryError::NoCredentials(message),
+        403 if has(["ACCESS_TOKEN_SCOPE_INSUFFICIENT", "insufficientPermissions"]) => InquiryError::Scope(api),
         403 if has(["SERVICE_DISABLED", "accessNotConfigured"]) => {
             let project = entries().find_map(|entry| entry["metadata"]["consumer"].as_str()?.strip_prefix("projects/"));
-            Refusal::Disabled { api, project: project.map(String::from) }
+            InquiryError::Disabled { api, project: project.map(String::from) }
         }
-        403 if !has(["RATE_LIMIT_EXCEEDED", "rateLimitExceeded"]) => Refusal::Denied(api, message),
+        403 if !has(["RATE_LIMIT_EXCEEDED", "rateLimitExceeded"]) => InquiryError::Denied(api, message),
         // Compute Engine calls an unknown zone or region an invalid value.
-        400 | 404 => Refusal::NotFound(message),
-        _ => Refusal::Unanswered(format!("{api} answered {status}: {message}")),
+        400 | 404 => InquiryError::NotFound(message),
+        _ => InquiryError::Unanswered(format!("{api} answered {status}: {message}")),
     }
 }
 
-fn no_credentials(error: impl Into<anyhow::Error>) -> Refusal {
-    Refusal::NoCredentials(format!("{:#}", error.into()))
+fn no_credentials(error: impl Into<anyhow::Error>) -> InquiryError {
+    InquiryError::NoCredentials(format!("{:#}", error.into()))
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -19,7 +19,7 @@ pub use gce::{Gce, Labelled};
 pub use paced::Paced;
 pub use series::{accepts_platform, architecture, includes_gpus};
 pub use shape::{Accelerator, Interface, Location, Selection, Shape, project_in, region_in, region_of};
-pub use signing::{CacheOwner, CacheSigner, Probe};
+pub use signing::{CacheOwner, CacheSigner, Probe, SignBlobError, SigningObstacle};
 use spotrunner_pool::Placement;
 pub use survey::{Survey, Template};
 use uuid::Uuid;
@@ -33,7 +33,7 @@ pub trait Cloud: Send + Sync {
     async fn delete(&self, vm: &VmName) -> Result<Option<Operation>, CloudError>;
     async fn stop(&self, vm: &VmName) -> Result<(), CloudError>;
     /// Waits a while for the operation. An `Err` says nothing about it.
-    async fn outcome(&self, operation: &Operation) -> Result<Progress, CloudError>;
+    async fn outcome(&self, operation: &Operation) -> Result<OperationState, CloudError>;
     async fn get(&self, vm: &VmName) -> Result<Option<Vm>, CloudError>;
     /// The VMs that carry this manager's label. May be stale.
     async fn list(&self, project: &str, manager_id: &str) -> Result<Vec<Vm>, CloudError>;
@@ -74,7 +74,7 @@ pub struct Operation {
 }
 
 #[derive(Clone, Debug)]
-pub enum Progress {
+pub enum OperationState {
     Pending,
     Done,
     Failed(CloudError),

@@ -10,10 +10,10 @@ use std::{
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 use spotrunner_metrics::Metrics;
-use spotrunner_pacing::Backoff;
+use spotrunner_pacing::{Backoff, RateLimit};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::{AgentMark, Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
+use crate::{AgentMark, Cloud, CloudError, Operation, OperationState, Order, Shape, Survey, Vm, VmName};
 
 /// 1,200 calls a minute, below Compute Engine's usual quota of 1,500.
 const SPACING: Duration = Duration::from_millis(50);
@@ -35,8 +35,7 @@ struct Gate {
 }
 
 struct Pace {
-    /// When the calls made so far will have been paid for.
-    paid_until: Instant,
+    rate: RateLimit,
     /// Set while rate-limited, when calls leave one at a time.
     closed_until: Option<Instant>,
     backoff: Backoff,
@@ -47,13 +46,13 @@ impl Gate {
         let _turn = self.turn.lock().await;
         let opens = {
             let pace = self.pace();
-            pace.closed_until.unwrap_or_else(|| pace.paid_until.checked_sub(CREDIT).unwrap_or(pace.paid_until))
+            pace.closed_until.unwrap_or_else(|| pace.rate.opens_at())
         };
         if opens > Instant::now() {
             sleep_until(opens).await;
         }
         let mut pace = self.pace();
-        pace.paid_until = pace.paid_until.max(Instant::now()) + SPACING;
+        pace.rate.spend();
         if pace.closed_until.is_some() {
             pace.closed_until = Some(Instant::now() + pace.backoff.pause());
         }
@@ -83,7 +82,7 @@ impl Paced {
         let (gates, random) = &mut *self.gates.lock().expect("nothing panics under this lock");
         let new_gate = || {
             let backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(4), random.fork());
-            let pace = Pace { paid_until: Instant::now(), closed_until: None, backoff };
+            let pace = Pace { rate: RateLimit::new(SPACING, CREDIT), closed_until: None, backoff };
             Arc::new(Gate { turn: tokio::sync::Mutex::default(), pace: Mutex::new(pace) })
         };
         gates.entry(project.into()).or_insert_with(new_gate).clone()
@@ -121,7 +120,7 @@ impl Cloud for Paced {
         self.call("stop", &vm.project, self.cloud.stop(vm)).await
     }
 
-    async fn outcome(&self, operation: &Operation) -> Result<Progress, CloudError> {
+    async fn outcome(&self, operation: &Operation) -> Result<OperationState, CloudError> {
         self.call("wait", &operation.vm.project, self.cloud.outcome(operation)).await
     }
 

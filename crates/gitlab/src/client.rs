@@ -55,10 +55,10 @@ impl Client {
         let status = response.as_ref().ok().map(|response| response.status().as_u16().to_string());
         self.metrics.api_calls.with_label_values(&["gitlab", endpoint, status.as_deref().unwrap_or("error")]).inc();
         if let Some(status) = &status {
-            let (stock, class) = (&self.metrics.stock, format!("{}xx", &status[..1]));
+            let (gitlab_runner, class) = (&self.metrics.gitlab_runner, format!("{}xx", &status[..1]));
             let labels = |status| [caller[0], caller[1], endpoint, status, &method];
-            stock.api_statuses.with_label_values(&labels(status)).inc();
-            stock.api_duration.with_label_values(&labels(&class)).observe(began.elapsed().as_secs_f64());
+            gitlab_runner.api_statuses.with_label_values(&labels(status)).inc();
+            gitlab_runner.api_duration.with_label_values(&labels(&class)).observe(began.elapsed().as_secs_f64());
         }
         response.map_err(transport_error)
     }

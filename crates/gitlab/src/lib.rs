@@ -1,11 +1,11 @@
 //! GitLab's runner API.
 
 mod client;
-mod feed;
 mod reply;
 mod runners;
 mod server;
 mod uploader;
+mod uploader_handle;
 #[cfg(test)]
 mod uploader_tests;
 
@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 pub use client::Client;
-pub use feed::Feed;
 pub use reply::Reply;
-pub use runners::{Grant, Manager, Profile, RunnersApi, is_created_token};
+pub use runners::{IssuedToken, Profile, RunnerManager, RunnersApi, is_created_token};
 pub use server::Server;
 use spotrunner_job::{Refusal, Secret};
-pub use uploader::Uploader;
+pub use uploader::{LogSource, Uploader};
+pub use uploader_handle::UploaderHandle;
 
 #[async_trait]
 pub trait GitLab: Send + Sync {

@@ -85,7 +85,7 @@ impl Reply {
         let cause = match status.as_u16() {
             404 => return ApiError::NotFound,
             403 if !self.is_forbidden_by_gitlab() => {
-                "a proxy or firewall in front of GitLab answered 403. Have it admit this machine".into()
+                "a proxy or firewall in front of GitLab answered 403. Have it allow this machine".into()
             }
             200..=299 => format!("the answer ({status}) is not GitLab's. Check `url`, and any proxy in between"),
             300..=399 => format!("GitLab answered {status}. Set `url` to the address that it redirects to"),

@@ -23,7 +23,7 @@ pub struct RunnersApi {
 }
 
 /// One installation of a runner. GitLab stores what it is first told of it for most of an hour.
-pub struct Manager<'a> {
+pub struct RunnerManager<'a> {
     pub system_id: &'a str,
     pub executor: &'a str,
     /// Null for an executor that spotrunner lacks, of which it then claims nothing.
@@ -48,7 +48,7 @@ pub struct Profile {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Grant {
+pub struct IssuedToken {
     pub id: Option<i64>,
     pub token: Secret,
     #[serde(rename = "token_expires_at")]
@@ -66,14 +66,19 @@ impl RunnersApi {
         Ok(Self { client, url: format!("{}/api/v4/runners", server.url) })
     }
 
-    pub async fn register(&self, token: &Secret, profile: &Profile, manager: &Manager<'_>) -> Result<Grant, ApiError> {
+    pub async fn register(
+        &self,
+        token: &Secret,
+        profile: &Profile,
+        manager: &RunnerManager<'_>,
+    ) -> Result<IssuedToken, ApiError> {
         let mut body = json!(profile);
         body["info"] = info(manager.executor, &manager.features);
         new_token(self.with_token(Method::POST, "", token, body)).await
     }
 
     /// `None` from a server too old to say more than yes.
-    pub async fn verify(&self, token: &Secret, manager: &Manager<'_>) -> Result<Option<Grant>, ApiError> {
+    pub async fn verify(&self, token: &Secret, manager: &RunnerManager<'_>) -> Result<Option<IssuedToken>, ApiError> {
         let mut body = json!({ "system_id": manager.system_id });
         if !manager.features.is_null() {
             body["info"] = info(manager.executor, &manager.features);
@@ -95,11 +100,11 @@ impl RunnersApi {
     }
 
     /// The old token stops working at once.
-    pub async fn reset_token(&self, token: &Secret) -> Result<Grant, ApiError> {
+    pub async fn reset_token(&self, token: &Secret) -> Result<IssuedToken, ApiError> {
         new_token(self.with_token(Method::POST, "/reset_authentication_token", token, json!({}))).await
     }
 
-    pub async fn reset_token_as_user(&self, id: i64, access_token: &Secret) -> Result<Grant, ApiError> {
+    pub async fn reset_token_as_user(&self, id: i64, access_token: &Secret) -> Result<IssuedToken, ApiError> {
         let request = self.client.post(format!("{}/{id}/reset_authentication_token", self.url));
         new_token(request.header("PRIVATE-TOKEN", access_token.expose())).await
     }
@@ -110,8 +115,8 @@ impl RunnersApi {
     }
 }
 
-async fn new_token(request: RequestBuilder) -> Result<Grant, ApiError> {
-    let grant = serde_json::from_value::<Grant>(send(request, StatusCode::CREATED).await?).ok();
+async fn new_token(request: RequestBuilder) -> Result<IssuedToken, ApiError> {
+    let grant = serde_json::from_value::<IssuedToken>(send(request, StatusCode::CREATED).await?).ok();
     grant.filter(|grant| !grant.token.expose().is_empty()).ok_or_else(not_gitlab)
 }
 

@@ -7,14 +7,13 @@ use std::{sync::Arc, time::Duration};
 
 use spotrunner_job::Outcome;
 use spotrunner_pacing::Backoff;
-use spotrunner_store::JobLog;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, sleep_until, timeout},
 };
 use tracing::{error, info, warn};
 
-use crate::{Answer, ApiError, Feed, GitLab, JobAddress, LogSummary, Update, Verdict};
+use crate::{Answer, ApiError, GitLab, JobAddress, LogSummary, Update, UploaderHandle, Verdict};
 
 const FIRST_INTERVAL: Duration = Duration::from_secs(3);
 /// A quiet job learns of a cancel only from the answer to this.
@@ -34,10 +33,18 @@ const CHECKSUM_PATIENCE: Duration = Duration::from_secs(600);
 /// GitLab has long since dropped a job that it has not heard of for this long.
 const DELIVERY_PATIENCE: Duration = Duration::from_secs(24 * 3600);
 
+/// A job's log, which only grows.
+pub trait LogSource: Sync {
+    fn bytes(&self) -> u64;
+    /// CRC-32.
+    fn checksum(&self) -> u32;
+    fn read(&self, offset: u64, most: u64) -> std::io::Result<Vec<u8>>;
+}
+
 pub struct Uploader<'a> {
     gitlab: Arc<dyn GitLab>,
     job: JobAddress,
-    feed: &'a Feed,
+    feed: &'a UploaderHandle,
     contact: watch::Sender<Contact>,
 }
 
@@ -68,7 +75,7 @@ enum Flow {
 struct Over;
 
 impl<'a> Uploader<'a> {
-    pub fn new(gitlab: Arc<dyn GitLab>, job: JobAddress, feed: &'a Feed) -> Self {
+    pub fn new(gitlab: Arc<dyn GitLab>, job: JobAddress, feed: &'a UploaderHandle) -> Self {
         let contact = Contact {
             last_heard: Instant::now(),
             interval: FIRST_INTERVAL,
@@ -80,7 +87,7 @@ impl<'a> Uploader<'a> {
     }
 
     /// Returns when GitLab has the final state, or wants nothing more.
-    pub async fn run(&self, log: &JobLog, known_failure_reasons: &[String], mut random: fastrand::Rng) {
+    pub async fn run(&self, log: &dyn LogSource, known_failure_reasons: &[String], mut random: fastrand::Rng) {
         // Short at its longest, so that what waited through an outage follows within seconds.
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(4), random.fork());
         let sent = tokio::select! {
@@ -93,8 +100,8 @@ impl<'a> Uploader<'a> {
             }
         };
         if let (Ok(sent), Some(ending)) = (sent, self.feed.ending.get()) {
-            let is_same = ending.is_log_intact && sent == Some(log.len());
-            let summary = is_same.then(|| LogSummary { checksum: log.checksum(), bytes: log.len() });
+            let is_same = ending.is_log_intact && sent == Some(log.bytes());
+            let summary = is_same.then(|| LogSummary { checksum: log.checksum(), bytes: log.bytes() });
             self.send_result(&ending.outcome, known_failure_reasons, summary, backoff).await;
         }
         self.feed.over.cancel();
@@ -121,12 +128,12 @@ impl<'a> Uploader<'a> {
     }
 
     /// Returns how many bytes GitLab has, once the job has ended and none is left to send.
-    async fn send_log(&self, log: &JobLog, backoff: &mut Backoff) -> Result<u64, Over> {
+    async fn send_log(&self, log: &dyn LogSource, backoff: &mut Backoff) -> Result<u64, Over> {
         let (mut sent, mut furthest, mut most, mut was_redirected) = (0, 0, LARGEST_PATCH, false);
         loop {
             // Read before the log's length, so that a final state never overtakes the last lines.
             let has_ended = self.feed.ended.is_cancelled();
-            let size = log.len().saturating_sub(sent).min(most);
+            let size = log.bytes().saturating_sub(sent).min(most);
             if size == 0 && has_ended {
                 return Ok(sent);
             }
@@ -174,7 +181,7 @@ impl<'a> Uploader<'a> {
         }
     }
 
-    async fn patch(&self, log: &JobLog, offset: u64, size: u64) -> Result<Answer, ApiError> {
+    async fn patch(&self, log: &dyn LogSource, offset: u64, size: u64) -> Result<Answer, ApiError> {
         let unreadable = |error| ApiError::unavailable(format!("the job's log cannot be read: {error}"));
         let bytes = log.read(offset, size).map_err(unreadable)?;
         self.contact.send_modify(|contact| contact.is_patching = true);

@@ -8,7 +8,6 @@ use std::{
 
 use async_trait::async_trait;
 use spotrunner_job::Outcome;
-use spotrunner_store::{Fuse, Store};
 use tokio::time::{Instant, sleep};
 
 use super::*;
@@ -22,6 +21,22 @@ const GITLAB_PUTS_IT_OFF: u16 = 3;
 
 /// Given the seconds since the start and a patch's size, the proxy's own status if it has one.
 type Proxy = fn(u64, Option<usize>) -> Option<u16>;
+
+struct Printed;
+
+impl LogSource for Printed {
+    fn bytes(&self) -> u64 {
+        LOG_BYTES as u64
+    }
+
+    fn checksum(&self) -> u32 {
+        0
+    }
+
+    fn read(&self, offset: u64, most: u64) -> std::io::Result<Vec<u8>> {
+        Ok(vec![b'x'; (self.bytes() - offset).min(most) as usize])
+    }
+}
 
 #[derive(Default)]
 struct Seen {
@@ -91,10 +106,8 @@ impl GitLab for Behind {
 
 /// Of a job that prints all at once, and ends after so many seconds.
 async fn deliver(seconds: u64, proxy: Proxy) -> Seen {
-    let folder = tempfile::tempdir().unwrap();
-    let log = Store::open(folder.path(), Fuse::default()).unwrap().job_log(1).unwrap();
-    log.append(&[b'x'; LOG_BYTES]).unwrap();
-    let (gitlab, feed) = (Arc::new(Behind { proxy, began: Instant::now(), seen: Mutex::default() }), Feed::default());
+    let (gitlab, feed) =
+        (Arc::new(Behind { proxy, began: Instant::now(), seen: Mutex::default() }), UploaderHandle::default());
     let (server, token, caller) = Default::default();
     let uploader =
         Uploader::new(gitlab.clone(), JobAddress { server, id: 1, token, debug_trace: false, caller }, &feed);
@@ -103,7 +116,7 @@ async fn deliver(seconds: u64, proxy: Proxy) -> Seen {
         assert!(!feed.over.is_cancelled(), "the job was ended");
         feed.finish(Outcome::Success, true);
     };
-    tokio::join!(uploader.run(&log, &[], fastrand::Rng::with_seed(1)), job);
+    tokio::join!(uploader.run(&Printed, &[], fastrand::Rng::with_seed(1)), job);
     std::mem::take(&mut gitlab.seen.lock().unwrap())
 }
 

@@ -12,7 +12,7 @@ use axum::{
 use crate::{
     Backend,
     connections::{Peer, TooFast},
-    fault::Fault,
+    error_response::ErrorResponse,
 };
 
 pub const CHALLENGE: [(header::HeaderName, &str); 1] = [(header::WWW_AUTHENTICATE, "Bearer realm=\"spotrunner\"")];
@@ -31,13 +31,14 @@ pub async fn require_token(State(backend): State<Arc<Backend>>, request: Request
         return next.run(request).await;
     }
     let detail = "send `Authorization: Bearer` with the admin token, which is in the file that [spotrunner] admin_token_file names, or else in admin.token in the manager's state folder";
-    (CHALLENGE, Fault::new(StatusCode::UNAUTHORIZED, detail)).into_response()
+    (CHALLENGE, ErrorResponse::new(StatusCode::UNAUTHORIZED, detail)).into_response()
 }
 
 pub async fn pace(request: Request, next: Next) -> Response {
     if request.extensions().get::<TooFast>().is_none() {
         return next.run(request).await;
     }
-    let fault = Fault::new(StatusCode::TOO_MANY_REQUESTS, "one address may make 100 requests a second; slow down");
+    let fault =
+        ErrorResponse::new(StatusCode::TOO_MANY_REQUESTS, "one address may make 100 requests a second; slow down");
     ([(header::RETRY_AFTER, "1")], fault).into_response()
 }

@@ -21,6 +21,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use spotrunner_pacing::RateLimit;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep, timeout},
@@ -117,18 +118,18 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, route
     }
 }
 
-/// When each recent caller's requests will have been paid for.
+/// Of each recent caller.
 #[derive(Default)]
-struct Rates(Mutex<BTreeMap<Peer, Instant>>);
+struct Rates(Mutex<BTreeMap<Peer, RateLimit>>);
 
 impl Rates {
     fn admit(&self, peer: Peer) -> bool {
         let (mut callers, now) = (self.0.lock().expect("nothing panics under this lock"), Instant::now());
-        callers.retain(|_, paid_until| *paid_until > now);
-        let paid_until = callers.entry(peer).or_insert(now);
-        let is_within_rate = *paid_until < now + CREDIT;
+        callers.retain(|_, rate| !rate.is_rested());
+        let rate = callers.entry(peer).or_insert_with(|| RateLimit::new(REQUEST_COST, CREDIT));
+        let is_within_rate = rate.opens_at() < now;
         if is_within_rate {
-            *paid_until += REQUEST_COST;
+            rate.spend();
         }
         is_within_rate
     }
@@ -161,7 +162,7 @@ mod tests {
     /// How long the server bears with a client that sends `request` and reads nothing.
     async fn patience_with(request: &str) -> (Duration, DuplexStream) {
         let routes = Router::new().route("/", axum::routing::any(async |body: String| body + &"x".repeat(1 << 20)));
-        let routes = routes.layer(axum::middleware::from_fn(crate::fault::as_problems));
+        let routes = routes.layer(axum::middleware::from_fn(crate::error_response::as_problems));
         let ((mut client, server), began) = (tokio::io::duplex(4096), Instant::now());
         client.write_all(request.as_bytes()).await.unwrap();
         converse(server, peer(1), routes, Arc::default()).await;

@@ -17,7 +17,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use crate::fault::Fault;
+use crate::error_response::ErrorResponse;
 
 const DAYS_ON_THE_PAGE: u16 = 7;
 /// Each reading for the API is followed by a pause of this many times its length.
@@ -46,13 +46,13 @@ impl Ledger {
         Self { folder, api_turn: turn(), page_turn: turn(), on_the_page: Arc::default() }
     }
 
-    pub(crate) async fn report(&self, filter: CostFilter) -> Result<Cost, Fault> {
+    pub(crate) async fn report(&self, filter: CostFilter) -> Result<Cost, ErrorResponse> {
         let wait = async {
             let turn = self.api_turn.clone().lock_owned().await;
             sleep_until(*turn).await;
             turn
         };
-        let unavailable = |detail: String| Fault::new(StatusCode::SERVICE_UNAVAILABLE, detail);
+        let unavailable = |detail: String| ErrorResponse::new(StatusCode::SERVICE_UNAVAILABLE, detail);
         let busy = |_| unavailable("too many reports are being asked for; try again".into());
         let turn = timeout(API_PATIENCE, wait).await.map_err(busy)?;
         let reading = spawn_blocking(self.reader(filter, turn, API_PAUSE)).await;

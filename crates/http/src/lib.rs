@@ -3,7 +3,7 @@
 mod access;
 mod api;
 mod connections;
-mod fault;
+mod error_response;
 mod ledger;
 mod page;
 mod probes;
@@ -63,6 +63,6 @@ fn routes(backend: Arc<Backend>) -> Router {
         .layer(middleware::from_fn(access::pace))
         .merge(probes::routes())
         .layer(DefaultBodyLimit::max(LARGEST_BODY))
-        .layer(middleware::from_fn(fault::as_problems))
+        .layer(middleware::from_fn(error_response::as_problems))
         .with_state(backend)
 }

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::{
     Backend,
-    fault::{Fault, Worded},
+    error_response::{ErrorResponse, Worded},
 };
 
 /// A stuck loop must not fail the scrape, which then shows the gauges as they last were.
@@ -34,11 +34,11 @@ pub fn routes() -> Router<Arc<Backend>> {
         .route("/health/ready", probe(Health::has_started, "ready\n"))
 }
 
-pub async fn metrics(State(backend): State<Arc<Backend>>) -> Result<impl IntoResponse, Fault> {
-    if !matches!(timeout(GAUGE_PATIENCE, backend.control.picture()).await, Ok(Ok(_))) {
+pub async fn metrics(State(backend): State<Arc<Backend>>) -> Result<impl IntoResponse, ErrorResponse> {
+    if !matches!(timeout(GAUGE_PATIENCE, backend.control.snapshot()).await, Ok(Ok(_))) {
         backend.metrics.ready.set(0);
     }
     let text = backend.metrics.render();
-    let text = text.map_err(|error| Fault::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    let text = text.map_err(|error| ErrorResponse::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }

@@ -10,14 +10,11 @@ mod secrets;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fs};
-
 use futures::future::join_all;
 use serde_json::Value;
 pub use spotrunner_job::Refusal;
 use spotrunner_job::{
-    Assignment, DockerSettings, EngineSettings, Job, JobSettings, LogStyle, Preparation, WantedImage, local_roots,
-    payload::Image,
+    Assignment, EngineSettings, Job, JobSettings, LogStyle, Preparation, WantedImage, local_roots, payload::Image,
 };
 
 /// Includes `vault_secrets` and `job_inputs`, or GitLab would fail such jobs itself, with no log to say why.
@@ -82,12 +79,11 @@ async fn add_to(assignment: &mut Assignment, job: &mut Job) -> Result<(), Refusa
         assignment.manager_roots = local_roots();
     }
     if let Some(docker) = &job.settings.docker {
-        assignment.seccomp_profiles = seccomp_profiles(docker)?;
         assignment.registry_logins = logins::for_job(job, docker, &mut assignment.warnings).await?;
     }
     if !spotrunner_protocol::fits_a_frame(assignment) {
         return Err(Refusal::configuration(
-            "with its secrets and logins, the job is over the 60 MiB that a builder takes. Shorten its variables.",
+            "with its secrets and registry credentials, the job is over the 60 MiB that a builder takes. Shorten its variables.",
         ));
     }
     Ok(())
@@ -109,18 +105,4 @@ pub async fn preparation(settings: &JobSettings, engine: &EngineSettings) -> Pre
 
 fn bare_assignment(payload: &str, settings: &JobSettings) -> Assignment {
     Assignment { payload: payload.into(), settings: settings.clone(), ..Assignment::default() }
-}
-
-fn seccomp_profiles(docker: &DockerSettings) -> Result<BTreeMap<String, String>, Refusal> {
-    let options = docker.security_opt.iter().chain(&docker.services_security_opt);
-    let values = options.filter_map(|option| option.strip_prefix("seccomp=").or(option.strip_prefix("seccomp:")));
-    values
-        .filter(|value| !matches!(*value, "unconfined" | "builtin") && !value.starts_with('{'))
-        .map(|path| match fs::read_to_string(path) {
-            Ok(profile) => Ok((path.to_owned(), profile)),
-            Err(error) => Err(Refusal::system(format!(
-                "the seccomp profile {path} cannot be read on the runner's manager: {error}. Correct `security_opt`."
-            ))),
-        })
-        .collect()
 }

@@ -59,7 +59,7 @@ pub async fn for_job(
         if let Some(login) = sources.login(&name, warnings).await? {
             let secrets = [&login.password].into_iter().chain(&login.identity_token);
             let bytes = login.username.len() + secrets.map(|secret| secret.expose().len()).sum::<usize>();
-            budget.spend(bytes).map_err(|over| over.at("its images' registry logins"))?;
+            budget.spend(bytes).map_err(|over| over.at("its images' registry credentials"))?;
             logins.insert(name, login);
         }
     }

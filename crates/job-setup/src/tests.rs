@@ -1,7 +1,9 @@
 //! What a job may cost, and what may be said about it.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
-use spotrunner_job::Variable;
+use spotrunner_job::{DockerSettings, Variable};
 
 use super::*;
 
@@ -136,7 +138,7 @@ async fn logins_are_paid_for_each_image() {
     let (_, assignment) = completed(services(10), &[("DOCKER_AUTH_CONFIG", &config)]).await;
     assert_eq!(assignment.registry_logins["r.example/N9"].password.expose().len(), 100_000);
     let (result, _) = completed(services(50), &[("DOCKER_AUTH_CONFIG", &config)]).await;
-    assert!(result.unwrap_err().message.contains("budget at its images' registry logins"));
+    assert!(result.unwrap_err().message.contains("budget at its images' registry credentials"));
     let huge = json!({"variables": [{"key": "DOCKER_AUTH_CONFIG", "value": "$B".repeat(11), "file": true}]});
     assert!(completed(huge, &[]).await.0.unwrap_err().message.contains("DOCKER_AUTH_CONFIG is over the limit"));
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DockerSettings, EngineSettings, JobSettings, LogStyle, Seat, Secret, TlsPem, Variable};
+use crate::{DockerSettings, EngineSettings, JobSettings, LogStyle, RunnerIdentity, Secret, TlsPem, Variable};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -48,7 +48,7 @@ pub struct Assignment {
     /// GitLab's answer to the job request, as received.
     pub payload: Secret,
     pub settings: JobSettings,
-    pub seat: Seat,
+    pub seat: RunnerIdentity,
     pub tls: TlsPem,
     pub log_style: LogStyle,
     /// What remains of the job's timeout. A span, since the two clocks may differ.
@@ -61,8 +61,6 @@ pub struct Assignment {
     pub secrets: Vec<Variable>,
     /// By image name, and only for the images that the job uses.
     pub registry_logins: BTreeMap<String, RegistryLogin>,
-    /// The content of each file that a `seccomp=` option names, by its path on the manager.
-    pub seccomp_profiles: BTreeMap<String, String>,
     /// As PEM, the roots that the manager's machine trusts beyond the built-in ones.
     pub manager_roots: String,
     /// For the job's log.

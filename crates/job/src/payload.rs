@@ -9,6 +9,7 @@ use serde_path_to_error::{Path, Segment};
 use crate::{Refusal, Secret, Variable};
 
 /// Once read, a value takes up to 300 times the room of its text. A variable is about six values.
+pub(crate) const DEFAULT_TIMEOUT_SECONDS: u64 = 7200;
 const MOST_VALUES: usize = 100_000;
 /// serde_json's own limit.
 const DEEPEST_NESTING: usize = 127;
@@ -185,6 +186,10 @@ pub struct PolicyOptions {
 }
 
 impl Payload {
+    pub fn timeout_seconds(&self) -> u64 {
+        u64::try_from(self.runner_info.timeout).ok().filter(|seconds| *seconds > 0).unwrap_or(DEFAULT_TIMEOUT_SECONDS)
+    }
+
     pub fn read(text: &str) -> Result<Self, Refusal> {
         let refuse = |problem: String| {
             Refusal::system(format!(

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    Assignment, Budget, DockerSettings, JobSettings, Payload, Redactor, Refusal, Seat, Variable, Variables, VolumeSpec,
-    feature_flags,
+    Assignment, Budget, DockerSettings, JobSettings, Payload, Redactor, Refusal, RunnerIdentity, Variable, Variables,
+    VolumeSpec, feature_flags,
     lexical_path::{absolute, rooted, within},
     parse_boolean,
     payload::Image,
@@ -20,7 +20,7 @@ const LONGEST_FOLDER: usize = libc::PATH_MAX as usize;
 pub struct Job {
     pub payload: Payload,
     pub settings: JobSettings,
-    pub seat: Seat,
+    pub seat: RunnerIdentity,
     pub variables: Variables,
     pub folders: Folders,
     /// The runner's and then the job's, with names, aliases and variables expanded. None for the shell executor.
@@ -225,7 +225,7 @@ impl Job {
         }
         list.push(literal("CI_RUNNER_SHORT_TOKEN", &self.seat.short_token));
         list.extend(self.settings.environment.iter().map(|(key, value)| Variable::public(key, value)));
-        let timeout = if payload.runner_info.timeout > 0 { payload.runner_info.timeout } else { 7200 };
+        let timeout = payload.timeout_seconds();
         list.extend([
             literal("CI_BUILDS_DIR", &folders.builds),
             literal("CI_PROJECT_DIR", &folders.project),

@@ -157,7 +157,7 @@ pub struct TlsPem {
 /// Where the job runs, as its variables and its log describe it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Seat {
+pub struct RunnerIdentity {
     pub manager_id: String,
     pub runner_name: String,
     pub short_token: String,

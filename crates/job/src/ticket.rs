@@ -8,9 +8,8 @@ use serde::{
 };
 use serde_json::{Map, Value, value::RawValue};
 
-use crate::Secret;
+use crate::{Secret, payload::DEFAULT_TIMEOUT_SECONDS};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(7200);
 /// Compute Engine ends a VM after at most 120 days, and GitLab caps timeouts at a month.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(100 * 86_400);
 const LONGEST_NAME: usize = 255;
@@ -87,7 +86,9 @@ impl Ticket {
             token: json["token"].as_str()?.into(),
             project_id: json["job_info"]["project_id"].as_u64().unwrap_or(0),
             protected: json["git_info"]["protected"].as_bool().unwrap_or_else(protected_by_variable),
-            timeout: timeout.map_or(DEFAULT_TIMEOUT, Duration::from_secs).min(LONGEST_TIMEOUT),
+            timeout: timeout
+                .map_or(Duration::from_secs(DEFAULT_TIMEOUT_SECONDS), Duration::from_secs)
+                .min(LONGEST_TIMEOUT),
             queued_for: json["job_info"]["time_in_queue_seconds"]
                 .as_f64()
                 .and_then(|s| Duration::try_from_secs_f64(s).ok()),

@@ -12,6 +12,7 @@ use std::{net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
 pub use connection::Connection;
+pub use local::LocalLink;
 pub use real_hosts::RealHosts;
 use spotrunner_protocol::{Access, Jump};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -59,7 +60,7 @@ pub trait Link: Send + Sync {
 pub enum LinkError {
     #[error("{0}")]
     Unreachable(String),
-    #[error("its SSH host key is not one that Google's API vouched for")]
+    #[error("its SSH host key is not one that Compute Engine's API lists for it")]
     WrongHostKey,
     #[error("it refuses the manager's SSH key")]
     LoginRefused,

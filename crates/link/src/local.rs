@@ -9,7 +9,6 @@ use std::{
 };
 
 use async_trait::async_trait;
-use spotrunner_job::Assignment;
 use tokio::{net::UnixStream, process::Command, time::timeout};
 
 use crate::{Link, LinkError, Stream, printable};
@@ -20,21 +19,13 @@ pub struct LocalLink {
     /// The program and its first arguments.
     pub command: (PathBuf, &'static [&'static str]),
     pub folder: PathBuf,
-    /// Set when this stands in for a VM, whose folder it is.
-    pub vm_folder: Option<PathBuf>,
 }
 
-#[async_trait]
-impl Link for LocalLink {
-    async fn install(&self) -> Result<(), LinkError> {
+impl LocalLink {
+    /// `configure` adds to the command that starts the agent.
+    pub async fn start(&self, configure: impl FnOnce(&mut Command) -> &mut Command) -> Result<(), LinkError> {
         let mut command = Command::new(&self.command.0);
-        command.args(self.command.1).arg("start").arg("--dir").arg(&self.folder).stdin(Stdio::null());
-        match &self.vm_folder {
-            Some(vm) => command
-                .arg("--watch-preemption")
-                .env("GCE_METADATA_HOST", fs::read_to_string(vm.join("metadata-host"))?.trim()),
-            None => command.arg("--once"),
-        };
+        configure(command.args(self.command.1).arg("start").arg("--dir").arg(&self.folder).stdin(Stdio::null()));
         let failed = |cause: &str| LinkError::InstallFailed(printable(cause));
         let output = timeout(START_TIMEOUT, command.kill_on_drop(true).output())
             .await
@@ -43,6 +34,13 @@ impl Link for LocalLink {
             output if output.status.success() => Ok(()),
             output => Err(failed(&String::from_utf8_lossy(&output.stderr))),
         }
+    }
+}
+
+#[async_trait]
+impl Link for LocalLink {
+    async fn install(&self) -> Result<(), LinkError> {
+        self.start(|command| command.arg("--once")).await
     }
 
     async fn open(&self) -> Result<Box<dyn Stream>, LinkError> {
@@ -65,17 +63,5 @@ impl Link for LocalLink {
     fn discard(&self) {
         // An agent whose folder is gone ends its job and exits.
         let _ = fs::remove_dir_all(&self.folder);
-    }
-
-    fn adapt(&self, assignment: &mut Assignment) {
-        if let Some(vm) = &self.vm_folder {
-            let settings = &mut assignment.settings;
-            (settings.docker, settings.builds_dir, settings.cache_dir) = (None, None, None);
-            assignment.seat.working_directory.clone_from(vm);
-        }
-    }
-
-    fn has_docker(&self) -> bool {
-        self.vm_folder.is_none()
     }
 }

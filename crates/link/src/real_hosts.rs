@@ -40,24 +40,22 @@ pub struct RealHosts {
     foreign_program: OnceLock<Arc<AgentProgram>>,
     dialer: Arc<Dialer>,
     uploads: Arc<Uploads>,
-    /// In a rehearsal each VM is a folder under this one.
-    rehearsal: Option<PathBuf>,
 }
 
 impl RealHosts {
-    pub fn new(state: &Path, needs_agent: bool, rehearsal: Option<PathBuf>) -> anyhow::Result<Self> {
+    pub fn new(state: &Path, needs_agent: bool) -> anyhow::Result<Self> {
         let manager = std::env::current_exe().context("cannot find the running program")?;
         let program = match AgentProgram::beside(&manager) {
-            Err(error) if needs_agent && rehearsal.is_none() => return Err(error),
+            Err(error) if needs_agent => return Err(error),
             found => found.ok().map(Arc::new),
         };
         let key_path = state.join("ssh_key");
         let identity = identity(&key_path).with_context(|| {
-            let fix = "restore it, or delete it and lose the builders that admit it";
+            let fix = "restore it, or delete it and lose the builders that accept it";
             format!("cannot use the SSH key {} (if it is damaged, {fix})", key_path.display())
         })?;
         let (dialer, uploads) = (Arc::new(Dialer::new(identity)), Arc::new(Uploads::new(state.into())));
-        Ok(Self { state: state.into(), manager, program, foreign_program: OnceLock::new(), dialer, uploads, rehearsal })
+        Ok(Self { state: state.into(), manager, program, foreign_program: OnceLock::new(), dialer, uploads })
     }
 
     fn foreign_program(&self, architecture: &str) -> Result<Arc<AgentProgram>, String> {
@@ -76,7 +74,7 @@ impl RealHosts {
     }
 
     /// Slower to start than the agent's own program, and takes more memory for each job.
-    fn manager_as_agent(&self) -> (PathBuf, &'static [&'static str]) {
+    pub fn manager_as_agent(&self) -> (PathBuf, &'static [&'static str]) {
         (self.manager.clone(), &["agent"])
     }
 }
@@ -92,9 +90,6 @@ impl Hosts for RealHosts {
     }
 
     async fn check_way(&self, jump: Option<&Jump>, foreign_architecture: Option<&str>) -> Result<(), String> {
-        if self.rehearsal.is_some() {
-            return Ok(());
-        }
         foreign_architecture.map(|architecture| self.foreign_program(architecture)).transpose()?;
         match jump {
             Some(jump) => self.dialer.log_in_to(jump).await.map(drop).map_err(|error| error.to_string()),
@@ -102,19 +97,18 @@ impl Hosts for RealHosts {
         }
     }
 
-    async fn knock(&self, name: &str, access @ Access { address, jump, .. }: &Access) -> Result<(), LinkError> {
+    async fn knock(&self, _: &str, access @ Access { address, jump, .. }: &Access) -> Result<(), LinkError> {
         // The first VM's boot is time enough for this. A failure shows at the upload.
-        if let Some(program) = self.program_for(access).filter(|_| self.rehearsal.is_none()) {
+        if let Some(program) = self.program_for(access) {
             self.uploads.ready(&program).await.ok();
         }
-        match (&self.rehearsal, jump) {
-            (Some(root), _) => fs::metadata(root.join(name).join("metadata-host")).map(drop)?,
-            (None, None) => drop(
+        match jump {
+            None => drop(
                 timeout(KNOCK_TIMEOUT, TcpStream::connect((address.as_str(), PORT)))
                     .await
                     .map_err(io::Error::from)??,
             ),
-            (None, Some(jump)) => {
+            Some(jump) => {
                 if let Err(error) = self.dialer.pass(jump, address).await {
                     // Each knock costs the jump host a login.
                     sleep(KNOCK_TIMEOUT).await;
@@ -131,15 +125,7 @@ impl Hosts for RealHosts {
         socket.connect((address, PORT)).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
     }
 
-    fn vm(&self, name: &str, access: &Access) -> Arc<dyn Link> {
-        if let Some(root) = &self.rehearsal {
-            let vm = root.join(name);
-            return Arc::new(LocalLink {
-                command: self.manager_as_agent(),
-                folder: vm.join("agent"),
-                vm_folder: Some(vm),
-            });
-        }
+    fn vm(&self, _: &str, access: &Access) -> Arc<dyn Link> {
         let (dialer, uploads, program) = (self.dialer.clone(), self.uploads.clone(), self.program_for(access));
         Arc::new(SshLink { access: access.clone(), dialer, uploads, program, session: Default::default() })
     }
@@ -148,7 +134,6 @@ impl Hosts for RealHosts {
         Arc::new(LocalLink {
             command: self.program.as_ref().map_or(self.manager_as_agent(), |program| (program.path.clone(), &[])),
             folder: self.state.join("agents").join(name),
-            vm_folder: None,
         })
     }
 }

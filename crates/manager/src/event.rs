@@ -1,4 +1,4 @@
-//! What the manager's tasks tell its loop. The loop alone changes the picture of jobs and builders.
+//! What the manager's tasks tell its loop. The loop alone changes the tables of jobs and builders.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -8,14 +8,14 @@ use spotrunner_gitlab::ApiError;
 use spotrunner_link::Link;
 use spotrunner_pool::{Placement, Removal};
 use spotrunner_protocol::Access;
-use spotrunner_store::{JobKey, Loss, Setback, Slot};
+use spotrunner_store::{BootPhase, BuilderEnd, JobKey, Setback, Slot};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::{builder::Fate, job::TakenJob};
+use crate::{builder_handle::BuilderHandle, taken_job::TakenJob};
 
 pub enum Event {
     Polled { request: u64, answer: Polled },
-    Surveyed { lane: String, shape: Box<Shape>, survey: Result<Arc<Survey>, String> },
+    Surveyed { runner: String, shape: Box<Shape>, survey: Result<Arc<Survey>, String> },
     Builder { name: String, news: BuilderNews },
     Job { key: JobKey, news: JobNews },
 }
@@ -30,8 +30,7 @@ pub enum BuilderNews {
     /// The cloud is not answering the create call.
     Stalled,
     Created,
-    /// A phase of its boot is over: `create`, `port`, `agent` or `prepare`.
-    Passed(&'static str, Duration),
+    Passed(BootPhase, Duration),
     Ready(Access, Arc<dyn Link>),
     Answering,
     Silent,
@@ -39,8 +38,10 @@ pub enum BuilderNews {
     Unresponsive,
     Released,
     Unfit(String),
-    Lost(Loss),
+    Lost(BuilderEnd),
     Removal(Removal),
+    /// Several calls to delete it have failed in a row.
+    DeleteFailing,
     /// The cloud says that it runs no more.
     Halted,
     Gone,
@@ -110,7 +111,7 @@ pub struct Lease {
     pub placement: Placement,
     pub is_warm: bool,
     pub link: Arc<dyn Link>,
-    pub fate: Arc<Fate>,
+    pub handle: Arc<BuilderHandle>,
     /// `None` for a job whose runner has left the config.
     pub runner: Option<Arc<Runner>>,
 }

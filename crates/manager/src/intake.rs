@@ -11,84 +11,87 @@ use tokio::time::Instant;
 use tracing::info;
 
 use crate::{
-    Manager, Services,
+    Services,
     containment::contain,
     event::{Event, Polled},
-    job::{Origin, TakenJob, clear_away},
-    lanes::Lane,
+    jobs::{Jobs, clear_away},
+    overrides::Overrides,
+    runners::{RunnerState, Runners},
+    taken_job::{Origin, TakenJob},
+    tasks::Tasks,
 };
 
-impl Manager {
+/// One round of asking.
+pub struct Intake<'a> {
+    pub services: &'a Arc<Services>,
+    pub runners: &'a mut Runners,
+    pub jobs: &'a mut Jobs,
+    pub overrides: &'a Overrides,
+    pub tasks: &'a mut Tasks,
+    pub concurrent: u32,
+}
+
+impl Intake<'_> {
     /// Opens the requests that are due, and says when the next one is.
-    pub(crate) fn ask_for_jobs(&mut self) -> Option<Instant> {
+    pub fn run(mut self) -> Option<Instant> {
         loop {
             let now = Instant::now();
-            let hopeful = self.open_requests(false);
-            if self.jobs.values().filter(|job| job.is_counted()).count() as u32 + hopeful >= self.settings.concurrent {
+            if self.jobs.counted() + self.runners.hopeful_requests() >= self.concurrent {
                 return None;
             }
-            let willing = self.lanes.values().filter(|lane| self.has_room(lane));
-            let turns = willing
-                .filter_map(|lane| Some((lane.poller.next_ask(&lane.runner)?.max(now), lane.poller.last_asked, lane)));
-            let (due, _, lane) = turns.min_by_key(|(due, last_asked, _)| (*due, *last_asked))?;
+            let willing = self.runners.iter().filter(|runner| self.has_room(runner));
+            let turns = willing.filter_map(|runner| {
+                Some((runner.poller.next_ask(&runner.config)?.max(now), runner.poller.last_asked, runner))
+            });
+            let (due, _, runner) = turns.min_by_key(|(due, last_asked, _)| (*due, *last_asked))?;
             if due > now {
                 return Some(due);
             }
-            self.ask(lane.runner.clone());
+            self.ask(runner.config.clone());
         }
     }
 
-    fn has_room(&self, lane: &Lane) -> bool {
-        let jobs = || self.jobs.values().filter(|job| job.lane == lane.runner.id && job.is_counted());
+    fn has_room(&self, runner: &RunnerState) -> bool {
+        let jobs = || self.jobs.iter().filter(|job| job.runner_id == runner.config.id && job.is_counted());
         let unplanned = jobs().filter(|job| job.is_unplanned()).count() as u32;
-        !lane.is_retired
-            && self.overrides.drain_of(&lane.runner.id).is_none()
-            && lane.runner.limit.is_none_or(|limit| jobs().count() as u32 + lane.poller.open() < limit)
-            && (lane.runner.pool.is_none() || unplanned + lane.poller.open() < lane.room)
+        !runner.is_retired
+            && self.overrides.drain_of(&runner.config.id).is_none()
+            && runner.config.limit.is_none_or(|limit| jobs().count() as u32 + runner.poller.open() < limit)
+            && (runner.config.pool.is_none() || unplanned + runner.poller.open() < runner.room)
     }
 
     fn ask(&mut self, runner: Arc<Runner>) {
-        // The request's number becomes its job's key, so it must exceed those of all stored jobs.
-        self.last_key += 1;
-        let (key, services, events) = (self.last_key, self.services.clone(), self.events.clone());
-        let Some(lane) = self.lanes.get_mut(&runner.id) else { return };
-        lane.poller.asked(key);
+        // The request's number becomes its job's key.
+        let (key, services) = (self.jobs.new_key(), self.services.clone());
+        let Some(poller) = self.runners.get_mut(&runner.id).map(|state| &mut state.poller) else { return };
+        poller.asked(key);
         let request = JobRequest {
             token: runner.token.clone(),
             short_token: runner.short_token.clone(),
             system_id: services.identity.system_id.clone(),
             executor: runner.executor(),
             features: job_setup::features(&runner.job),
-            last_update: lane.poller.last_update.clone(),
+            last_update: poller.last_update.clone(),
         };
-        self.tasks.spawn(async move {
+        self.tasks.spawn(|events| async move {
             let answer = poll(&services, &runner, &request, key).await;
             events.send(Event::Polled { request: key, answer }).await;
         });
     }
-
-    pub(crate) fn polled(&mut self, request: JobKey, answer: Polled) {
-        // A lane stays for as long as it has a request open, though its id may change.
-        let Some(lane) = self.lanes.values_mut().find(|lane| lane.poller.has_open(request)) else { return };
-        lane.poller.answered(request, &answer, &lane.runner, self.settings.check_interval);
-        let id = lane.runner.id.clone();
-        if let Polled::Job(job) = answer {
-            self.admit(id, *job, None);
-        }
-    }
 }
 
 async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: JobKey) -> Polled {
-    let (stock, labels @ [token, name, system_id]) = (&services.metrics.stock, services.labels_of(runner));
-    stock.feeds.with_label_values(&labels).inc();
+    let (gitlab_runner, labels @ [token, name, system_id]) =
+        (&services.metrics.gitlab_runner, services.labels_of(runner));
+    gitlab_runner.feeds.with_label_values(&labels).inc();
     let (payload, refusal) = match services.gitlab.request_job(&runner.server, request).await {
         Ok(Offer::Job(payload)) => (payload, None),
         Ok(Offer::Part(head, refusal)) => (head, Some(refusal)),
         Ok(Offer::Nothing { last_update, long_polling }) => return Polled::Nothing { last_update, long_polling },
         Err(error) => {
             match error {
-                ApiError::TokenRejected => stock.health_check_failures.with_label_values(&labels).inc(),
-                _ => stock.processing_failures.with_label_values(&[token, name, system_id, "other"]).inc(),
+                ApiError::TokenRejected => gitlab_runner.health_check_failures.with_label_values(&labels).inc(),
+                _ => gitlab_runner.processing_failures.with_label_values(&[token, name, system_id, "other"]).inc(),
             }
             return Polled::Failed(error);
         }
@@ -114,9 +117,10 @@ async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: J
             "the answer holds no job's id and token. Check `url`, and any proxy in between",
         ));
     };
-    stock.jobs_total.with_label_values(&labels).inc();
+    gitlab_runner.jobs_total.with_label_values(&labels).inc();
     if let Some(queued) = ticket.queued_for {
-        let durations = stock.queue_duration.with_label_values(&[token, name, system_id, &ticket.project_jobs_running]);
+        let durations =
+            gitlab_runner.queue_duration.with_label_values(&[token, name, system_id, &ticket.project_jobs_running]);
         durations.observe(queued.as_secs_f64());
     }
     info!(

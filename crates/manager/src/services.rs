@@ -1,19 +1,22 @@
 //! The outside world as the manager's tasks reach it. A simulation swaps every part.
 
 use std::{
+    io,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
 use chrono::{DateTime, Utc};
-use spotrunner_cloud::{CacheSigner, Paced};
-use spotrunner_gitlab::GitLab;
+use spotrunner_cloud::{CacheSigner, Gce, Paced};
+use spotrunner_config::Runner;
+use spotrunner_gitlab::{Client, GitLab};
 use spotrunner_link::Hosts;
 use spotrunner_metrics::Metrics;
 use spotrunner_pacing::Backoff;
 use spotrunner_status::ProblemKind;
 use spotrunner_store::{Store, StoreError};
+use tokio_util::task::TaskTracker;
 use tracing::error;
 
 use crate::{Health, Identity, Reader};
@@ -34,11 +37,42 @@ pub struct Services {
     pub health: Arc<Health>,
     /// Why the last write to the state folder failed, until one succeeds.
     pub disk_fault: Mutex<Option<Arc<StoreError>>>,
-    /// Each task that waits for a VM's port holds a clone, so that the count of clones is theirs.
-    pub knockers: Arc<()>,
+    /// The tasks that wait for a VM's port 22.
+    pub port_waiters: TaskTracker,
 }
 
 impl Services {
+    /// With the real GitLab, Compute Engine and clock.
+    pub fn real(
+        store: Store,
+        hosts: Arc<dyn Hosts>,
+        identity: Identity,
+        working_directory: PathBuf,
+        metrics: Metrics,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            reader: Reader::on_own_thread(store.folder())?,
+            store,
+            cloud: Paced::new(Arc::new(Gce::default()), metrics.clone(), fastrand::Rng::new()),
+            signer: CacheSigner::default(),
+            gitlab: Arc::new(Client::new(metrics.clone())),
+            hosts,
+            clock: Box::new(Utc::now),
+            random: Mutex::new(fastrand::Rng::with_seed(uuid::Uuid::new_v4().as_u64_pair().0)),
+            identity,
+            working_directory,
+            metrics,
+            health: Arc::default(),
+            disk_fault: Mutex::default(),
+            port_waiters: TaskTracker::new(),
+        })
+    }
+
+    /// gitlab-runner's labels `runner`, `runner_name` and `system_id`.
+    pub(crate) fn labels_of<'a>(&'a self, runner: &'a Runner) -> [&'a str; 3] {
+        [&runner.short_token, &runner.name, &self.identity.system_id]
+    }
+
     pub(crate) fn now(&self) -> DateTime<Utc> {
         (self.clock)()
     }

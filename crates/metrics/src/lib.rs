@@ -34,7 +34,7 @@ pub struct Metrics {
     pub cache_restores: IntCounterVec,
     pub cache_bytes: IntCounterVec,
     pub api_calls: IntCounterVec,
-    pub stock: Arc<GitLabRunner>,
+    pub gitlab_runner: Arc<GitLabRunner>,
 }
 
 impl Default for Metrics {
@@ -105,7 +105,7 @@ impl Default for Metrics {
                 "Calls to GitLab and Compute Engine.",
                 &["api", "method", "result"],
             ),
-            stock: Arc::new(GitLabRunner::new(&families.named("gitlab_runner"))),
+            gitlab_runner: Arc::new(GitLabRunner::new(&families.named("gitlab_runner"))),
             families: families.clone(),
         }
     }

@@ -4,13 +4,15 @@ use std::fmt;
 
 use chrono::{DateTime, Utc};
 
-use crate::{Builder, Placement, Policy, Refusal, Removal, State, Supply};
+use crate::{Builder, Placement, Policy, Removal, Shortage, State, Supply};
 
 /// What keeps the pool from growing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Hold {
     Limit(u32),
     GrowthRate(u32),
+    /// Its image and zones have yet to be looked up.
+    Surveying,
     Unusable(String),
     BootsFailing(String),
     NoVm(String),
@@ -28,6 +30,7 @@ impl fmt::Display for Hold {
         match self {
             Self::Limit(limit) => write!(formatter, "the pool is at its limit of {limit}"),
             Self::GrowthRate(rate) => write!(formatter, "MaxGrowthRate allows only {rate} to boot at once"),
+            Self::Surveying => write!(formatter, "no VM can be made: its image has not been checked yet"),
             Self::Unusable(cause) => write!(formatter, "no VM can be made: {cause}"),
             Self::BootsFailing(cause) => write!(formatter, "builders keep failing to boot: {cause}"),
             Self::NoVm(cause) => write!(formatter, "Compute Engine gives no VM: {cause}"),
@@ -72,13 +75,6 @@ impl<'a> Capacity<'a> {
         let here = self.at_mut(placement);
         here.existing += 1;
         here.ordered += u32::from(matches!(state, State::Ordered { .. }));
-    }
-
-    /// As `add`, for builders that are up and not being deleted.
-    pub fn add_running(&mut self, placement: &'a Placement, count: u32) {
-        self.total += count;
-        self.standard += if placement.spot { 0 } else { count };
-        self.at_mut(placement).existing += count;
     }
 
     /// Takes back the `add` of a builder that is not being deleted.
@@ -143,8 +139,8 @@ impl<'a> Capacity<'a> {
 
     pub fn is_proven(&self, placement: &Placement) -> bool {
         self.supply.block(placement).is_none_or(|block| match block.refusal {
-            Refusal::OverQuota { fits } => self.at(placement).existing <= fits,
-            Refusal::SoldOut | Refusal::Rejected => false,
+            Shortage::OverQuota { fits } => self.at(placement).existing <= fits,
+            Shortage::SoldOut | Shortage::Rejected => false,
         })
     }
 
@@ -158,8 +154,8 @@ impl<'a> Capacity<'a> {
     }
 
     fn bounds(&self) -> Result<u32, Hold> {
-        if let Some(cause) = &self.supply.unusable {
-            return Err(Hold::Unusable(cause.clone()));
+        if let Some(hold) = &self.supply.unusable {
+            return Err(hold.clone());
         }
         let left = |bound: Option<u32>, used: u32, hold: fn(u32) -> Hold| match bound {
             Some(bound) if used >= bound => Err(hold(bound)),
@@ -175,11 +171,11 @@ impl<'a> Capacity<'a> {
     }
 
     fn at(&self, placement: &Placement) -> InPlacement {
-        self.placements.iter().find(|(known, _)| known.is(placement)).map(|(_, count)| *count).unwrap_or_default()
+        self.placements.iter().find(|(known, _)| *known == placement).map(|(_, count)| *count).unwrap_or_default()
     }
 
     fn at_mut(&mut self, placement: &'a Placement) -> &mut InPlacement {
-        let slot = self.placements.iter().position(|(known, _)| known.is(placement)).unwrap_or_else(|| {
+        let slot = self.placements.iter().position(|(known, _)| *known == placement).unwrap_or_else(|| {
             self.placements.push((placement, InPlacement::default()));
             self.placements.len() - 1
         });
@@ -189,8 +185,8 @@ impl<'a> Capacity<'a> {
     fn vacancies(&self, placement: &Placement) -> u32 {
         match self.supply.block(placement).map(|block| block.refusal) {
             None => u32::MAX,
-            Some(Refusal::OverQuota { fits }) => fits.saturating_sub(self.at(placement).existing),
-            Some(Refusal::SoldOut | Refusal::Rejected) => 0,
+            Some(Shortage::OverQuota { fits }) => fits.saturating_sub(self.at(placement).existing),
+            Some(Shortage::SoldOut | Shortage::Rejected) => 0,
         }
     }
 

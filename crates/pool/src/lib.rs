@@ -20,4 +20,4 @@ pub use planner::{Mode, Situation, plan};
 pub use policy::{Idle, Placement, Policy, Reuse, Variant};
 pub use schedule::{Schedule, Section, Stretch};
 pub use step::{Outdated, Plan, Retirement, Shortfall, Step};
-pub use supply::{Refusal, Supply};
+pub use supply::{Shortage, Supply};

@@ -95,13 +95,6 @@ pub struct Variant {
     pub subnetwork: Option<String>,
 }
 
-impl Placement {
-    /// As `==`, but it reads no text where builders share one placement.
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other) || self == other
-    }
-}
-
 impl fmt::Display for Placement {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = if self.spot { "Spot" } else { "standard" };

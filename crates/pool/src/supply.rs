@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use crate::Placement;
+use crate::{Hold, Placement};
 
 const STORM_PREEMPTIONS: usize = 3;
 const STORM_WINDOW: TimeDelta = TimeDelta::minutes(10);
 const LONGEST_BOOT_PAUSE: TimeDelta = TimeDelta::minutes(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum Shortage {
     SoldOut,
     /// `fits` builders of the pool were in the placement when one more was refused.
     OverQuota {
@@ -22,7 +22,7 @@ pub enum Refusal {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Block {
-    pub refusal: Refusal,
+    pub refusal: Shortage,
     pub cause: String,
     since: DateTime<Utc>,
 }
@@ -39,22 +39,22 @@ struct BootFailures {
 #[derive(Clone, Debug, Default)]
 pub struct Supply {
     /// Why no VM can be made in any placement, such as a missing image.
-    pub unusable: Option<String>,
+    pub unusable: Option<Hold>,
     blocks: BTreeMap<Placement, Block>,
     boots: Option<BootFailures>,
     preemptions: VecDeque<DateTime<Utc>>,
 }
 
 impl Supply {
-    pub fn refused(&mut self, placement: &Placement, refusal: Refusal, cause: String, now: DateTime<Utc>) {
+    pub fn refused(&mut self, placement: &Placement, refusal: Shortage, cause: String, now: DateTime<Utc>) {
         self.blocks.insert(placement.clone(), Block { refusal, cause, since: now });
     }
 
     /// The cloud made a VM, which brings the pool's count in that placement to `count`.
     pub fn granted(&mut self, placement: &Placement, ordered_at: DateTime<Utc>, count: u32) {
         let disproved = self.blocks.get(placement).is_some_and(|block| match block.refusal {
-            Refusal::OverQuota { fits } => count > fits,
-            Refusal::SoldOut | Refusal::Rejected => ordered_at != block.since && !is_within(ordered_at, block.since),
+            Shortage::OverQuota { fits } => count > fits,
+            Shortage::SoldOut | Shortage::Rejected => ordered_at != block.since && !is_within(ordered_at, block.since),
         });
         if disproved {
             self.blocks.remove(placement);
@@ -98,9 +98,9 @@ impl Block {
     /// A placement is tried again sooner when there is no other.
     pub fn is_due(&self, now: DateTime<Utc>, last_resort: bool) -> bool {
         let seconds = match (self.refusal, last_resort) {
-            (Refusal::SoldOut, true) => 15,
+            (Shortage::SoldOut, true) => 15,
             (_, true) => 60,
-            (Refusal::Rejected, false) => 900,
+            (Shortage::Rejected, false) => 900,
             (_, false) => 180,
         };
         has_passed(self.since, TimeDelta::seconds(seconds), now)

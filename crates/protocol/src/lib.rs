@@ -5,12 +5,14 @@
 
 mod access;
 mod foreign_agent;
+mod host_step;
 mod message;
 mod progress;
 mod wire;
 
 pub use access::{Access, Jump};
 pub use foreign_agent::find_foreign_agent;
+pub use host_step::HostStep;
 pub use message::*;
 pub use progress::{CacheUse, JobStage, Progress};
 pub use wire::{Frame, LARGEST_LOG_FRAME, Wire, WireError, fits_a_frame};

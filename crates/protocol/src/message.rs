@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use spotrunner_job::{Assignment, Outcome, Preparation, WantedImage};
 
-use crate::Progress;
+use crate::{HostStep, Progress};
 
 /// Raised only by a change that the other side could not skip. A manager refuses any other.
 pub const VERSION: u32 = 1;
@@ -89,7 +89,7 @@ pub enum FromAgent {
     Heartbeat,
     Ready,
     NotReady {
-        step: String,
+        step: HostStep,
         cause: String,
     },
     /// Sent after the log that precedes it.

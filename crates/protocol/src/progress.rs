@@ -1,5 +1,7 @@
 //! How far a run has come. It serves only metrics and the status page, so nothing may depend on it.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,6 +32,12 @@ pub enum JobStage {
     /// Also any other step, since a label must not take a builder's own words.
     #[serde(other)]
     StepScript,
+}
+
+impl fmt::Display for JobStage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use spotrunner_pool::{Placement, Shortfall, State, Step, WaitingJob};
 
 use crate::{
-    Conditions, DAY, HOUR, Job, Millis, Outcome, Rules, Setup, Slice, date_of, lane::Lane, outcome::Timeline,
+    Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of, lane::Lane, outcome::Timeline,
     queue::Queue, trace, trace::LONGEST_SPAN,
 };
 
@@ -37,7 +37,7 @@ enum Happening {
 type Event = Reverse<(Millis, u64, Happening, u32)>;
 
 struct Engine<'a> {
-    jobs: &'a [Job],
+    jobs: &'a [TracedJob],
     setup: &'a Setup,
     conditions: Conditions,
     /// The standard twins of each lane's placements.
@@ -59,13 +59,13 @@ struct Engine<'a> {
 }
 
 /// `jobs` must be in order of arrival, and not empty. The same input always gives the same outcome.
-pub fn replay(jobs: &[Job], setup: &Setup, conditions: Conditions) -> Result<Outcome, ReplayError> {
+pub fn replay(jobs: &[TracedJob], setup: &Setup, conditions: Conditions) -> Result<Outcome, ReplayError> {
     replay_ticking(jobs, setup, conditions, None)
 }
 
 /// With a `tick` it also plans that often, as the manager does. That is slow, and must change nothing.
 pub(crate) fn replay_ticking(
-    jobs: &[Job],
+    jobs: &[TracedJob],
     setup: &Setup,
     conditions: Conditions,
     tick: Option<Millis>,
@@ -228,7 +228,7 @@ impl Engine<'_> {
             let willing = self.lanes.iter_mut().enumerate().filter(is_willing);
             let Some((index, lane)) = willing.min_by_key(|(_, lane)| lane.last_turn) else { return };
             let Some(job) = self.queue.pop(index) else { return };
-            let Job { project, protected, duration, timeout, .. } = self.jobs[job];
+            let TracedJob { project, protected, duration, timeout, .. } = self.jobs[job];
             let deadline = date_of(self.now + timeout.max(self.conditions.boot + duration));
             lane.waiting.push(job);
             lane.needs.push(WaitingJob { project, protected, deadline, avoids: None });
@@ -273,7 +273,7 @@ impl Engine<'_> {
     fn assign(&mut self, index: usize, place: usize, slot: usize) {
         let lane = &mut self.lanes[index];
         let (job, builder) = (lane.waiting[place], &mut lane.builders[slot]);
-        let Job { project, protected, duration, .. } = self.jobs[job];
+        let TracedJob { project, protected, duration, .. } = self.jobs[job];
         (builder.uses, builder.last_project) = (builder.uses + 1, Some(project));
         builder.tainted |= lane.setup.policy.privileged && !protected;
         lane.set_state(slot, State::Busy);

@@ -16,7 +16,7 @@ pub use engine::{ReplayError, replay};
 pub use outcome::{Figures, Outcome, Slice, Timeline};
 pub use reading::{LARGEST_FILE, read, too_large};
 pub use setup::{Conditions, PoolSetup, Rules, Setup};
-pub use trace::{Job, MOST_JOBS, Trace, TraceError};
+pub use trace::{MOST_JOBS, Trace, TraceError, TracedJob};
 pub use tune::{Advice, Cycle, Finding, Measure, Pair, Question, Stage, TOLERANCE, Target, Trial, Verdict, tune};
 
 /// A span, or a moment counted from the Unix epoch. A replay does too much arithmetic for calendar dates.

@@ -10,7 +10,7 @@ pub(crate) const LONGEST_SPAN: Millis = 731 * DAY;
 pub(crate) const LONGEST_JOB: Millis = 31 * DAY;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Job {
+pub struct TracedJob {
     pub queued_at: Millis,
     /// How long it holds a builder.
     pub duration: Millis,
@@ -24,7 +24,7 @@ pub struct Job {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trace {
     /// Never empty, and in order of arrival.
-    jobs: Vec<Job>,
+    jobs: Vec<TracedJob>,
     /// False if its times were only seconds from an unknown origin.
     pub is_dated: bool,
     /// What was left out or assumed in reading it.
@@ -35,7 +35,7 @@ pub struct Trace {
 #[error("{0}")]
 pub struct TraceError(pub String);
 
-impl Job {
+impl TracedJob {
     /// With GitLab's default timeout.
     pub fn new(queued_at: Millis, duration: Millis) -> Self {
         Self { queued_at, duration, timeout: HOUR, project: 0, protected: false, pool: None }
@@ -43,7 +43,7 @@ impl Job {
 }
 
 impl Trace {
-    pub fn new(mut jobs: Vec<Job>, is_dated: bool, notes: Vec<String>) -> Result<Self, TraceError> {
+    pub fn new(mut jobs: Vec<TracedJob>, is_dated: bool, notes: Vec<String>) -> Result<Self, TraceError> {
         if jobs.is_empty() {
             return Err(TraceError([&["there is no job to replay".into()], &notes[..]].concat().join(". ")));
         }
@@ -55,13 +55,13 @@ impl Trace {
         Ok(Self { jobs, is_dated, notes })
     }
 
-    pub fn jobs(&self) -> &[Job] {
+    pub fn jobs(&self) -> &[TracedJob] {
         &self.jobs
     }
 
     /// Keeps the wanted jobs, which must be within the limit on a trace's span.
-    pub fn select(mut self, is_wanted: impl Fn(&Job) -> bool) -> Result<Self, TraceError> {
-        let describe = |jobs: &[Job]| {
+    pub fn select(mut self, is_wanted: impl Fn(&TracedJob) -> bool) -> Result<Self, TraceError> {
+        let describe = |jobs: &[TracedJob]| {
             let [first, last] = [&jobs[0], &jobs[jobs.len() - 1]].map(|job| date_of(job.queued_at).format("%FT%TZ"));
             format!("its jobs run from {first} to {last}")
         };
@@ -85,6 +85,6 @@ impl TraceError {
 }
 
 /// From the first arrival to the last.
-pub(crate) fn span(jobs: &[Job]) -> Millis {
+pub(crate) fn span(jobs: &[TracedJob]) -> Millis {
     jobs.first().zip(jobs.last()).map_or(0, |(first, last)| last.queued_at - first.queued_at)
 }

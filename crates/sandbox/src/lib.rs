@@ -1,4 +1,4 @@
-//! Stand-ins for GitLab and Google Cloud, for `spotrunner demo` and the tests.
+//! Fakes of GitLab and Google Cloud, for `spotrunner demo` and the tests.
 //!
 //! They know the real services' wire formats and nothing of the manager. Each serves from a thread
 //! of its own until it is dropped, so callers need no async runtime.

@@ -5,6 +5,7 @@
 mod accounting;
 mod builder;
 mod cost;
+mod diagnosis;
 mod event;
 mod job;
 mod manager;
@@ -16,6 +17,7 @@ mod tally;
 pub use accounting::Accounting;
 pub use builder::{Builder, BuilderState};
 pub use cost::{Cost, CostFilter, Split, Unpriced, Usage};
+pub use diagnosis::Diagnosis;
 pub use event::{Event, EventFilter, EventLevel, EventLog};
 pub use job::{Job, JobState};
 pub use manager::{Configuration, Drain, DrainState, Sample, Status};

@@ -27,7 +27,7 @@ impl Store {
         receipt: &Receipt<S>,
         payload: &Secret,
     ) -> Result<(), StoreError> {
-        self.fuse.check()?;
+        self.fault_hook.check()?;
         // Made first, so that a stored job needs no more inodes, and a file that is missing later was lost.
         for kind in [COPY, LOG] {
             self.open_job_file(key, kind)?;
@@ -53,8 +53,8 @@ impl Store {
     }
 
     pub fn job_log(&self, key: JobKey) -> Result<JobLog, StoreError> {
-        self.fuse.check()?;
-        let open = || JobLog::open(self.open_job_file(key, LOG)?, self.fuse.clone());
+        self.fault_hook.check()?;
+        let open = || JobLog::open(self.open_job_file(key, LOG)?, self.fault_hook.clone());
         match open() {
             // A log that cannot be read is as good as lost, and the job's record tells what it lacks.
             Err(error)
@@ -87,7 +87,7 @@ impl Store {
     /// `now` is given for a job that has just been seen through.
     pub fn remove_job(&self, key: JobKey, now: Option<DateTime<Utc>>) -> Result<(), StoreError> {
         for kind in [COPY, PAYLOAD, LOG] {
-            self.fuse.check()?;
+            self.fault_hook.check()?;
             match fs::remove_file(self.job_path(key, kind)) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
                 _ => {}

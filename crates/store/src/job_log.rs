@@ -7,12 +7,12 @@ use std::{
     sync::Mutex,
 };
 
-use crate::{Fuse, StoreError};
+use crate::{FaultHook, StoreError};
 
 pub struct JobLog {
     file: File,
     tip: Mutex<Tip>,
-    fuse: Fuse,
+    fault_hook: FaultHook,
 }
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ impl Tip {
 }
 
 impl JobLog {
-    pub(crate) fn open(file: File, fuse: Fuse) -> io::Result<Self> {
+    pub(crate) fn open(file: File, fault_hook: FaultHook) -> io::Result<Self> {
         let mut tip = Tip::default();
         let mut reader = BufReader::new(&file);
         while let chunk @ [_, ..] = reader.fill_buf()? {
@@ -39,7 +39,7 @@ impl JobLog {
             tip.advance(chunk);
             reader.consume(read);
         }
-        Ok(Self { file, tip: Mutex::new(tip), fuse })
+        Ok(Self { file, tip: Mutex::new(tip), fault_hook })
     }
 
     pub fn len(&self) -> u64 {
@@ -60,7 +60,7 @@ impl JobLog {
 
     /// After an error, the next append must begin with the same bytes: some may have reached the file.
     pub fn append(&self, bytes: &[u8]) -> Result<(), StoreError> {
-        self.fuse.check()?;
+        self.fault_hook.check()?;
         let mut tip = self.tip();
         self.file.write_all_at(bytes, tip.len)?;
         tip.advance(bytes);
@@ -69,7 +69,7 @@ impl JobLog {
 
     /// Drops the remains of a failed append, and makes the rest outlast a power cut.
     pub fn settle(&self) -> Result<(), StoreError> {
-        self.fuse.check()?;
+        self.fault_hook.check()?;
         self.file.set_len(self.len())?;
         Ok(self.file.sync_data()?)
     }

@@ -30,7 +30,7 @@ impl Store {
     /// Durable when it returns.
     pub fn put_job(&self, key: JobKey, record: &JobRecord) -> Result<(), StoreError> {
         self.put(Table::Jobs, &key.to_string(), record)?;
-        self.fuse.check()?;
+        self.fault_hook.check()?;
         let mut copy = self.open_job_file(key, COPY)?;
         copy.seek(SeekFrom::End(0))?;
         // The line break comes first, which ends what a full disk may have left.

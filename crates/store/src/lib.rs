@@ -19,7 +19,7 @@ use std::{
 };
 
 use chrono::{DateTime, Utc};
-use history::Chronicle;
+use history::HistoryWriter;
 pub use history::{BuilderEntry, History, JobEntry};
 pub use job_log::JobLog;
 pub use job_record::{Condition, StoredJob};
@@ -93,9 +93,9 @@ impl Table {
 
 /// Consulted before every write, so that a simulation can fill the disk or crash between any two.
 #[derive(Clone, Default)]
-pub struct Fuse(pub Option<Arc<dyn Fn() -> io::Result<()> + Send + Sync>>);
+pub struct FaultHook(pub Option<Arc<dyn Fn() -> io::Result<()> + Send + Sync>>);
 
-impl Fuse {
+impl FaultHook {
     fn check(&self) -> io::Result<()> {
         self.0.as_ref().map_or(Ok(()), |check| check())
     }
@@ -105,15 +105,15 @@ pub struct Store {
     folder: PathBuf,
     database: Mutex<Connection>,
     /// Locked after `database`.
-    chronicle: Mutex<Chronicle>,
-    fuse: Fuse,
+    history_writer: Mutex<HistoryWriter>,
+    fault_hook: FaultHook,
     /// Where a database that was found damaged has been put.
     set_aside: Option<PathBuf>,
     _lock: File,
 }
 
 impl Store {
-    pub fn open(folder: &Path, fuse: Fuse) -> Result<Self, StoreError> {
+    pub fn open(folder: &Path, fault_hook: FaultHook) -> Result<Self, StoreError> {
         DirBuilder::new().recursive(true).mode(0o700).create(folder.join(job_files::FOLDER))?;
         let lock = File::create(folder.join("lock"))?;
         lock.try_lock().map_err(|error| match error {
@@ -127,8 +127,8 @@ impl Store {
             }
             opened => (opened?, None),
         };
-        let (chronicle, database) = (Mutex::new(Chronicle::open(&database)), Mutex::new(database));
-        Ok(Self { folder: folder.canonicalize()?, database, chronicle, fuse, set_aside, _lock: lock })
+        let (history_writer, database) = (Mutex::new(HistoryWriter::open(&database)), Mutex::new(database));
+        Ok(Self { folder: folder.canonicalize()?, database, history_writer, fault_hook, set_aside, _lock: lock })
     }
 
     pub fn set_aside(&self) -> Option<&Path> {
@@ -141,7 +141,7 @@ impl Store {
 
     /// Durable when it returns.
     pub fn put(&self, table: Table, key: &str, record: &impl Serialize) -> Result<(), StoreError> {
-        self.fuse.check()?;
+        self.fault_hook.check()?;
         put(&self.database(), table.name(), key, record)
     }
 
@@ -155,7 +155,7 @@ impl Store {
 
     /// Takes no note in the history, so it serves for a record that cannot be read.
     pub fn remove(&self, table: Table, key: &str) -> Result<(), StoreError> {
-        self.fuse.check()?;
+        self.fault_hook.check()?;
         remove(&self.database(), table.name(), key)
     }
 

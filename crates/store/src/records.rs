@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use spotrunner_job::{LogStyle, Outcome, Refusal, Secret};
 use spotrunner_pool::Placement;
 use spotrunner_protocol::Access;
+use spotrunner_status::Diagnosis;
 use uuid::Uuid;
 
 use crate::{JobEntry, JobLog};
@@ -48,7 +49,7 @@ pub struct BuilderRecord {
     /// Why it gets no more jobs.
     pub unfit: Option<String>,
     /// Set once it is to be deleted.
-    pub loss: Option<Loss>,
+    pub loss: Option<BuilderEnd>,
     #[serde(default)]
     pub notes: BuilderNotes,
 }
@@ -64,6 +65,29 @@ pub struct BuilderNotes {
     pub finished: Option<Claim>,
 }
 
+/// Until the VM runs, its port 22 answers, its agent is started, and the agent has made it ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BootPhase {
+    Create,
+    Port,
+    Agent,
+    Prepare,
+}
+
+impl BootPhase {
+    pub const ALL: [Self; 4] = [Self::Create, Self::Port, Self::Agent, Self::Prepare];
+
+    /// As in records, metrics and `doctor`'s report.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Create => "create",
+            Self::Port => "port",
+            Self::Agent => "agent",
+            Self::Prepare => "prepare",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub job: JobKey,
@@ -71,16 +95,25 @@ pub struct Claim {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Loss {
-    pub kind: LossKind,
+pub struct BuilderEnd {
+    pub kind: EndKind,
     /// Completes the sentence "The builder …".
     pub cause: String,
     pub at: DateTime<Utc>,
+    /// The parts of `cause`, where it has advice in it.
+    #[serde(skip)]
+    pub diagnosis: Option<Box<Diagnosis>>,
+}
+
+impl BuilderEnd {
+    pub fn new(kind: EndKind, cause: impl Into<String>, at: DateTime<Utc>) -> Self {
+        Self { kind, cause: cause.into(), at, diagnosis: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum LossKind {
+pub enum EndKind {
     Retired,
     Preempted,
     /// Stopped or deleted by someone else.

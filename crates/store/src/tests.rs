@@ -46,7 +46,7 @@ fn additions_by_a_later_release_are_passed_over() {
         text.replacen('{', r#"{"added":[1],"#, 1).replace("preempted", "melted").replace(r#""script""#, r#""new""#)
     };
     let builder: BuilderRecord = serde_json::from_str(&later(FIRST_BUILDER)).unwrap();
-    assert_eq!((builder.uses, builder.loss.unwrap().kind), (3, LossKind::Broken));
+    assert_eq!((builder.uses, builder.loss.unwrap().kind), (3, EndKind::Broken));
     let job: JobRecord = serde_json::from_str(&later(FIRST_JOB)).unwrap();
     assert_eq!(job.outcome, Some(Outcome::Failed { reason: Failure::System, exit_code: Some(3) }));
 }
@@ -54,9 +54,13 @@ fn additions_by_a_later_release_are_passed_over() {
 #[test]
 fn a_later_format_is_refused_by_name_and_left_alone() {
     let folder = tempfile::tempdir().unwrap();
-    Store::open(folder.path(), Fuse::default()).unwrap().database().pragma_update(None, "user_version", 2).unwrap();
+    Store::open(folder.path(), FaultHook::default())
+        .unwrap()
+        .database()
+        .pragma_update(None, "user_version", 2)
+        .unwrap();
     for _ in 0..2 {
-        let error = Store::open(folder.path(), Fuse::default()).err().unwrap().to_string();
+        let error = Store::open(folder.path(), FaultHook::default()).err().unwrap().to_string();
         assert!(error.contains("format 2") && error.contains("newer release"), "{error}");
     }
 }
@@ -64,14 +68,14 @@ fn a_later_format_is_refused_by_name_and_left_alone() {
 #[test]
 fn two_managers_cannot_share_a_folder() {
     let folder = tempfile::tempdir().unwrap();
-    let _first = Store::open(folder.path(), Fuse::default()).unwrap();
-    assert!(matches!(Store::open(folder.path(), Fuse::default()), Err(StoreError::InUse)));
+    let _first = Store::open(folder.path(), FaultHook::default()).unwrap();
+    assert!(matches!(Store::open(folder.path(), FaultHook::default()), Err(StoreError::InUse)));
 }
 
 #[test]
 fn a_payload_is_private_and_goes_with_its_job() {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path(), Fuse::default()).unwrap();
+    let store = Store::open(folder.path(), FaultHook::default()).unwrap();
     store.put_payload(1, &receipt(), &"{\n\"token\": 1}".into()).unwrap();
     store.job_log(1).unwrap().append(b"line").unwrap();
     // What a crash in the middle of removing a job leaves.

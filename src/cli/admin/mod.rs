@@ -36,7 +36,7 @@ pub enum Command {
     Drain(drain::Arguments),
     /// End a drain
     Resume(drain::Subject),
-    /// Make the manager read its config again, and show the file's mistakes
+    /// Make the manager read its config again, and show the file's errors
     Reload(Shared),
 }
 

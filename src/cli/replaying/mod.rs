@@ -10,7 +10,7 @@ use chrono::{DateTime, NaiveDate, NaiveTime, SecondsFormat};
 pub use scenario::Scenario;
 use serde_json::{Value, json};
 use spotrunner_config as config;
-use spotrunner_replay::{Conditions, HOUR, Job, Millis, SECOND, Trace, date_of, millis};
+use spotrunner_replay::{Conditions, HOUR, Millis, SECOND, Trace, TracedJob, date_of, millis};
 
 use crate::flags::StateDir;
 
@@ -78,7 +78,7 @@ impl Flags {
             );
         }
         let time = self.from.unwrap_or(Millis::MIN)..self.until.unwrap_or(Millis::MAX);
-        let is_of_pool = |job: &Job| {
+        let is_of_pool = |job: &TracedJob| {
             names.is_empty() || job.pool.as_deref().is_none_or(|pool| names.iter().any(|name| name == pool))
         };
         Ok(trace.select(|job| time.contains(&job.queued_at) && is_of_pool(job))?)

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs::File, io::Read, path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
-use spotrunner_replay::{Job, LARGEST_FILE, MOST_JOBS, Millis, Trace, millis};
+use spotrunner_replay::{LARGEST_FILE, MOST_JOBS, Millis, Trace, TracedJob, millis};
 use spotrunner_store::History;
 
 pub fn file(path: &Path, origin: Option<Millis>) -> anyhow::Result<Trace> {
@@ -29,7 +29,7 @@ pub fn history(folder: &Path) -> anyhow::Result<Trace> {
             jobs.drain(..MOST_JOBS / 10);
             is_cut = true;
         }
-        jobs.push(Job {
+        jobs.push(TracedJob {
             queued_at: entry.queued_at.unwrap_or(entry.taken_at).timestamp_millis(),
             duration: millis(held),
             timeout: millis(entry.timeout),

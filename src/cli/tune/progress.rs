@@ -11,9 +11,9 @@ const CLEAR_LINE: &str = "\r\x1b[K";
 
 /// The last stage, and the number of replays so far.
 #[derive(Default)]
-pub struct Progress(Mutex<(Option<Stage>, u32)>);
+pub struct SearchProgress(Mutex<(Option<Stage>, u32)>);
 
-impl Progress {
+impl SearchProgress {
     pub fn step(&self, stage: Stage) {
         let mut state = self.0.lock().expect("nothing panics under this lock");
         let is_new = state.0.replace(stage) != Some(stage);

@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow, bail};
 use clap::ArgAction;
 use spotrunner_config as config;
 use spotrunner_config::{Document, Draft, Entry, Finding};
-use spotrunner_gitlab::{ApiError, Grant, RunnersApi, is_created_token};
+use spotrunner_gitlab::{ApiError, IssuedToken, RunnersApi, is_created_token};
 use tracing::{info, warn};
 
 use self::{
@@ -103,7 +103,7 @@ pub async fn run(arguments: Box<Arguments>) -> anyhow::Result<()> {
         })?,
         None => {
             let answer = api.verify(&runner.token, &manager).await.context("Verifying runner... failed")?;
-            Grant { token: runner.token.clone(), ..answer.unwrap_or_default() }
+            IssuedToken { token: runner.token.clone(), ..answer.unwrap_or_default() }
         }
     };
     let runner = Entry { token: grant.token.clone(), ..runner.clone() };
@@ -145,7 +145,7 @@ fn examine(draft: &Draft, path: &Path) -> anyhow::Result<Vec<String>> {
     }
 }
 
-fn append(mut draft: Draft, grant: &Grant, path: &Path) -> anyhow::Result<()> {
+fn append(mut draft: Draft, grant: &IssuedToken, path: &Path) -> anyhow::Result<()> {
     draft.set_token(&grant.token, life_of(grant));
     if let Some(id) = grant.id {
         draft.set("id", id)?;

@@ -55,6 +55,7 @@ pub fn user_data(state: &Value) -> Vec<&str> {
 }
 
 #[test]
+#[cfg_attr(without_micromamba, ignore = "needs micromamba, to install OpenTofu")]
 fn the_module_passes_its_tests_and_what_it_renders_is_accepted_by_its_readers() {
     in_private_network(|world| {
         let states = test_module(&in_project("deploy/terraform"), &[]);

@@ -352,6 +352,7 @@ fn the_configs_text_stays_one_word_in_a_command() {
 }
 
 #[test]
+#[cfg_attr(without_micromamba, ignore = "needs micromamba, to install MinIO")]
 fn a_real_s3_server_gets_a_round_trip() {
     let world = World::new();
     let (_minio, address) = world.minio();

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use futures::{SinkExt, StreamExt};
 use spotrunner_protocol::{
-    Frame, FromAgent, HEARTBEAT, LARGEST_LOG_FRAME, LOG_PAUSE, RunId, ToAgent, VERSION, Wire, WireError,
+    Frame, FromAgent, HEARTBEAT, HostStep, LARGEST_LOG_FRAME, LOG_PAUSE, RunId, ToAgent, VERSION, Wire, WireError,
 };
 use tokio::{
     net::{UnixStream, unix::OwnedWriteHalf},
@@ -118,7 +118,7 @@ async fn follow(agent: Arc<Agent>, run: Arc<Run>, mut offset: u64, outbox: Outbo
         let end = *length.borrow_and_update();
         while offset < end {
             let bytes = run.spool.read(offset, LARGEST_LOG_FRAME).unwrap_or_else(|error| {
-                agent.fall_sick(Unfit::new("keeping a job's log", format_args!("its disk cannot be read: {error}")));
+                agent.fall_sick(Unfit::new(HostStep::Spool, format_args!("its disk cannot be read: {error}")));
                 stand_in_for_lost_log((end - offset).min(LARGEST_LOG_FRAME as u64) as usize)
             });
             let sent = bytes.len() as u64;

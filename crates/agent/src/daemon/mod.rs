@@ -21,7 +21,7 @@ use run::Run;
 use socket::Home;
 pub use socket::attach;
 use spotrunner_job::{Assignment, DockerSettings, Preparation};
-use spotrunner_protocol::{Cancel, RunId};
+use spotrunner_protocol::{Cancel, HostStep, RunId};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
@@ -184,7 +184,7 @@ impl Agent {
             return Err(unfit);
         }
         if !has_ended || self.untidy.load(Ordering::Relaxed) {
-            return Err(Unfit::new("cleaning up", "the last job's containers could not all be removed"));
+            return Err(Unfit::new(HostStep::CleanUp, "the last job's containers could not all be removed"));
         }
         let docker = self.docker.borrow().clone();
         match self.own_host.as_ref().zip(docker) {
@@ -216,7 +216,7 @@ impl Agent {
         let mut prepared = self.docker.subscribe();
         let Ok(Some(settings)) = prepared.wait_for(Option::is_some).await.map(|it| it.clone()) else { return };
         let cause = host::until_docker_fails(&settings, self.docker_patience(), || false).await;
-        self.fall_sick(Unfit::new("checking Docker", cause));
+        self.fall_sick(Unfit::new(HostStep::CheckDocker, cause));
     }
 
     fn docker_patience(&self) -> Duration {
@@ -237,7 +237,7 @@ impl Agent {
     /// A job's masked log and its result are kept, for a manager that comes back after all.
     async fn abandon(&self, host: &OwnHost) {
         let cause = format!("the builder was wiped after {} s without a manager", self.options.abandoned_after_seconds);
-        self.fall_sick(Unfit::new("waiting for its manager", &cause));
+        self.fall_sick(Unfit::new(HostStep::AwaitManager, &cause));
         let (run, docker) = (self.run.borrow().clone(), self.docker.borrow().clone());
         if let Some(run) = run {
             run.orders.give_up(&cause);

@@ -16,7 +16,7 @@ use super::Agent;
 use crate::{
     executor::Context,
     fault::Fault,
-    log::{Log, Spool, Voice},
+    log::{Log, LogWriter, Spool},
     stages::{Orders, Stages},
 };
 

@@ -8,7 +8,7 @@ use nix::{sys::signal::Signal, unistd};
 use tokio::time::sleep;
 
 use super::{Context, Executor, GRACE, Lifeline, Printed, Process, Stop, TaskOutput};
-use crate::{fault::Fault, log::Voice, name_service::Account, task::Work};
+use crate::{fault::Fault, log::LogWriter, name_service::Account, task::Work};
 
 /// For a script that was stopped while its job goes on.
 const LONG_GRACE: Duration = Duration::from_secs(600);

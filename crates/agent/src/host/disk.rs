@@ -16,6 +16,7 @@ use bollard::{
 };
 use nix::sys::statvfs::statvfs;
 use spotrunner_job::{DockerSettings, PullPolicy, lexical_path::absolute};
+use spotrunner_protocol::HostStep;
 
 use super::{OwnHost, Unfit};
 use crate::executor::docker::{KEPT_VOLUME_PREFIX, connect, runner_policies};
@@ -47,7 +48,7 @@ impl OwnHost {
     /// Drops what is cheapest to lose first, and stops as soon as there is room.
     pub async fn make_room(&self, settings: &DockerSettings) -> Result<(), Unfit> {
         let prune = async { self.cleaner(settings).await?.prune().await };
-        prune.await.map_err(|error| Unfit::new("making room on the disk", error))
+        prune.await.map_err(|error| Unfit::new(HostStep::Prune, error))
     }
 
     /// Removes all that jobs have left in Docker and in `cache_dir`, which is relative to `working_directory`.

@@ -20,6 +20,7 @@ use metadata::Metadata;
 pub use notice::Notice;
 pub use readiness::fetch;
 use spotrunner_job::{DockerSettings, Preparation};
+use spotrunner_protocol::HostStep;
 use tokio::{
     process::Command,
     time::{Instant, sleep, timeout},
@@ -90,23 +91,23 @@ pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> R
     match own_host {
         Some(host) => {
             if setup.awaits_cloud_init {
-                host.await_cloud_init(setup).await.map_err(at("waiting for cloud-init"))?;
+                host.await_cloud_init(setup).await.map_err(at(HostStep::CloudInit))?;
             }
-            host.install_docker(engine).await.map_err(at("installing Docker"))?;
-            host.configure_docker(engine).await.map_err(at("configuring Docker"))?;
+            host.install_docker(engine).await.map_err(at(HostStep::InstallDocker))?;
+            host.configure_docker(engine).await.map_err(at(HostStep::ConfigureDocker))?;
             // Some settings exist only once Docker has loaded its kernel modules.
             await_docker(settings).await?;
             host.clamp_segment_size().await;
-            host.set_sysctls(&setup.sysctls).map_err(at("setting sysctls"))?;
+            host.set_sysctls(&setup.sysctls).map_err(at(HostStep::Sysctls))?;
             if setup.awaits_gpu_driver {
-                host.await_gpu_driver(setup).await.map_err(at("waiting for the GPU driver"))?;
+                host.await_gpu_driver(setup).await.map_err(at(HostStep::GpuDriver))?;
             }
             if let Some(command) = &setup.ready_command {
-                host.await_command(command, engine, setup).await.map_err(at("waiting for ready_command"))?;
+                host.await_command(command, engine, setup).await.map_err(at(HostStep::ReadyCommand))?;
             }
         }
         None if setup.waits() > 0 || !setup.sysctls.is_empty() => {
-            return Err(Unfit::new("setting up the host", "the metadata server does not confirm that this is the VM"));
+            return Err(Unfit::new(HostStep::SetUp, "the metadata server does not confirm that this is the VM"));
         }
         None => {}
     }
@@ -115,12 +116,12 @@ pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> R
     let (name, policies) = (settings.helper_image_name(), runner_policies(settings));
     let pull = Pull { name: &name, policies: &policies, platform: None, login: helper_login.as_ref() };
     let pulled = pull.run(&docker, &|line| eprintln!("{line}")).await;
-    pulled.map_err(|fault| Unfit::new("pulling the helper image", fault.message))?;
+    pulled.map_err(|fault| Unfit::new(HostStep::PullHelper, fault.message))?;
     if let Some((host, url)) = own_host.zip(setup.network_check_url.as_ref()) {
-        host.await_container_network(url, &name, setup).await.map_err(at("waiting for the containers' network"))?;
+        host.await_container_network(url, &name, setup).await.map_err(at(HostStep::ContainerNetwork))?;
     }
     if let Some(host) = own_host {
-        host.take_stock(&docker).await.map_err(at("listing what Docker holds"))?;
+        host.take_stock(&docker).await.map_err(at(HostStep::Inventory))?;
     }
     Ok(())
 }
@@ -130,7 +131,7 @@ async fn await_docker(settings: &DockerSettings) -> Result<Docker, Unfit> {
     loop {
         match timeout(DOCKER_START_DEADLINE, connect(settings)).await.context("Docker does not answer").flatten() {
             Ok(docker) => return Ok(docker),
-            Err(error) if Instant::now() >= deadline => return Err(Unfit::new("starting Docker", error)),
+            Err(error) if Instant::now() >= deadline => return Err(Unfit::new(HostStep::StartDocker, error)),
             Err(_) => sleep(Duration::from_millis(250)).await,
         }
     }

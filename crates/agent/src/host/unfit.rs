@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use regex::Regex;
 use spotrunner_job::Preparation;
+use spotrunner_protocol::HostStep;
 use url::Url;
 
 use crate::log::Masks;
@@ -12,13 +13,13 @@ const LONGEST_CAUSE: usize = 2000;
 
 #[derive(Clone)]
 pub struct Unfit {
-    pub step: String,
+    pub step: HostStep,
     pub cause: String,
 }
 
 impl Unfit {
-    pub fn new(step: &str, cause: impl Display) -> Self {
-        Self { step: step.into(), cause: format!("{cause:#}") }
+    pub fn new(step: HostStep, cause: impl Display) -> Self {
+        Self { step, cause: format!("{cause:#}") }
     }
 
     /// The cause quotes other programs, which may quote what they were given.
@@ -52,7 +53,9 @@ mod tests {
     use super::*;
 
     fn shown(preparation: serde_json::Value, cause: &str) -> String {
-        Unfit::new("", cause).masked(&masks_for(&serde_json::from_value(preparation).unwrap())).cause
+        Unfit::new(HostStep::ReadyCommand, cause)
+            .masked(&masks_for(&serde_json::from_value(preparation).unwrap()))
+            .cause
     }
 
     #[test]

@@ -70,7 +70,7 @@ pub struct Output {
 }
 
 /// The runner's own lines, whether written by the agent or by one of its tasks.
-pub trait Voice {
+pub trait LogWriter {
     fn line(&self, text: impl Display);
 
     fn notice(&self, text: impl Display) {
@@ -140,9 +140,13 @@ impl Log {
     }
 
     /// Prints a stage's title, and makes it a section of the log until the guard is dropped.
-    pub fn section(&self, name: &str, title: &str) -> Section {
+    pub fn section(&self, stage: JobStage, title: &str) -> Section {
+        self.named_section(stage, &stage.to_string(), title)
+    }
+
+    /// For a stage that has several sections.
+    pub fn named_section(&self, stage: JobStage, name: &str, title: &str) -> Section {
         let name: String = name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-        let stage = serde_json::from_value(name.as_str().into()).unwrap_or(JobStage::StepScript);
         self.progress.send_modify(|progress| progress.stage = stage);
         self.line(format_args!("{}{CYAN}{title}{RESET}", self.marker("start", &name)));
         Section { log: self.clone(), name }
@@ -168,7 +172,7 @@ impl Log {
     }
 }
 
-impl Voice for Log {
+impl LogWriter for Log {
     fn line(&self, text: impl Display) {
         self.spool.end_line();
         self.write(&format!("{text}\n"));

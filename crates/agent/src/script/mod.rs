@@ -2,6 +2,8 @@
 
 mod git;
 mod git_config;
+#[cfg(test)]
+mod snapshot_tests;
 mod submodules;
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use std::{
 
 use proptest::{collection::vec, prelude::*};
 use serde_json::json;
-use spotrunner_job::{Assignment, Seat};
+use spotrunner_job::{Assignment, RunnerIdentity};
 
 use super::*;
 use crate::seeded;
@@ -24,7 +24,7 @@ fn hostile_text() -> impl Strategy<Value = String> {
 }
 
 fn job_in(folder: &tempfile::TempDir, payload: serde_json::Value) -> Job {
-    let seat = Seat { working_directory: folder.path().join("it's a $folder"), ..Seat::default() };
+    let seat = RunnerIdentity { working_directory: folder.path().join("it's a $folder"), ..RunnerIdentity::default() };
     let job = Job::new(&Assignment { payload: payload.to_string().into(), seat, ..Assignment::default() }).unwrap();
     [&job.folders.project, &job.folders.temp].iter().for_each(|path| fs::create_dir_all(path).unwrap());
     job

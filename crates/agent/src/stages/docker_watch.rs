@@ -6,7 +6,7 @@ use spotrunner_protocol::Cancel;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::Orders;
-use crate::{executor::Context, host::until_docker_fails, log::Voice};
+use crate::{executor::Context, host::until_docker_fails, log::LogWriter};
 
 pub struct DockerWatch {
     /// Canceled once Docker is given up.

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use super::Orders;
 use crate::{
     fault::Fault,
-    log::{Log, Voice},
+    log::{Log, LogWriter},
 };
 
 /// A stage's own deadline, and what to say when it passes.
@@ -23,7 +23,7 @@ pub struct Limits {
 
 impl Limits {
     pub fn new(time_left: Duration, job: &Job, orders: Arc<Orders>) -> Self {
-        let seconds = Some(job.payload.runner_info.timeout).filter(|seconds| *seconds > 0).unwrap_or(7200);
+        let seconds = job.payload.timeout_seconds();
         Self {
             deadline: Instant::now() + time_left,
             timeout: format!("execution took longer than {seconds} seconds"),

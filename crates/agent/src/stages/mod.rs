@@ -11,7 +11,7 @@ use docker_watch::DockerWatch;
 use limits::Limits;
 pub use orders::Orders;
 use spotrunner_job::{Failure, GitStrategy};
-use spotrunner_protocol::{Cancel, Grant};
+use spotrunner_protocol::{Cancel, Grant, JobStage};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     executor::{Context, Executor, Stop},
     fault::Fault,
     host::Notice,
-    log::{Log, Voice},
+    log::{Log, LogWriter},
     script,
     task::{Repository, Work, exit},
 };
@@ -107,7 +107,7 @@ impl Stages {
         let context = self.context.clone();
         let (job, assignment) = (&context.job, &context.assignment);
         if !job.payload.secrets.is_empty() {
-            let _section = self.log.section("resolve_secrets", "Resolving secrets");
+            let _section = self.log.named_section(JobStage::PrepareExecutor, "resolve_secrets", "Resolving secrets");
             assignment
                 .secrets
                 .iter()
@@ -116,12 +116,13 @@ impl Stages {
         assignment.warnings.iter().for_each(|warning| self.log.warning(warning));
 
         let limit = self.limits.stage("prepare_timeout", job.settings.prepare_timeout);
-        let section =
-            self.log.section("prepare_executor", &format!("Preparing the \"{}\" executor", self.executor.name()));
+        let section = self
+            .log
+            .section(JobStage::PrepareExecutor, &format!("Preparing the \"{}\" executor", self.executor.name()));
         self.limits.bound(&limit, Cancel::Graceful, self.executor.prepare()).await?;
         drop(section);
 
-        let _section = self.log.section("prepare_script", "Preparing environment");
+        let _section = self.log.section(JobStage::PrepareScript, "Preparing environment");
         let host = nix::unistd::gethostname().unwrap_or_default();
         self.log.line(format_args!("Running on {}...", host.to_string_lossy()));
         let tls = assignment.tls_files().into_iter().map(|(name, text)| (format!("{}/{name}", job.folders.temp), text));
@@ -151,7 +152,7 @@ impl Stages {
     }
 
     async fn get_sources(&mut self) -> Result<(), Fault> {
-        let _section = self.log.section("get_sources", "Getting source from Git repository");
+        let _section = self.log.section(JobStage::GetSources, "Getting source from Git repository");
         let context = self.context.clone();
         let job = &context.job;
         let (first, later) = (script::get_sources(job, false)?, script::get_sources(job, true)?);
@@ -189,7 +190,11 @@ impl Stages {
         let mut result = Ok(());
         for step in job.payload.main_steps() {
             let name = format!("step_{}", step.name.to_lowercase());
-            let _section = self.log.section(&name, &format!("Executing \"{name}\" stage of the job script"));
+            let _section = self.log.named_section(
+                JobStage::StepScript,
+                &name,
+                &format!("Executing \"{name}\" stage of the job script"),
+            );
             result = self.script(&script::main_step(job, step), &limit, Cancel::Graceful).await;
             if result.is_err() {
                 break;
@@ -208,7 +213,7 @@ impl Stages {
         if result.is_err() && (self.is_over() || self.notice.is_going_down().await) {
             return result;
         }
-        let _section = self.log.section("after_script", "Running after_script");
+        let _section = self.log.section(JobStage::AfterScript, "Running after_script");
         let limit = self.limits.by_variable(job, "RUNNER_AFTER_SCRIPT_TIMEOUT", Some(AFTER_SCRIPT_LIMIT), &self.log);
         match self.script(&script::after_script(job, step, status), &limit, Cancel::Abort).await {
             Err(fault) if !self.is_over() && job.variables.boolean("AFTER_SCRIPT_IGNORE_ERRORS") != Some(false) => {
@@ -221,8 +226,9 @@ impl Stages {
 
     async fn clean_up(&mut self) {
         if self.executor.can_work() {
-            let _section =
-                self.log.section("cleanup_file_variables", "Cleaning up project directory and file based variables");
+            let _section = self
+                .log
+                .section(JobStage::CleanupFileVariables, "Cleaning up project directory and file based variables");
             let job = &self.context.job;
             let project_too = job.flag("FF_ENABLE_JOB_CLEANUP")
                 && matches!(job.git_strategy(), GitStrategy::Clone | GitStrategy::Empty);

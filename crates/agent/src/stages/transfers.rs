@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use spotrunner_job::{CacheKey, CachePlan, Failure};
-use spotrunner_protocol::Grant;
+use spotrunner_protocol::{Grant, JobStage};
 
 use super::Stages;
 use crate::{
     fault::Fault,
-    log::Voice,
+    log::LogWriter,
     task::{CacheObject, Download, GitLab, Restore, Save, Selection, Upload, Work, exit},
 };
 
@@ -19,7 +19,7 @@ impl Stages {
         if plans.is_empty() {
             return Ok(());
         }
-        let _section = self.log.section("restore_cache", "Restoring cache");
+        let _section = self.log.section(JobStage::RestoreCache, "Restoring cache");
         let mut restores = Vec::new();
         for plan in &plans {
             plan.warnings.iter().for_each(|warning| self.log.warning(warning));
@@ -41,8 +41,8 @@ impl Stages {
             return Ok(());
         }
         let _section = match succeeded {
-            true => self.log.section("archive_cache", "Saving cache for successful job"),
-            false => self.log.section("archive_cache_on_failure", "Saving cache for failed job"),
+            true => self.log.section(JobStage::ArchiveCache, "Saving cache for successful job"),
+            false => self.log.section(JobStage::ArchiveCacheOnFailure, "Saving cache for failed job"),
         };
         let save = |plan: &CachePlan| {
             let key = self.key_if(plan, plan.saves, "uploading")?;
@@ -66,7 +66,7 @@ impl Stages {
         if downloads.is_empty() {
             return Ok(());
         }
-        let _section = self.log.section("download_artifacts", "Downloading artifacts");
+        let _section = self.log.section(JobStage::DownloadArtifacts, "Downloading artifacts");
         let work = Work::DownloadArtifacts(self.gitlab(), downloads);
         self.attempt("ARTIFACT_DOWNLOAD_ATTEMPTS", &None, work.clone(), work).await.map_err(interpret)
     }
@@ -89,8 +89,8 @@ impl Stages {
         }
         self.limits.bound(&None, self.ended_by(), self.orders.permission(Grant::Uploads)).await?;
         let _section = match succeeded {
-            true => self.log.section("upload_artifacts_on_success", "Uploading artifacts for successful job"),
-            false => self.log.section("upload_artifacts_on_failure", "Uploading artifacts for failed job"),
+            true => self.log.section(JobStage::UploadArtifactsOnSuccess, "Uploading artifacts for successful job"),
+            false => self.log.section(JobStage::UploadArtifactsOnFailure, "Uploading artifacts for failed job"),
         };
         self.work(Work::UploadArtifacts(self.gitlab(), uploads)).await.map_err(interpret)
     }

@@ -22,7 +22,7 @@ use super::{
     shell_expansion::Expander,
     transfer,
 };
-use crate::log::Voice;
+use crate::log::LogWriter;
 
 const MOST_REDIRECTS: usize = 5;
 const IN_ITS_PLACE: &str = "a proxy or firewall answered in GitLab's place with";

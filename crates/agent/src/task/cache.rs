@@ -26,7 +26,7 @@ use super::{
     selection::Files,
     transfer::{self, header},
 };
-use crate::{fault::explain, log::Voice};
+use crate::{fault::explain, log::LogWriter};
 
 const PARTIAL_PREFIX: &str = ".partial-";
 

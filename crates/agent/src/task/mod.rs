@@ -37,7 +37,7 @@ use serde::{Deserialize, Serialize};
 use spotrunner_job::LONGEST_VARIABLE;
 pub use workspace::DISK_ADVICE;
 
-use crate::{block_on, executor::exit_code, fault::explain, log::Voice, script::FIND_SHELL};
+use crate::{block_on, executor::exit_code, fault::explain, log::LogWriter, script::FIND_SHELL};
 
 /// How long a transfer waits for GitLab: a minute's outage, and the time that it takes to warm up.
 pub const OUTAGE_SECONDS: u64 = 90;
@@ -110,7 +110,7 @@ impl Work {
 /// A task's standard output, which the agent carries to the log.
 struct Console;
 
-impl Voice for Console {
+impl LogWriter for Console {
     fn line(&self, text: impl Display) {
         println!("{text}");
     }

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::Console;
-use crate::log::Voice;
+use crate::log::LogWriter;
 
 /// Starts the line that names, by its place in the list, a service that opened no port.
 pub const UNREADY_SERVICE: &str = "unready service ";

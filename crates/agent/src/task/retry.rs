@@ -5,7 +5,7 @@ use std::{io, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use super::Console;
-use crate::log::Voice;
+use crate::log::LogWriter;
 
 const FEWEST_TRIES: u32 = 3;
 const LONGEST_PAUSE_SECONDS: u32 = 5;

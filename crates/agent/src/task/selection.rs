@@ -16,7 +16,7 @@ use spotrunner_job::lexical_path::{absolute, within};
 use walkdir::WalkDir;
 
 use super::{Console, shell_expansion::Expander};
-use crate::log::Voice;
+use crate::log::LogWriter;
 
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 

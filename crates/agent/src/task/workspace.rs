@@ -12,7 +12,7 @@ use nix::sys::statvfs::statvfs;
 use walkdir::WalkDir;
 
 use super::{Console, Place};
-use crate::log::Voice;
+use crate::log::LogWriter;
 
 pub const DISK_ADVICE: &str =
     "The builder ran out of disk space. Make the job write less, or give builders a larger disk (`google-disk-size`).";

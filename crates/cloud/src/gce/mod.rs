@@ -19,7 +19,7 @@ use google_cloud_gax::{error::Error, paginator::ItemPaginator, retry_policy::Nev
 pub use inventory::Labelled;
 use tokio::sync::OnceCell;
 
-use crate::{AgentMark, Cloud, CloudError, Operation, Order, Progress, Shape, Survey, Vm, VmName};
+use crate::{AgentMark, Cloud, CloudError, Operation, OperationState, Order, Shape, Survey, Vm, VmName};
 
 const ENDPOINT_VARIABLE: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
 /// What `startup.sh` and the agent write to the serial console.
@@ -114,12 +114,12 @@ impl Cloud for Gce {
         unless(404, about!(self, stop, vm).send().await).map(drop)
     }
 
-    async fn outcome(&self, operation: &Operation) -> Result<Progress, CloudError> {
+    async fn outcome(&self, operation: &Operation) -> Result<OperationState, CloudError> {
         let call = self.clients().await?.operations.wait().set_project(&operation.vm.project);
         let seen = call.set_zone(&operation.vm.zone).set_operation(&operation.name).send().await.map_err(refused)?;
         Ok(match seen.status {
-            Some(Status::Done) => failure_of(&seen).map_or(Progress::Done, Progress::Failed),
-            _ => Progress::Pending,
+            Some(Status::Done) => failure_of(&seen).map_or(OperationState::Done, OperationState::Failed),
+            _ => OperationState::Pending,
         })
     }
 

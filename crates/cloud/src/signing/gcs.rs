@@ -21,14 +21,14 @@ pub struct Keys {
     default: OnceLock<(Signer, Duration)>,
 }
 
-pub struct Pen<'a> {
+pub struct GcsSigner<'a> {
     bucket: &'a str,
     signer: Signer,
     longest_validity: Duration,
 }
 
 impl Keys {
-    pub fn pen<'a>(&self, bucket: &'a str, key: &SigningKey) -> anyhow::Result<Pen<'a>> {
+    pub fn signer_for<'a>(&self, bucket: &'a str, key: &SigningKey) -> anyhow::Result<GcsSigner<'a>> {
         let account = match key {
             SigningKey::File(path) => {
                 let text = fs::read(path).with_context(|| format!("cannot read CredentialsFile {}", path.display()))?;
@@ -43,12 +43,12 @@ impl Keys {
                     let _ = self.default.set(default_signer()?);
                 }
                 let (signer, longest_validity) = self.default.get().cloned().context("no default credentials")?;
-                return Ok(Pen { bucket, signer, longest_validity });
+                return Ok(GcsSigner { bucket, signer, longest_validity });
             }
         };
         let signer = service_account::Builder::new(account).build_signer();
         let signer = signer.map_err(|_| anyhow!("the cache's key is not a service account's"))?;
-        Ok(Pen { bucket, signer, longest_validity: LONGEST_VALIDITY })
+        Ok(GcsSigner { bucket, signer, longest_validity: LONGEST_VALIDITY })
     }
 }
 
@@ -61,7 +61,7 @@ fn default_signer() -> anyhow::Result<(Signer, Duration)> {
     Ok((iam::Keyless::new(signer)?.into(), iam::KEY_LIFE))
 }
 
-impl Pen<'_> {
+impl GcsSigner<'_> {
     pub async fn url(
         &self,
         method: Method,

@@ -2,9 +2,9 @@
 //!
 //! Google's library can do this too, but it connects anew for each signature, and only to Google's own host.
 
-use std::{env, time::Duration};
+use std::{env, fmt, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use base64::prelude::*;
 use bytes::Bytes;
 use google_cloud_auth::{
@@ -19,6 +19,38 @@ use spotrunner_job::TlsPem;
 pub const KEY_LIFE: Duration = Duration::from_secs(12 * 3600);
 const TIMEOUT: Duration = Duration::from_secs(8);
 const TRIES: u32 = 3;
+
+#[derive(Debug, thiserror::Error)]
+pub struct SignBlobError {
+    pub cause: String,
+    pub obstacle: Option<SigningObstacle>,
+    email: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SigningObstacle {
+    Scope,
+    DisabledApi,
+    MissingRole,
+}
+
+impl fmt::Display for SignBlobError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { cause, obstacle, email } = self;
+        match obstacle {
+            Some(SigningObstacle::Scope) => write!(formatter, "{cause} Give the manager's VM the scope cloud-platform"),
+            Some(SigningObstacle::DisabledApi) => {
+                write!(formatter, "{cause} Run: gcloud services enable iamcredentials.googleapis.com")
+            }
+            Some(SigningObstacle::MissingRole) => write!(
+                formatter,
+                "{cause} Run: gcloud iam service-accounts add-iam-policy-binding {email} \
+                 --member=serviceAccount:{email} --role=roles/iam.serviceAccountTokenCreator"
+            ),
+            None => formatter.write_str(cause),
+        }
+    }
+}
 
 #[derive(Debug)]
 pub struct Keyless {
@@ -61,16 +93,13 @@ impl Keyless {
         if let Some(signature) = answer["signedBlob"].as_str() {
             return Ok(BASE64_STANDARD.decode(signature).context("IAM's signature is not Base64")?.into());
         }
-        let fix = match answer["error"]["details"][0]["reason"].as_str() {
-            Some("ACCESS_TOKEN_SCOPE_INSUFFICIENT") => " Give the manager's VM the scope cloud-platform".into(),
-            Some("SERVICE_DISABLED") => " Run: gcloud services enable iamcredentials.googleapis.com".into(),
-            _ if status == StatusCode::FORBIDDEN => format!(
-                " Run: gcloud iam service-accounts add-iam-policy-binding {email} --member=serviceAccount:{email} \
-                 --role=roles/iam.serviceAccountTokenCreator"
-            ),
-            _ => String::new(),
+        let obstacle = match answer["error"]["details"][0]["reason"].as_str() {
+            Some("ACCESS_TOKEN_SCOPE_INSUFFICIENT") => Some(SigningObstacle::Scope),
+            Some("SERVICE_DISABLED") => Some(SigningObstacle::DisabledApi),
+            _ => (status == StatusCode::FORBIDDEN).then_some(SigningObstacle::MissingRole),
         };
-        bail!("IAM's signBlob answered {status}: {}{fix}", answer["error"]["message"].as_str().unwrap_or_default())
+        let message = answer["error"]["message"].as_str().unwrap_or_default();
+        Err(SignBlobError { cause: format!("IAM's signBlob answered {status}: {message}"), obstacle, email }.into())
     }
 }
 
@@ -80,6 +109,9 @@ impl SigningProvider for Keyless {
     }
 
     async fn sign(&self, content: &[u8]) -> signer::Result<Bytes> {
-        self.sign_blob(content).await.map_err(|error| SigningError::from_msg(format!("{error:#}")))
+        self.sign_blob(content).await.map_err(|error| match error.downcast::<SignBlobError>() {
+            Ok(refusal) => SigningError::from_msg(refusal),
+            Err(error) => SigningError::from_msg(format!("{error:#}")),
+        })
     }
 }

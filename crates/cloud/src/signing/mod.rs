@@ -7,6 +7,7 @@ mod s3;
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::future::try_join_all;
+pub use iam::{SignBlobError, SigningObstacle};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use reqwest::Method;
 use spotrunner_job::{CacheUrls, Secret};
@@ -43,9 +44,9 @@ pub struct CacheSigner {
 }
 
 /// A bucket, with all at hand that it takes to sign for it.
-enum Pen<'a> {
-    Gcs(gcs::Pen<'a>),
-    S3(Box<s3::Pen<'a>>),
+enum BucketSigner<'a> {
+    Gcs(gcs::GcsSigner<'a>),
+    S3(Box<s3::S3Signer<'a>>),
 }
 
 impl CacheSigner {
@@ -56,11 +57,11 @@ impl CacheSigner {
         keys: BTreeMap<String, bool>,
         validity: Duration,
     ) -> anyhow::Result<BTreeMap<String, CacheUrls>> {
-        let (pen, validity) = (self.pen(owner.bucket).await?, validity.min(LONGEST_VALIDITY));
+        let (signer, validity) = (self.signer_for(owner.bucket).await?, validity.min(LONGEST_VALIDITY));
         let mut urls = BTreeMap::new();
         for keys in Vec::from_iter(keys).chunks(KEYS_AT_ONCE) {
             let signing =
-                keys.iter().map(|(key, may_save)| pen.cache_urls(owner.object(key), key, *may_save, validity));
+                keys.iter().map(|(key, may_save)| signer.cache_urls(owner.object(key), key, *may_save, validity));
             let signed = try_join_all(Vec::from_iter(signing)).await?;
             urls.extend(keys.iter().map(|(key, _)| key.clone()).zip(signed));
         }
@@ -69,21 +70,21 @@ impl CacheSigner {
 
     /// For an object of this name under the bucket's `Path`, signed as a cache would be.
     pub async fn probe(&self, bucket: &Bucket, name: &str) -> anyhow::Result<Probe> {
-        let (pen, object) = (self.pen(bucket).await?, bucket.object(name));
-        let delete = pen.url(Method::DELETE, &object, &Headers::new(), PROBE_VALIDITY).await?;
-        let CacheUrls { get, put, put_headers } = pen.cache_urls(object, name, true, PROBE_VALIDITY).await?;
+        let (signer, object) = (self.signer_for(bucket).await?, bucket.object(name));
+        let delete = signer.url(Method::DELETE, &object, &Headers::new(), PROBE_VALIDITY).await?;
+        let CacheUrls { get, put, put_headers } = signer.cache_urls(object, name, true, PROBE_VALIDITY).await?;
         Ok(Probe { get, put: put.unwrap_or_default(), put_headers, delete })
     }
 
-    async fn pen<'a>(&self, bucket: &'a Bucket) -> anyhow::Result<Pen<'a>> {
+    async fn signer_for<'a>(&self, bucket: &'a Bucket) -> anyhow::Result<BucketSigner<'a>> {
         Ok(match &bucket.service {
-            Service::Gcs(key) => Pen::Gcs(self.keys.pen(&bucket.name, key)?),
-            Service::S3(s3) => Pen::S3(Box::new(self.regions.pen(&bucket.name, s3).await?)),
+            Service::Gcs(key) => BucketSigner::Gcs(self.keys.signer_for(&bucket.name, key)?),
+            Service::S3(s3) => BucketSigner::S3(Box::new(self.regions.signer_for(&bucket.name, s3).await?)),
         })
     }
 }
 
-impl Pen<'_> {
+impl BucketSigner<'_> {
     async fn cache_urls(
         &self,
         object: String,
@@ -98,15 +99,15 @@ impl Pen<'_> {
         let key = utf8_percent_encode(key, CONTROLS).to_string();
         let put_headers = match self {
             Self::Gcs(_) => Headers::from([("x-goog-meta-cachekey".into(), key)]),
-            Self::S3(pen) => pen.put_headers(&key),
+            Self::S3(signer) => signer.put_headers(&key),
         };
         Ok(CacheUrls { get, put: Some(self.url(Method::PUT, &object, &put_headers, validity).await?), put_headers })
     }
 
     async fn url(&self, method: Method, object: &str, headers: &Headers, validity: Duration) -> anyhow::Result<Secret> {
         match self {
-            Self::Gcs(pen) => pen.url(method, object, headers, validity).await,
-            Self::S3(pen) => Ok(pen.url(&method, object, headers, validity)),
+            Self::Gcs(signer) => signer.url(method, object, headers, validity).await,
+            Self::S3(signer) => Ok(signer.url(&method, object, headers, validity)),
         }
     }
 }

@@ -22,15 +22,15 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub struct Regions(Mutex<BTreeMap<Url, Result<String, Instant>>>);
 
-pub struct Pen<'a> {
+pub struct S3Signer<'a> {
     settings: &'a S3,
     bucket: rusty_s3::Bucket,
     credentials: Credentials,
 }
 
 impl Regions {
-    pub async fn pen<'a>(&self, name: &str, settings: &'a S3) -> anyhow::Result<Pen<'a>> {
-        let first_guess = Pen::new(name, settings, settings.region.as_deref().unwrap_or(DEFAULT_REGION))?;
+    pub async fn signer_for<'a>(&self, name: &str, settings: &'a S3) -> anyhow::Result<S3Signer<'a>> {
+        let first_guess = S3Signer::new(name, settings, settings.region.as_deref().unwrap_or(DEFAULT_REGION))?;
         if settings.region.is_some() {
             return Ok(first_guess);
         }
@@ -43,11 +43,11 @@ impl Regions {
             });
             known.insert(address.clone(), said);
         }
-        Pen::new(name, settings, known[address].as_deref().unwrap_or(DEFAULT_REGION))
+        S3Signer::new(name, settings, known[address].as_deref().unwrap_or(DEFAULT_REGION))
     }
 }
 
-impl<'a> Pen<'a> {
+impl<'a> S3Signer<'a> {
     fn new(name: &str, settings: &'a S3, region: &str) -> anyhow::Result<Self> {
         let endpoint = match &settings.server {
             S3Server::At(url) => url.clone(),
@@ -136,7 +136,7 @@ mod tests {
                 session_token: None,
                 encryption: Vec::new(),
             };
-            Pen::new(name, &settings, "eu-north-1").unwrap().bucket.base_url().to_string()
+            S3Signer::new(name, &settings, "eu-north-1").unwrap().bucket.base_url().to_string()
         };
         let amazon = |dual_stack, accelerate| S3Server::Amazon { dual_stack, accelerate };
         let at = |url: &str| S3Server::At(url.parse().unwrap());

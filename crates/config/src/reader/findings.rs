@@ -19,11 +19,14 @@ pub struct Finding {
     line: Option<usize>,
     key: String,
     message: String,
+    /// It is why a runner that names a bucket has none.
+    #[serde(skip)]
+    pub disables_bucket: bool,
 }
 
 impl Finding {
     pub(crate) fn whole_file(path: &Path, message: String) -> Self {
-        Self { file: path.display().to_string(), line: None, key: String::new(), message }
+        Self { file: path.display().to_string(), line: None, key: String::new(), message, disables_bucket: false }
     }
 
     /// Without file and line, for text that is in no file yet.
@@ -165,6 +168,12 @@ impl Place<'_> {
         self.reading.warnings.borrow_mut().push(self.finding(message.into()));
     }
 
+    pub fn disable_bucket(&self, cause: &str, fix: Option<&str>) {
+        let fix = fix.map(|fix| format!("; {fix}")).unwrap_or_default();
+        let finding = self.finding(format!("{cause}, so caches stay on the machine that made them{fix}"));
+        self.reading.warnings.borrow_mut().push(Finding { disables_bucket: true, ..finding });
+    }
+
     pub fn is_unknown(&self, table: &str, key: &str, typo_hint: String) {
         let unknown = UnknownKey { finding: self.finding(typo_hint), table: table.into(), key: key.into() };
         self.reading.unknown.borrow_mut().push(unknown);
@@ -191,7 +200,13 @@ impl Place<'_> {
 
     fn finding(&self, message: String) -> Finding {
         let line = self.reading.line_ends.partition_point(|&end| end < self.offset) + 1;
-        Finding { file: self.reading.path.display().to_string(), line: Some(line), key: self.key.clone(), message }
+        Finding {
+            file: self.reading.path.display().to_string(),
+            line: Some(line),
+            key: self.key.clone(),
+            message,
+            disables_bucket: false,
+        }
     }
 }
 

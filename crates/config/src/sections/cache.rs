@@ -7,7 +7,6 @@ use spotrunner_cloud::{Bucket, Service, SigningKey};
 use super::s3;
 use crate::reader::table::Table;
 
-pub(crate) const LOCAL_ONLY: &str = "caches stay on the machine that made them";
 const TYPES: &str = r#"write Type = "gcs" or "s3""#;
 
 pub(crate) fn read(cache: Table<'_>) -> Option<Bucket> {
@@ -22,19 +21,19 @@ pub(crate) fn read(cache: Table<'_>) -> Option<Bucket> {
             cache.place.reading.leniently(|| in_path(&cache, s3::read(&cache)))
         }
         "" if ["gcs", "s3", "azure", "BucketName"].iter().all(|key| cache.in_use(key).is_none()) => {
-            cache.without_effect(&["Path", "Shared"], &format!("without Type, {LOCAL_ONLY}"));
+            cache.without_effect(&["Path", "Shared"], "without Type, caches stay on the machine that made them");
             cache.tolerate(&s3::OLD_KEYS);
             return None;
         }
         _ => {
             let fault = if kind.is_empty() { "is not set".into() } else { format!("{kind:?} is not supported") };
-            cache.at("Type").warn(format!("{fault}, so {LOCAL_ONLY}; {TYPES}"));
+            cache.at("Type").disable_bucket(&fault, Some(TYPES));
             cache.skip();
             return None;
         }
     };
     found.unwrap_or_else(|| {
-        cache.at("Type").warn(format!("the bucket is not used until its keys are right, so {LOCAL_ONLY}"));
+        cache.at("Type").disable_bucket("the bucket is not used until its keys are right", None);
         None
     })
 }
@@ -59,7 +58,7 @@ pub(crate) fn bucket_name(table: &Table<'_>, also_fits: fn(&str) -> bool) -> Opt
     let name = table.text("BucketName").filter(|name| name.bytes().all(allowed) && also_fits(name));
     if name.is_none() {
         let fix = "write the bare name, without gs://, s3:// or a path";
-        table.at("BucketName").warn(format!("names no bucket, so {LOCAL_ONLY}; {fix}"));
+        table.at("BucketName").disable_bucket("names no bucket", Some(fix));
     }
     name
 }

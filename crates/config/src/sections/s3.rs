@@ -3,7 +3,7 @@
 use spotrunner_cloud::{S3, S3Server, Service};
 use url::Url;
 
-use super::cache::{LOCAL_ONLY, bucket_name};
+use super::cache::bucket_name;
 use crate::reader::table::Table;
 
 pub(crate) const OLD_KEYS: [&str; 6] =
@@ -58,10 +58,10 @@ pub(crate) fn read(cache: &Table<'_>) -> Option<(String, Service)> {
     s3.tolerate(&["SessionToken"]);
     let Some(((access_key, secret_key), token)) = keys.or(ambient.map(|keys| (keys, variable("AWS_SESSION_TOKEN"))))
     else {
-        s3.at("AccessKey").warn(format!(
-            "no key is in force, and AWS's roles and profiles are not supported, so {LOCAL_ONLY}; write AccessKey and \
-             SecretKey without AuthenticationType, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for the service"
-        ));
+        let fix = "write AccessKey and SecretKey without AuthenticationType, or set AWS_ACCESS_KEY_ID and \
+                   AWS_SECRET_ACCESS_KEY for the service";
+        s3.at("AccessKey")
+            .disable_bucket("no key is in force, and AWS's roles and profiles are not supported", Some(fix));
         return None;
     };
     let (secret_key, session_token) = (secret_key.into(), token.map(Into::into));

@@ -13,7 +13,7 @@ use spotrunner_status::{Builder, BuilderState};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{Answer, Backend, Caller, Fault, Peer, Shared};
+use super::{Answer, Backend, Caller, ErrorResponse, Peer, Shared};
 
 #[derive(Serialize, ToSchema)]
 struct Builders {
@@ -46,7 +46,7 @@ pub fn routes() -> OpenApiRouter<Arc<Backend>> {
     responses((status = OK, description = "The builders", body = Builders))
 )]
 async fn builders(State(backend): Shared) -> Answer<Builders> {
-    Ok(Json(Builders { builders: backend.control.picture().await?.builders.clone() }))
+    Ok(Json(Builders { builders: backend.control.snapshot().await?.builders.clone() }))
 }
 
 /// One builder.
@@ -55,7 +55,7 @@ async fn builders(State(backend): Shared) -> Answer<Builders> {
     responses((status = OK, description = "The builder", body = Builder))
 )]
 async fn builder(State(backend): Shared, Path(Named { name }): Path<Named>) -> Answer<Builder> {
-    Ok(Json(backend.control.picture().await?.builder(&name)?))
+    Ok(Json(backend.control.snapshot().await?.builder(&name)?))
 }
 
 /// Deletes the builder. The pool replaces it if it needs one.
@@ -71,7 +71,7 @@ async fn delete_builder(
     Extension(by): Caller,
     Path(Named { name }): Path<Named>,
     Query(Insistence { force }): Query<Insistence>,
-) -> Result<(StatusCode, Json<Builder>), Fault> {
+) -> Result<(StatusCode, Json<Builder>), ErrorResponse> {
     let change = Change::DeleteBuilder { name: name.clone(), force: force.unwrap_or_default() };
     Ok((StatusCode::ACCEPTED, apply(&backend, by, &name, change).await?))
 }
@@ -106,7 +106,7 @@ async fn resume_builder(
 }
 
 async fn apply(backend: &Backend, by: Peer, name: &str, change: Change) -> Answer<Builder> {
-    let before = backend.control.picture().await?.builder(name);
+    let before = backend.control.snapshot().await?.builder(name);
     let after = backend.changed(change, by).await?.builder(name);
     // The change itself may have ended it already.
     Ok(Json(after.or_else(|_| before.map(|builder| Builder { state: BuilderState::Deleting, ..builder }))?))

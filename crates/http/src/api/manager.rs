@@ -13,7 +13,7 @@ use spotrunner_status::{Configuration, Cost, CostFilter, Event, EventFilter, Job
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{Answer, Backend, Caller, Fault, Shared};
+use super::{Answer, Backend, Caller, ErrorResponse, Shared};
 
 /// The largest that every reader of JSON holds exactly.
 const LARGEST_ID: u64 = (1 << 53) - 1;
@@ -41,7 +41,7 @@ pub fn routes() -> OpenApiRouter<Arc<Backend>> {
 /// Whether CI is healthy, and if not, what to do.
 #[utoipa::path(get, path = "/status", tag = "manager", responses((status = OK, description = "The status", body = Status)))]
 async fn status(State(backend): Shared) -> Answer<Status> {
-    Ok(Json(backend.control.picture().await?.status.clone()))
+    Ok(Json(backend.control.snapshot().await?.status.clone()))
 }
 
 /// Takes no new jobs, lets those taken finish, and deletes the builders.
@@ -59,7 +59,7 @@ async fn resume(State(backend): Shared, Extension(by): Caller) -> Answer<Status>
 /// The jobs in flight, oldest first.
 #[utoipa::path(get, path = "/jobs", tag = "manager", responses((status = OK, description = "The jobs", body = Jobs)))]
 async fn jobs(State(backend): Shared) -> Answer<Jobs> {
-    Ok(Json(Jobs { jobs: backend.control.picture().await?.jobs.clone() }))
+    Ok(Json(Jobs { jobs: backend.control.snapshot().await?.jobs.clone() }))
 }
 
 /// Recent decisions, faults and changes, oldest first.
@@ -69,7 +69,10 @@ async fn jobs(State(backend): Shared) -> Answer<Jobs> {
 )]
 async fn events(State(backend): Shared, Query(filter): Query<EventFilter>) -> Answer<Events> {
     if filter.job.max(filter.after) > Some(LARGEST_ID) {
-        return Err(Fault::new(StatusCode::BAD_REQUEST, format!("`job` and `after` may be at most {LARGEST_ID}")));
+        return Err(ErrorResponse::new(
+            StatusCode::BAD_REQUEST,
+            format!("`job` and `after` may be at most {LARGEST_ID}"),
+        ));
     }
     Ok(Json(Events { events: backend.events.find(&filter) }))
 }
@@ -97,7 +100,7 @@ async fn cost(State(backend): Shared, Query(filter): Query<CostFilter>) -> Answe
 async fn reload(State(backend): Shared, Extension(by): Caller) -> Answer<Configuration> {
     backend.config_file.reload(&by.to_string()).await.map(Json).map_err(|mistakes| {
         let detail = "the old config stays in force; correct the file's mistakes";
-        let mut fault = Fault::new(StatusCode::UNPROCESSABLE_ENTITY, detail);
+        let mut fault = ErrorResponse::new(StatusCode::UNPROCESSABLE_ENTITY, detail);
         fault.mistakes = mistakes;
         fault
     })

@@ -7,7 +7,7 @@ mod pools;
 use std::sync::Arc;
 
 use axum::{Json, Router, extract::State, http::StatusCode};
-use spotrunner_manager::{Change, Picture};
+use spotrunner_manager::{Change, Snapshot};
 use utoipa::{
     OpenApi,
     openapi::{
@@ -20,7 +20,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use crate::{
     Backend,
     connections::Peer,
-    fault::{Fault, MEDIA_TYPE},
+    error_response::{ErrorResponse, MEDIA_TYPE},
 };
 
 pub const PREFIX: &str = "/api/v1";
@@ -37,7 +37,7 @@ const ANY_ROUTES_FAULTS: [(&str, &str); 8] = [
 
 type Shared = State<Arc<Backend>>;
 type Caller = axum::Extension<Peer>;
-type Answer<T> = Result<Json<T>, Fault>;
+type Answer<T> = Result<Json<T>, ErrorResponse>;
 
 #[derive(OpenApi)]
 #[openapi(
@@ -45,7 +45,7 @@ type Answer<T> = Result<Json<T>, Fault>;
         title = "spotrunner admin API",
         description = "Drains and overrides outlast a restart, and every request is safe to repeat. Later releases may add fields. On admin.sock no token is needed."
     ),
-    components(schemas(Fault)),
+    components(schemas(ErrorResponse)),
     security(("token" = []))
 )]
 struct Outline;
@@ -86,9 +86,9 @@ async fn document() -> Json<openapi::OpenApi> {
 }
 
 impl Backend {
-    /// The picture after the change.
-    async fn changed(&self, change: Change, by: Peer) -> Result<Arc<Picture>, Fault> {
+    /// The snapshot after the change.
+    async fn changed(&self, change: Change, by: Peer) -> Result<Arc<Snapshot>, ErrorResponse> {
         self.control.change(change, by.to_string()).await?;
-        Ok(self.control.picture().await?)
+        Ok(self.control.snapshot().await?)
     }
 }

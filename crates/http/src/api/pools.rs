@@ -14,7 +14,7 @@ use spotrunner_status::Pool;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{Answer, Backend, Caller, Fault, Peer, Shared};
+use super::{Answer, Backend, Caller, ErrorResponse, Peer, Shared};
 
 const MOST_IDLE: u32 = 10_000;
 const LONGEST_OVERRIDE: u32 = 366 * 86_400;
@@ -51,7 +51,7 @@ pub fn routes() -> OpenApiRouter<Arc<Backend>> {
 /// Every runner of the config.
 #[utoipa::path(get, path = "/pools", tag = "pools", responses((status = OK, description = "The pools", body = Pools)))]
 async fn pools(State(backend): Shared) -> Answer<Pools> {
-    Ok(Json(Pools { pools: backend.control.picture().await?.pools() }))
+    Ok(Json(Pools { pools: backend.control.snapshot().await?.pools() }))
 }
 
 /// One pool.
@@ -60,7 +60,7 @@ async fn pools(State(backend): Shared) -> Answer<Pools> {
     responses((status = OK, description = "The pool", body = Pool))
 )]
 async fn pool(State(backend): Shared, Path(Named { pool }): Path<Named>) -> Answer<Pool> {
-    Ok(Json(backend.control.picture().await?.pool(&pool)?))
+    Ok(Json(backend.control.snapshot().await?.pool(&pool)?))
 }
 
 /// Overrides the idle count, whatever the schedule says. `limit` and `IdleTime` still hold.
@@ -83,9 +83,12 @@ async fn scale(
 }
 
 /// Whatever the content type, since `curl -d` calls everything a form.
-fn read_scale(body: &[u8]) -> Result<(u32, Option<Duration>), Fault> {
+fn read_scale(body: &[u8]) -> Result<(u32, Option<Duration>), ErrorResponse> {
     let refuse = |status, cause: &dyn std::fmt::Display| {
-        Fault::new(status, format!(r#"{cause}; send JSON such as {{"idle_count": 3, "expires_in_seconds": 7200}}"#))
+        ErrorResponse::new(
+            status,
+            format!(r#"{cause}; send JSON such as {{"idle_count": 3, "expires_in_seconds": 7200}}"#),
+        )
     };
     let invalid = |cause: &dyn std::fmt::Display| refuse(StatusCode::UNPROCESSABLE_ENTITY, cause);
     let fields: serde_json::Map<_, _> =

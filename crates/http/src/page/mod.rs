@@ -27,7 +27,7 @@ use crate::{
     Backend,
     access::CHALLENGE,
     connections::Peer,
-    fault::{Fault, Worded},
+    error_response::{ErrorResponse, Worded},
 };
 
 pub const STYLE: &str = include_str!("page.css");
@@ -61,16 +61,16 @@ async fn show(
     Extension(peer): Extension<Peer>,
     Query(Link { key }): Query<Link>,
     headers: HeaderMap,
-) -> Result<Response, Fault> {
+) -> Result<Response, ErrorResponse> {
     let is_linked = key.is_some_and(|key| backend.token.opens_page(&key));
     if !(is_linked || backend.admits(Some(&peer), &headers) || has_pass(&backend, &headers)) {
         return Ok(sign_in_form(None));
     }
     let cost = backend.ledger.recent().await;
-    let picture = backend.control.picture().await?;
+    let snapshot = backend.control.snapshot().await?;
     let events = backend.events.find(&EventFilter { limit: Some(EVENTS_SHOWN), ..Default::default() });
-    let body = overview::render(&picture, cost.as_deref(), &events);
-    let page = document(&format!("spotrunner: {}", picture.status.verdict()), body);
+    let body = overview::render(&snapshot, cost.as_deref(), &events);
+    let page = document(&format!("spotrunner: {}", snapshot.status.verdict()), body);
     Ok((is_linked.then(|| pass(&backend)), page).into_response())
 }
 

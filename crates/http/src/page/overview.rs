@@ -1,7 +1,7 @@
 //! The page from top to bottom. Each `data-live` part is replaced as it changes.
 
 use maud::{Markup, html};
-use spotrunner_manager::Picture;
+use spotrunner_manager::Snapshot;
 use spotrunner_status::{DrainState, Event, Status, word};
 
 use super::{
@@ -14,8 +14,8 @@ use crate::ledger::Reading;
 /// The page is rendered every few seconds, on a small machine.
 const MOST_POOLS: usize = 50;
 
-pub fn render(picture: &Picture, cost: Option<&Reading>, events: &[Event]) -> Markup {
-    let (status, pools) = (&picture.status, picture.first_pools(MOST_POOLS));
+pub fn render(snapshot: &Snapshot, cost: Option<&Reading>, events: &[Event]) -> Markup {
+    let (status, pools) = (&snapshot.status, snapshot.first_pools(MOST_POOLS));
     html! {
         header {
             div #summary data-live { (summary(status)) }
@@ -27,14 +27,14 @@ pub fn render(picture: &Picture, cost: Option<&Reading>, events: &[Event]) -> Ma
         main {
             section #problems data-live { (problems(status)) }
             div #pools data-live {
-                @for pool in &pools { (pool::render(picture, pool)) }
+                @for pool in &pools { (pool::render(snapshot, pool)) }
                 @if status.config.pools.len() > MOST_POOLS { p.quiet { "`spotrunner pools` lists the other pools." } }
             }
-            section #chart data-live { h2 { "The last day" } (chart::render(&picture.activity)) }
+            section #chart data-live { h2 { "The last day" } (chart::render(&snapshot.activity)) }
             section #schedule data-live {
                 h2 { "The week's schedule" }
                 @for pool in &pools {
-                    @if let Some(timetable) = picture.timetable(&pool.id) { (week::render(pool, timetable, status.now)) }
+                    @if let Some(timetable) = snapshot.timetable(&pool.id) { (week::render(pool, timetable, status.now)) }
                 }
                 @if pools.iter().all(|pool| pool.target.is_none()) { p.quiet { "No runner has builders." } }
             }

@@ -1,21 +1,21 @@
 //! One pool, with its jobs and builders.
 
 use maud::{Markup, html};
-use spotrunner_manager::Picture;
+use spotrunner_manager::Snapshot;
 use spotrunner_status::{DrainState, Job, JobState, Pool, word};
 
 use super::table::{age, badge, table, text};
 
-pub fn render(picture: &Picture, pool: &Pool) -> Markup {
-    let now = picture.status.now;
-    let mut jobs: Vec<_> = picture.jobs.iter().filter(|job| job.pool == pool.id).collect();
+pub fn render(snapshot: &Snapshot, pool: &Pool) -> Markup {
+    let now = snapshot.status.now;
+    let mut jobs: Vec<_> = snapshot.jobs.iter().filter(|job| job.pool == pool.id).collect();
     jobs.sort_by_key(|job| job.state != JobState::Waiting);
     let jobs = jobs.into_iter().map(|job| {
         let source = html! { bdi { (job.project) } " " bdi.quiet { (job.reference) } };
         let builder = text(job.builder.as_deref().unwrap_or_default());
         [name(job), source, badge(&word(job.state)), text(job.doing()), builder, age(job.taken_at, now)]
     });
-    let builders: Vec<_> = picture.builders.iter().filter(|builder| builder.pool == pool.id).collect();
+    let builders: Vec<_> = snapshot.builders.iter().filter(|builder| builder.pool == pool.id).collect();
     let builders = builders.into_iter().map(|builder| {
         let state = html! {
             (badge(builder.state.label()))

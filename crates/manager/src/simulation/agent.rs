@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{SinkExt, StreamExt};
 use spotrunner_job::{Assignment, Failure, Outcome};
-use spotrunner_protocol::{Frame, FromAgent, Grant, HEARTBEAT, RunId, ToAgent, VERSION, Wire};
+use spotrunner_protocol::{Frame, FromAgent, Grant, HEARTBEAT, HostStep, RunId, ToAgent, VERSION, Wire};
 use tokio::{
     io::{AsyncWriteExt, DuplexStream},
     sync::Notify,
@@ -123,11 +123,11 @@ impl State {
         let host = self.hosts.get_mut(name)?;
         match message {
             ToAgent::Prepare { .. } if host.boot_fault == Some(3) => {
-                return Some(FromAgent::NotReady { step: "pulling the helper image".into(), cause: "no route".into() });
+                return Some(FromAgent::NotReady { step: HostStep::PullHelper, cause: "no route".into() });
             }
             ToAgent::Prepare { .. } => return Some(FromAgent::Ready),
             ToAgent::Release { .. } => {
-                host.run = None;
+                (host.run, host.last_job) = (None, None);
                 return Some(FromAgent::Ready);
             }
             ToAgent::Start { run, assignment } if host.run.is_none() => self.start(world, name, run, &assignment),
@@ -165,6 +165,7 @@ impl State {
         let (asking, outcome) = (None, None);
         host.run =
             Some(Run { id, asking, granted, cancel, is_in_script: false, outcome, is_setback: false, folder, task });
+        host.last_job = Some(id.job);
         job.is_harmed |= host.is_harmed;
         // A local agent that has crashed unseen cannot be told from one whose start was cut short.
         let is_new =

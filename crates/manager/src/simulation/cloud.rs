@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
-use spotrunner_cloud::{AgentMark, Cloud, CloudError, Operation, Order, Power, Progress, Shape, Survey, Vm, VmName};
+use spotrunner_cloud::{
+    AgentMark, Cloud, CloudError, Operation, OperationState, Order, Power, Shape, Survey, Vm, VmName,
+};
 use tokio::time::sleep;
 use uuid::Uuid;
 
@@ -16,7 +18,7 @@ use super::{
 #[derive(Default)]
 pub struct CloudState {
     pub machines: BTreeMap<String, Machine>,
-    operations: Vec<Progress>,
+    operations: Vec<OperationState>,
     requests: BTreeMap<Uuid, Operation>,
     preemptions: BTreeMap<u64, DateTime<Utc>>,
     last_list: Vec<Vm>,
@@ -96,9 +98,9 @@ impl State {
         });
     }
 
-    fn begin(&mut self, world: &World, vm: &VmName, takes: Duration, result: Progress) -> Operation {
+    fn begin(&mut self, world: &World, vm: &VmName, takes: Duration, result: OperationState) -> Operation {
         let index = self.cloud.operations.len();
-        self.cloud.operations.push(Progress::Pending);
+        self.cloud.operations.push(OperationState::Pending);
         world.later(takes, move |state, _| state.cloud.operations[index] = result);
         Operation { vm: vm.clone(), name: index.to_string() }
     }
@@ -124,9 +126,9 @@ impl State {
             .any(|spell| matches!(spell, Spell::SoldOut(zone) if *zone == order.vm.zone && self.is(*spell)));
         let takes = self.millis(1000..8000);
         let result = if is_dry && order.placement.spot {
-            Progress::Failed(CloudError::SoldOut("sold out".into()))
+            OperationState::Failed(CloudError::SoldOut("sold out".into()))
         } else if self.is(Spell::OverQuota) && count >= 1 {
-            Progress::Failed(CloudError::OverQuota("Quota 'CPUS' exceeded".into()))
+            OperationState::Failed(CloudError::OverQuota("Quota 'CPUS' exceeded".into()))
         } else {
             let pools = self.setup.pools_of(runner);
             let (limit, on_demand_limit) = (self.setup.limit * pools, self.setup.on_demand_limit * pools);
@@ -148,7 +150,7 @@ impl State {
                     machine.vm.power = Power::Running;
                 }
             });
-            Progress::Done
+            OperationState::Done
         };
         self.note(format!("insert {name} as {}: {result:?}", order.placement));
         let operation = self.begin(world, &order.vm, takes, result);
@@ -188,7 +190,7 @@ impl State {
         self.require(victim.is_none() || is_excused, || format!("{name} was taken down under job {victim:?}"));
         let takes = self.millis(1000..15_000);
         self.end_machine(world, name, Some(takes), false, deletes);
-        Ok(Some(self.begin(world, vm, takes + Duration::from_millis(1), Progress::Done)))
+        Ok(Some(self.begin(world, vm, takes + Duration::from_millis(1), OperationState::Done)))
     }
 }
 
@@ -230,7 +232,7 @@ impl Cloud for Reach {
         self.ask(move |state, world| state.take_down(world, &vm, false).map(drop)).await
     }
 
-    async fn outcome(&self, operation: &Operation) -> Result<Progress, CloudError> {
+    async fn outcome(&self, operation: &Operation) -> Result<OperationState, CloudError> {
         let index: usize = operation.name.parse().unwrap();
         sleep(Duration::from_secs(2)).await;
         self.ask(move |state, _| Ok(state.cloud.operations[index].clone())).await

@@ -25,7 +25,7 @@ pub enum Status {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Job {
+pub struct SimulatedJob {
     /// The one runner whose tags it has.
     pub runner: usize,
     /// The executor that took it was `shell`.
@@ -72,7 +72,7 @@ pub struct Job {
     pub is_written_off: bool,
 }
 
-impl Job {
+impl SimulatedJob {
     pub fn is_executing(&self) -> bool {
         matches!(self.status, Status::Running | Status::Canceling)
     }

@@ -51,6 +51,8 @@ pub struct Host {
     /// The job that it held then.
     pub cut_off_with: Option<u64>,
     pub run: Option<Run>,
+    /// It outlasts a crash of the agent.
+    pub last_job: Option<u64>,
     pub uses: u32,
     pub is_tainted: bool,
     pub changed: Arc<Notify>,
@@ -77,6 +79,7 @@ impl Host {
             was_cut_off: false,
             cut_off_with: None,
             run: None,
+            last_job: None,
             uses: 0,
             is_tainted: false,
             changed: Arc::default(),

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     damage::Damage,
-    gitlab::{Job, Status},
+    gitlab::{SimulatedJob, Status},
     hosts::Hostility,
     setup::{Edit, ZONES},
     world::{Spell, State, World},
@@ -84,7 +84,7 @@ fn add_neighbours(state: &mut State) {
 fn enqueue(state: &mut State, id: u64) {
     let is_short = state.one_in(12);
     let (index, pool) = (state.random.usize(..state.setup.entries.len()), state.one_in(2));
-    let job = Job {
+    let job = SimulatedJob {
         runner: if pool { 0 } else { state.setup.entries[index].runner },
         cannot_start: state.one_in(12),
         log_refused_from: state.one_in(25).then(|| state.random.usize(..200)),
@@ -96,7 +96,7 @@ fn enqueue(state: &mut State, id: u64) {
         lines: state.random.u32(..12),
         fails: state.one_in(5),
         uploads: state.one_in(2),
-        ..Job::default()
+        ..SimulatedJob::default()
     };
     state.note(format!("job {id} is queued"));
     state.jobs.insert(id, job);

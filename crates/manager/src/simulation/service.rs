@@ -8,7 +8,7 @@ use std::{
 
 use spotrunner_cloud::{CacheSigner, Paced};
 use spotrunner_metrics::Metrics;
-use spotrunner_store::{Fuse, Store, StoreError};
+use spotrunner_store::{FaultHook, Store, StoreError};
 use tokio::{runtime::Handle, sync::mpsc, task::JoinSet, time::sleep};
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
     scenario::{MANAGER_ID, Upset},
     world::{Reach, State, World},
 };
-use crate::{Command, Identity, Manager, Reader, Services};
+use crate::{Command, Identity, Reader, Services, main_loop::Manager};
 
 enum End {
     /// Nothing runs on.
@@ -60,7 +60,7 @@ pub async fn keep_running(world: &World, folder: &Path, mut upsets: mpsc::Receiv
                 }
             }
         };
-        let tasks = std::mem::replace(&mut manager.tasks, JoinSet::new());
+        let tasks = std::mem::replace(&mut manager.tasks.running, JoinSet::new());
         drop(manager);
         if let End::Returned = end {
             let pause = world.lock().millis(0..400);
@@ -170,10 +170,11 @@ fn services(world: &World, folder: &Path) -> Services {
     };
     let reach = Arc::new(Reach { world: world.clone(), life });
     let (disk, clock, metrics) = (reach.clone(), world.clone(), Metrics::default());
-    let fuse = Fuse(Some(Arc::new(move || disk.write())));
+    let fault_hook = FaultHook(Some(Arc::new(move || disk.write())));
     // A process that another test is forking holds the lock for an instant.
-    let opened =
-        (0..100_000).map(|_| Store::open(folder, fuse.clone())).find(|store| !matches!(store, Err(StoreError::InUse)));
+    let opened = (0..100_000)
+        .map(|_| Store::open(folder, fault_hook.clone()))
+        .find(|store| !matches!(store, Err(StoreError::InUse)));
     Services {
         store: opened.expect("the last life has let go of the store").unwrap(),
         reader: Reader::on(Handle::current(), folder),
@@ -191,6 +192,6 @@ fn services(world: &World, folder: &Path) -> Services {
         metrics,
         health: Arc::default(),
         disk_fault: Default::default(),
-        knockers: Arc::default(),
+        port_waiters: Default::default(),
     }
 }

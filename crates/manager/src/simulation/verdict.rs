@@ -1,7 +1,7 @@
 //! What must hold of each job once a run is over.
 
 use super::{
-    gitlab::{Job, Status},
+    gitlab::{SimulatedJob, Status},
     world::State,
 };
 
@@ -31,7 +31,7 @@ impl State {
 }
 
 /// Every failure must go back to a fault that the seed has planted.
-fn check_end(job: &Job, log: &str, was_hindered: bool) -> Result<(), String> {
+fn check_end(job: &SimulatedJob, log: &str, was_hindered: bool) -> Result<(), String> {
     // What a log that is cut or mended would have said cannot be told.
     let says = |text| log.contains(text) || job.log_refused_from.is_some() || job.log_damage.is_some();
     let setbacks = log.matches("could not get the job ready").count();
@@ -67,7 +67,7 @@ fn check_end(job: &Job, log: &str, was_hindered: bool) -> Result<(), String> {
 }
 
 /// Between the manager's own lines stands each attempt's output, with nothing lost, doubled or mixed.
-fn check_log(job: &Job, log: &str) -> Result<(), String> {
+fn check_log(job: &SimulatedJob, log: &str) -> Result<(), String> {
     if job.log_damage.is_some() || job.log_refused_from.is_some() || job.is_written_off {
         return Ok(());
     }

@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{cloud::CloudState, damage::Damage, gitlab::Job, hosts::Host, setup::Setup};
+use super::{cloud::CloudState, damage::Damage, gitlab::SimulatedJob, hosts::Host, setup::Setup};
 
 /// A fault that lasts for a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,7 +41,7 @@ pub struct State {
     pub random: fastrand::Rng,
     pub began: Instant,
     pub cloud: CloudState,
-    pub jobs: BTreeMap<u64, Job>,
+    pub jobs: BTreeMap<u64, SimulatedJob>,
     pub queue_version: u64,
     pub hosts: BTreeMap<String, Host>,
     pub spells: BTreeMap<Spell, Instant>,

@@ -2,9 +2,8 @@
 
 mod rolling;
 mod serving;
-mod shelf;
 
-use std::{cmp::Reverse, collections::VecDeque, ptr, time::Duration};
+use std::{cmp::Reverse, collections::VecDeque, time::Duration};
 
 use chrono::{DateTime, TimeDelta, Utc};
 
@@ -80,29 +79,18 @@ impl<'a> Planner<'a> {
         let Situation { policy, supply, builders, now, .. } = given;
         let mut eventual = Capacity::new(policy, on_demand, supply, now);
         let (mut idle, mut leaving) = (Vec::with_capacity(builders.len()), Vec::new());
-        let (mut busy, mut in_service, mut index) = (0, 0, 0);
-        for neighbours in builders.chunk_by(|one, next| ptr::eq(one.placement, next.placement)) {
-            let mut running = 0;
-            for builder in neighbours {
-                match builder.state {
-                    State::Busy | State::Idle { .. } => running += 1,
-                    State::Deleting(Removal::Asked | Removal::Accepted) => leaving.push(builder),
-                    state => {
-                        eventual.add(builder.placement, state);
-                        in_service += u32::from(state.is_in_service());
-                    }
-                }
-                match builder.state {
-                    State::Busy => busy += 1,
-                    State::Deleting(_) => {}
-                    _ => idle.push(index),
-                }
-                index += 1;
+        let (mut busy, mut in_service) = (0, 0);
+        for (index, builder) in builders.iter().enumerate() {
+            match builder.state {
+                State::Deleting(Removal::Asked | Removal::Accepted) => leaving.push(builder),
+                state => eventual.add(builder.placement, state),
             }
-            if running > 0 {
-                eventual.add_running(neighbours[0].placement, running);
-                in_service += running;
+            match builder.state {
+                State::Busy => busy += 1,
+                State::Deleting(_) => {}
+                _ => idle.push(index),
             }
+            in_service += u32::from(builder.state.is_in_service());
         }
         let mut present = eventual.clone();
         leaving.into_iter().for_each(|builder| present.add(builder.placement, builder.state));

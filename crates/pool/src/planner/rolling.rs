@@ -41,7 +41,7 @@ pub(super) fn judge(policy: &Policy, now: DateTime<Utc>) -> impl Fn(&Builder<'_>
 fn offers(policy: &Policy, placement: &Placement) -> bool {
     policy.placements.iter().any(|offered| {
         let may_stand_in = offered.spot && policy.on_demand_limit > 0;
-        offered.is(placement)
+        offered == placement
             || may_stand_in
                 && (&offered.zone, &offered.machine_type, &offered.variant)
                     == (&placement.zone, &placement.machine_type, &placement.variant)
@@ -72,7 +72,7 @@ impl Planner<'_> {
         let mut tried: Vec<&Placement> = Vec::new();
         let frees_a_place = |(index, _): &(usize, Outdated)| {
             let builder = &builders[*index];
-            if tried.iter().any(|placement| placement.is(builder.placement)) {
+            if tried.contains(&builder.placement) {
                 return false;
             }
             tried.push(builder.placement);

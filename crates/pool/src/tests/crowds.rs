@@ -1,4 +1,4 @@
-//! With many jobs and builders the planner looks them up in an index, which must choose as looking at each does.
+//! Many jobs and builders at once, against a plain model of the choice.
 
 use super::*;
 

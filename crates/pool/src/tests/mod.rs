@@ -4,6 +4,7 @@ mod crowds;
 mod decisions;
 mod properties;
 mod rolling;
+mod transcripts;
 
 use std::time::Duration;
 
@@ -191,7 +192,7 @@ impl World {
             let fits = self.count(exists);
             self.vms[index].state = match vm.state {
                 State::Ordered { .. } if self.sold_out.contains(&vm.placement) || fits >= self.quota => {
-                    let refusal = if fits >= self.quota { Refusal::OverQuota { fits } } else { Refusal::SoldOut };
+                    let refusal = if fits >= self.quota { Shortage::OverQuota { fits } } else { Shortage::SoldOut };
                     self.supply.refused(&vm.placement, refusal, "refused".into(), self.now);
                     self.vms.remove(index);
                     continue;

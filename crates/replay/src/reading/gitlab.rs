@@ -11,7 +11,7 @@ use super::{
     cell::{PLAUSIBLE_MOMENTS, plausible_span, to_millis},
     note_count,
 };
-use crate::{Job, MOST_JOBS, Trace, TraceError};
+use crate::{MOST_JOBS, Trace, TraceError, TracedJob};
 
 const SOURCE: &str = "save it with: glab api --paginate 'projects/:id/jobs?per_page=100'";
 
@@ -43,7 +43,7 @@ struct Runner {
 
 #[derive(Default)]
 struct Gathered {
-    jobs: Vec<Job>,
+    jobs: Vec<TracedJob>,
     ids: BTreeSet<u64>,
     names: Names,
     entries: usize,
@@ -122,10 +122,10 @@ impl Gathered {
         if !PLAUSIBLE_MOMENTS.contains(&queued_at) {
             return Err(TraceError(format!("{place} was not queued between 1970 and 2243; correct or remove it")));
         }
-        self.jobs.push(Job {
+        self.jobs.push(TracedJob {
             project: entry.pipeline.and_then(|pipeline| pipeline.project_id).unwrap_or(0),
             pool: entry.runner.and_then(|runner| self.names.share(&runner.description?)),
-            ..Job::new(queued_at, duration)
+            ..TracedJob::new(queued_at, duration)
         });
         Ok(())
     }

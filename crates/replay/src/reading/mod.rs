@@ -1,7 +1,7 @@
 //! Reads a trace from a file's bytes: a CSV, or the JSON of GitLab's jobs API.
 
+mod ambiguity;
 mod cell;
-mod doubt;
 mod gitlab;
 mod sheet;
 

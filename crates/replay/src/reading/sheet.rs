@@ -6,11 +6,11 @@ use csv::{ReaderBuilder, StringRecord};
 
 use super::{
     Names,
+    ambiguity::{self, Ambiguity},
     cell::{Moment, Notation, plausible_span},
-    doubt::{self, Doubt},
     note_count,
 };
-use crate::{Job, MOST_JOBS, Millis, Trace, TraceError};
+use crate::{MOST_JOBS, Millis, Trace, TraceError, TracedJob};
 
 /// Monday 2024-01-01, 00:00 UTC.
 const DEFAULT_ORIGIN: Millis = 1_704_067_200_000;
@@ -51,8 +51,8 @@ struct Sheet {
     is_dated: Option<bool>,
     lacks_zone: bool,
     /// Of the arrivals, and of the durations.
-    thousands: [Doubt; 2],
-    serial_dates: Doubt,
+    thousands: [Ambiguity; 2],
+    serial_dates: Ambiguity,
 }
 
 pub(super) fn read(text: &str, origin: Option<Millis>) -> Result<Trace, TraceError> {
@@ -169,17 +169,17 @@ impl Sheet {
         let duration = if let Length::Duration(column) = columns.length { cell(column) } else { "" };
         let arrival = cell(columns.queued_at);
         if self.origin.is_none() {
-            self.serial_dates.weigh(doubt::of_serial_date(arrival), arrival, &line);
+            self.serial_dates.weigh(ambiguity::of_serial_date(arrival), arrival, &line);
         }
         // Between commas, a point is a decimal point.
         for (doubt, cell) in self.thousands.iter_mut().zip([arrival, duration]) {
             if self.notation.has_decimal_comma {
-                doubt.weigh(doubt::of_thousands(cell), cell, &line);
+                doubt.weigh(ambiguity::of_thousands(cell), cell, &line);
             }
         }
     }
 
-    fn job(&mut self, row: &StringRecord, columns: &Columns) -> Result<Option<Job>, String> {
+    fn job(&mut self, row: &StringRecord, columns: &Columns) -> Result<Option<TracedJob>, String> {
         let cell = |column: Column| row.get(column.index).unwrap_or_default().trim();
         let filled = |column: Option<Column>| column.filter(|column| !cell(*column).is_empty());
         let blame = |column: Column, cause: &str| format!("{} {} {cause}", column.name, quoted(cell(column)));
@@ -202,7 +202,7 @@ impl Sheet {
         };
         let arrival = filled(Some(columns.queued_at)).or(filled(columns.taken_at)).unwrap_or(columns.queued_at);
         let queued_at = moment(arrival)?;
-        let mut job = Job::new(on_one_clock(queued_at), duration);
+        let mut job = TracedJob::new(on_one_clock(queued_at), duration);
         if let Some(column) = filled(columns.timeout) {
             job.timeout = self.notation.span(cell(column)).unwrap_or(job.timeout);
         }

@@ -56,12 +56,12 @@ impl Setup {
 }
 
 /// Each is its arrival and its duration, in seconds.
-fn jobs(rows: &[(i64, i64)]) -> Vec<Job> {
-    rows.iter().map(|(at, duration)| Job::new(MONDAY + at * SECOND, duration * SECOND)).collect()
+fn jobs(rows: &[(i64, i64)]) -> Vec<TracedJob> {
+    rows.iter().map(|(at, duration)| TracedJob::new(MONDAY + at * SECOND, duration * SECOND)).collect()
 }
 
 /// The waits, the spare VM-seconds and the number of VMs made.
-fn played(jobs: &[Job], setup: &Setup) -> (Vec<i64>, i64, u64) {
+fn played(jobs: &[TracedJob], setup: &Setup) -> (Vec<i64>, i64, u64) {
     let outcome = replay(jobs, setup, CALM).unwrap();
     let spare = (outcome.figures().spare_vm_hours * 3600.0).round() as i64;
     (outcome.waits.iter().map(|wait| wait / SECOND).collect(), spare, outcome.vms_created)

@@ -4,7 +4,7 @@ use super::*;
 
 const CLEAN: &str = "queued_at,duration_seconds\n0,90\n60,1200\n60,7\n3600,30.5\n";
 
-fn jobs_of(text: &str) -> Vec<Job> {
+fn jobs_of(text: &str) -> Vec<TracedJob> {
     read(text.as_bytes(), Some(MONDAY)).unwrap_or_else(|error| panic!("{error}, in {text:?}")).jobs().to_vec()
 }
 
@@ -17,7 +17,7 @@ fn assert_refused(text: &str, parts: &[&str]) {
 #[test]
 fn a_sheet_reads_the_same_however_it_was_saved() {
     let clean = jobs_of(CLEAN);
-    assert_eq!((clean.len(), &clean[3]), (4, &Job::new(MONDAY + HOUR, 30_500)));
+    assert_eq!((clean.len(), &clean[3]), (4, &TracedJob::new(MONDAY + HOUR, 30_500)));
     let saved = [
         format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")),
         CLEAN.replace('\n', "\r"),
@@ -83,7 +83,7 @@ fn a_mistake_is_named_with_its_row() {
 
 #[test]
 fn the_limits_are_stated_and_a_part_within_them_can_be_chosen() {
-    let error = Trace::new(vec![Job::new(0, 1); MOST_JOBS + 1], true, Vec::new()).unwrap_err();
+    let error = Trace::new(vec![TracedJob::new(0, 1); MOST_JOBS + 1], true, Vec::new()).unwrap_err();
     assert!(error.0.contains("limit of 1000000 jobs"));
     let trace = Trace::new(jobs(&[(0, 1), (800 * 86_400, 1)]), true, Vec::new()).unwrap();
     assert!(trace.clone().select(|_| true).unwrap_err().0.contains("limit of 731 days"));
@@ -103,8 +103,11 @@ fn gitlabs_pages_read_alike_however_they_are_joined() {
     let skipped = json!({ "id": 9, "created_at": "2027-01-04T00:00:00Z", "started_at": null, "runner": null });
     let entries = [job(2), job(1), job(1), skipped, job(0)];
     let pages = [json!(entries[..2]), json!(entries[2..]), json!([])];
-    let expected =
-        [0, 60, 120].map(|at| Job { project: 7, pool: Some("First".into()), ..Job::new(MONDAY + at * SECOND, 90_500) });
+    let expected = [0, 60, 120].map(|at| TracedJob {
+        project: 7,
+        pool: Some("First".into()),
+        ..TracedJob::new(MONDAY + at * SECOND, 90_500)
+    });
     let texts = [
         pages.each_ref().map(ToString::to_string).concat(),
         format!("\u{feff}{}", pages.map(|page| format!("{page:#}\r\n")).concat()),

@@ -15,7 +15,7 @@ pub use trials::Trial;
 pub use week::Cycle;
 
 use self::trials::Trials;
-use crate::{Conditions, DAY, Figures, HOUR, Job, Millis, ReplayError, Setup, Trace, replay, trace::span};
+use crate::{Conditions, DAY, Figures, HOUR, Millis, ReplayError, Setup, Trace, TracedJob, replay, trace::span};
 
 /// Jobs and time without which there is no search.
 const LEAST_HISTORY: (usize, Millis) = (60, 6 * HOUR);
@@ -129,7 +129,7 @@ pub fn tune(question: &Question<'_>) -> Result<Advice, ReplayError> {
 }
 
 /// After two thirds of the time, unless that leaves either part with few of the jobs. No moment is split.
-fn split(jobs: &[Job]) -> (&[Job], &[Job]) {
+fn split(jobs: &[TracedJob]) -> (&[TracedJob], &[TracedJob]) {
     let before = |moment: Millis| jobs.partition_point(|job| job.queued_at < moment);
     let by_time = before(jobs[0].queued_at + span(jobs) * 2 / 3);
     jobs.split_at(before(jobs[by_time.clamp(jobs.len() / 2, jobs.len() * 5 / 6)].queued_at))

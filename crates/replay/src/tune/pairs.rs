@@ -10,7 +10,7 @@ use super::{
     Candidate, Pair, Trial,
     trials::{Trials, Tried},
 };
-use crate::{Job, ReplayError, engine::MOST_SPARES};
+use crate::{ReplayError, TracedJob, engine::MOST_SPARES};
 
 const SURVEYED_SECONDS: [u32; 9] = [0, 60, 150, 300, 600, 1200, 2400, 4800, 14_400];
 /// A survey goes on to settings that cost this many times the cheapest that will do.
@@ -118,8 +118,9 @@ impl Trials<'_> {
         let (setup, boot) = (self.question.setup, self.question.conditions.boot);
         let mut ends: Vec<_> = self.jobs.iter().map(|job| job.queued_at + boot + job.duration).collect();
         ends.sort_unstable();
-        let at_once =
-            |(index, job): (usize, &Job)| (index + 1).saturating_sub(ends.partition_point(|end| *end < job.queued_at));
+        let at_once = |(index, job): (usize, &TracedJob)| {
+            (index + 1).saturating_sub(ends.partition_point(|end| *end < job.queued_at))
+        };
         let demand = self.jobs.iter().enumerate().map(at_once).max().unwrap_or(1) as u32;
         let limit = setup.pools.iter().map(|pool| pool.policy.limit.unwrap_or(u32::MAX)).max().unwrap_or(1);
         demand.min(limit).min(setup.concurrent.saturating_mul(2)).clamp(1, MOST_SPARES)

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{Candidate, Question, Stage};
-use crate::{Figures, HOUR, Job, Millis, ReplayError, replay};
+use crate::{Figures, HOUR, Millis, ReplayError, TracedJob, replay};
 
 #[derive(Debug)]
 pub struct Trial {
@@ -29,7 +29,7 @@ pub(super) struct Toll {
 }
 
 pub(super) struct Trials<'a> {
-    pub jobs: &'a [Job],
+    pub jobs: &'a [TracedJob],
     pub question: &'a Question<'a>,
     done: Mutex<BTreeMap<Candidate, Arc<Trial>>>,
     stage: Mutex<Stage>,
@@ -52,7 +52,7 @@ impl std::ops::AddAssign for Toll {
 }
 
 impl<'a> Trials<'a> {
-    pub fn new(jobs: &'a [Job], question: &'a Question<'a>, stage: Stage) -> Self {
+    pub fn new(jobs: &'a [TracedJob], question: &'a Question<'a>, stage: Stage) -> Self {
         Self { jobs, question, done: Mutex::default(), stage: Mutex::new(stage) }
     }
 

@@ -46,7 +46,7 @@ async fn guard(State(shared): State<Arc<Shared>>, request: Request, next: Next) 
     }
 }
 
-/// Worked out by Google's naming rule, so that no call which the stand-in learns can go without one.
+/// Worked out by Google's naming rule, so that no call which the fake learns can go without one.
 fn of_call(method: &str, path: &[&str]) -> Option<String> {
     let (collection, rest) = match path.get(2..)? {
         [] => ("projects", &path[1..]),

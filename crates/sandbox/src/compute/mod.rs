@@ -165,7 +165,7 @@ impl Compute {
         self.shared.project().faults.calls(call)
     }
 
-    /// Requests that are malformed, or that this stand-in does not know.
+    /// Requests that are malformed, or that this fake does not know.
     pub fn complaints(&self) -> Vec<String> {
         self.shared.project().complaints.clone()
     }

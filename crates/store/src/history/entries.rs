@@ -7,9 +7,8 @@ use serde::{Deserialize, Serialize};
 use spotrunner_job::{Failure, Outcome, Ticket};
 use spotrunner_status::word;
 
-use crate::{JobHost, JobRecord, LossKind, Receipt};
+use crate::{EndKind, JobHost, JobRecord, Receipt};
 
-pub const BOOT_PHASES: [&str; 4] = ["create", "port", "agent", "prepare"];
 const LONGEST_PROJECT: usize = 255;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,7 +50,7 @@ pub struct BuilderEntry {
     pub ready_at: Option<DateTime<Utc>>,
     /// `None`, like `ending`, if no manager that keeps a history saw it go.
     pub ended_at: Option<DateTime<Utc>>,
-    pub ending: Option<LossKind>,
+    pub ending: Option<EndKind>,
     pub uses: u32,
     pub booting: Duration,
     /// Includes cleaning up after each job.
@@ -60,7 +59,7 @@ pub struct BuilderEntry {
     /// In the boot or the attempt that a preemption cut short.
     pub lost: Duration,
     pub deleting: Duration,
-    /// In the order of [`BOOT_PHASES`].
+    /// In the order of `BootPhase::ALL`.
     pub phases: [Option<Duration>; 4],
 }
 
@@ -131,9 +130,9 @@ impl JobRecord {
     }
 
     /// Stored with the next change.
-    pub fn count_loss(&mut self, kind: LossKind) {
+    pub fn count_loss(&mut self, kind: EndKind) {
         if let Some(entry) = &mut self.entry {
-            entry.preemptions += u32::from(kind == LossKind::Preempted);
+            entry.preemptions += u32::from(kind == EndKind::Preempted);
         }
     }
 }

@@ -3,8 +3,8 @@
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::{BuilderEntry, entries::BOOT_PHASES};
-use crate::{BuilderRecord, Claim, Loss, LossKind};
+use super::BuilderEntry;
+use crate::{BootPhase, BuilderEnd, BuilderRecord, Claim, EndKind};
 
 /// How long a deletion that nobody watched is taken to have lasted.
 const DELETION: TimeDelta = TimeDelta::minutes(2);
@@ -84,8 +84,8 @@ impl Meter {
     pub fn follow(&mut self, record: &BuilderRecord, now: DateTime<Utc>) -> Vec<Span> {
         let mut spans = Vec::new();
         self.entry.uses = record.uses;
-        for (known, phase) in self.entry.phases.iter_mut().zip(BOOT_PHASES) {
-            *known = record.notes.boot_phases.get(phase).copied().or(*known);
+        for (known, phase) in self.entry.phases.iter_mut().zip(BootPhase::ALL) {
+            *known = record.notes.boot_phases.get(phase.name()).copied().or(*known);
         }
         if matches!(self.state, State::Booting) && record.access.is_some() {
             spans.extend(self.turn(State::Idle, record.idle_since, false));
@@ -113,17 +113,17 @@ impl Meter {
         self.turn(State::Off, end, false)
     }
 
-    fn lose(&mut self, loss: &Loss, record: &BuilderRecord) -> Option<Span> {
+    fn lose(&mut self, loss: &BuilderEnd, record: &BuilderRecord) -> Option<Span> {
         self.entry.ending = Some(loss.kind);
         let is_idle = matches!(self.state, State::Idle);
         match loss.kind {
             // The cloud made no VM.
-            LossKind::SoldOut | LossKind::OverQuota | LossKind::Rejected => self.turn(State::Off, self.since, false),
-            LossKind::Preempted => {
+            EndKind::SoldOut | EndKind::OverQuota | EndKind::Rejected => self.turn(State::Off, self.since, false),
+            EndKind::Preempted => {
                 let has_finished = record.claim.is_some() && record.claim == record.notes.finished;
                 self.turn(State::Off, loss.at, !is_idle && !has_finished)
             }
-            LossKind::Vanished => self.turn(State::Off, loss.at, false),
+            EndKind::Vanished => self.turn(State::Off, loss.at, false),
             _ => {
                 let span = self.turn(State::Deleting, loss.at, false);
                 self.since = self.since.max(loss.at);

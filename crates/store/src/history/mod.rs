@@ -41,7 +41,7 @@ impl Fact {
     }
 }
 
-pub(crate) struct Chronicle {
+pub(crate) struct HistoryWriter {
     accounting: Accounting,
     /// When the folder's previous manager was last known to run.
     last_seen: DateTime<Utc>,
@@ -52,7 +52,7 @@ pub(crate) struct Chronicle {
     has_warned: bool,
 }
 
-impl Chronicle {
+impl HistoryWriter {
     /// A store without room for the tables must still open. The upkeep tries again, and reports.
     pub(crate) fn open(database: &Connection) -> Self {
         let _ = database.unchecked_transaction().and_then(|all| all.execute_batch(rows::SCHEMA).and(all.commit()));
@@ -98,19 +98,19 @@ impl Store {
     /// Durable when it returns.
     pub fn put_builder(&self, record: &BuilderRecord, now: DateTime<Utc>) -> Result<(), StoreError> {
         self.write_with_history(
-            |chronicle, database| chronicle.follow_builder(database, record, now),
+            |history_writer, database| history_writer.follow_builder(database, record, now),
             |database| crate::put(database, Table::Builders.name(), &record.name, record),
         )
     }
 
     /// `record` may have changes that were never stored.
     pub fn remove_builder(&self, record: &BuilderRecord, now: DateTime<Utc>) -> Result<(), StoreError> {
-        let close = |chronicle: &mut Chronicle, database: &Connection| {
-            let mut meter = chronicle.read_meter(database, record, now)?;
-            if let Some(span) = meter.stop(now, chronicle.absence(now)) {
-                chronicle.rows_added += usage::add(database, &meter.entry, &span, chronicle.accounting.zone)?;
+        let close = |history_writer: &mut HistoryWriter, database: &Connection| {
+            let mut meter = history_writer.read_meter(database, record, now)?;
+            if let Some(span) = meter.stop(now, history_writer.absence(now)) {
+                history_writer.rows_added += usage::add(database, &meter.entry, &span, history_writer.accounting.zone)?;
             }
-            chronicle.close_builder(database, &meter.entry)
+            history_writer.close_builder(database, &meter.entry)
         };
         self.write_with_history(close, |database| crate::remove(database, Table::Builders.name(), &record.name))
     }
@@ -118,12 +118,12 @@ impl Store {
     /// The job's entry moves from its record to the history. `now` is the end of a job without an outcome.
     pub(crate) fn remove_job_record(&self, key: JobKey, now: Option<DateTime<Utc>>) -> Result<(), StoreError> {
         let (jobs, key) = (Table::Jobs.name(), key.to_string());
-        let close = |chronicle: &mut Chronicle, database: &Connection| {
+        let close = |history_writer: &mut HistoryWriter, database: &Connection| {
             let Ok(Some(JobRecord { entry: Some(mut entry), outcome, .. })) = crate::get(database, jobs, &key) else {
                 return Ok(());
             };
             entry.conclude(outcome.as_ref(), now);
-            chronicle.rows_added += 1;
+            history_writer.rows_added += 1;
             rows::insert_job(database, &entry)
         };
         self.write_with_history(close, |database| crate::remove(database, jobs, &key))
@@ -131,26 +131,26 @@ impl Store {
 
     fn write_with_history(
         &self,
-        history: impl FnOnce(&mut Chronicle, &Connection) -> Result<(), StoreError>,
+        history: impl FnOnce(&mut HistoryWriter, &Connection) -> Result<(), StoreError>,
         write: impl Fn(&Connection) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
-        self.fuse.check()?;
-        let (database, mut chronicle) = (self.database(), self.chronicle());
+        self.fault_hook.check()?;
+        let (database, mut history_writer) = (self.database(), self.history_writer());
         let together = || -> Result<(), StoreError> {
             let transaction = database.unchecked_transaction()?;
-            history(&mut chronicle, &transaction)?;
+            history(&mut history_writer, &transaction)?;
             write(&transaction)?;
             Ok(transaction.commit()?)
         };
         let Err(error) = together() else { return Ok(()) };
         write(&database)?;
-        if !std::mem::replace(&mut chronicle.has_warned, true) {
+        if !std::mem::replace(&mut history_writer.has_warned, true) {
             warn!(%error, "The history cannot be written, so it and the cost have a gap. Jobs are not affected");
         }
         Ok(())
     }
 
-    fn chronicle(&self) -> std::sync::MutexGuard<'_, Chronicle> {
-        self.chronicle.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    fn history_writer(&self) -> std::sync::MutexGuard<'_, HistoryWriter> {
+        self.history_writer.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 }

@@ -4,7 +4,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use rusqlite::Connection;
 use serde::Serialize;
 
-use super::{Accounting, Chronicle, FACT, Fact, METERS, Meter, rows, usage};
+use super::{Accounting, FACT, Fact, HistoryWriter, METERS, Meter, rows, usage};
 use crate as store;
 use crate::{Store, StoreError, Table};
 
@@ -14,13 +14,13 @@ const PRUNED_AT_ONCE: u32 = 5000;
 impl Store {
     /// For a manager's start and each reload. An earlier release may have had the folder meanwhile.
     pub fn keep_history(&self, accounting: &Accounting, now: DateTime<Utc>) -> Result<(), StoreError> {
-        self.chronicle().accounting.clone_from(accounting);
-        let catch_up = |chronicle: &mut Chronicle, database: &Connection| {
-            chronicle.tend(database, now)?;
+        self.history_writer().accounting.clone_from(accounting);
+        let catch_up = |history_writer: &mut HistoryWriter, database: &Connection| {
+            history_writer.tend(database, now)?;
             for name in store::keys(database, Table::Builders.name())? {
                 // The manager reports a record that cannot be read.
                 if let Ok(Some(record)) = store::get(database, Table::Builders.name(), &name) {
-                    chronicle.follow_builder(database, &record, now)?;
+                    history_writer.follow_builder(database, &record, now)?;
                 }
             }
             Ok(())
@@ -30,15 +30,15 @@ impl Store {
 
     /// For the fact that a manager writes every few minutes and at its stop, which the upkeep goes along with.
     pub fn put_periodic_fact(&self, key: &str, fact: &impl Serialize, now: DateTime<Utc>) -> Result<(), StoreError> {
-        self.chronicle().has_warned = false;
+        self.history_writer().has_warned = false;
         self.write_with_history(
-            |chronicle, database| chronicle.tend(database, now),
+            |history_writer, database| history_writer.tend(database, now),
             |database| store::put(database, Table::Facts.name(), key, fact),
         )
     }
 }
 
-impl Chronicle {
+impl HistoryWriter {
     fn tend(&mut self, database: &Connection, now: DateTime<Utc>) -> Result<(), StoreError> {
         self.resumed_at.get_or_insert(now);
         database.execute_batch(rows::SCHEMA)?;

@@ -4,7 +4,7 @@ use globset::GlobBuilder;
 use spotrunner_job::{DockerSettings, Job, PullPolicy, Refusal, payload::Image};
 
 use super::runner_policies;
-use crate::log::Voice;
+use crate::log::LogWriter;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -25,7 +25,7 @@ pub fn admit(
     settings: &DockerSettings,
     mut image: Image,
     role: Role,
-    log: &impl Voice,
+    log: &impl LogWriter,
 ) -> Result<Admitted, Refusal> {
     if image.name.is_empty() {
         return Err(match role {

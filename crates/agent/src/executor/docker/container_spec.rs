@@ -34,7 +34,7 @@ impl Blueprint<'_> {
         let host = HostConfig {
             mounts: Some(vec![agent]),
             cgroup_parent: settings.resources.cgroup_parent.clone(),
-            security_opt: Some(self.security_options(&settings.security_opt)),
+            security_opt: Some(settings.security_opt.clone()),
             // Its output has not been masked yet, so it stays off the disk.
             log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
             ..self.shared_host()
@@ -61,7 +61,7 @@ impl Blueprint<'_> {
             oom_kill_disable: settings.oom_kill_disable.then_some(true),
             cap_drop: Some(settings.cap_drop.clone()),
             cap_add: Some(settings.cap_add.clone()),
-            security_opt: Some(self.security_options(&settings.security_opt)),
+            security_opt: Some(settings.security_opt.clone()),
             extra_hosts: Some([settings.extra_hosts.clone(), hosts].concat()),
             devices: Some(settings.devices.iter().map(|text| device(text)).collect()),
             device_cgroup_rules: Some(settings.device_cgroup_rules.clone()),
@@ -97,7 +97,7 @@ impl Blueprint<'_> {
         let (settings, admitted) = (self.settings, &service.admitted);
         let devices = settings.services_devices.iter().filter(|(pattern, _)| matches(pattern, &admitted.image.name));
         let host = HostConfig {
-            security_opt: Some(self.security_options(&settings.services_security_opt)),
+            security_opt: Some(settings.services_security_opt.clone()),
             devices: Some(devices.flat_map(|(_, devices)| devices).map(|text| device(text)).collect()),
             tmpfs: Some(map(&settings.services_tmpfs)),
             links: None,
@@ -181,13 +181,6 @@ impl Blueprint<'_> {
             || format!("runner-{}-project-{project}-concurrent-{}", token.to_lowercase(), seat.concurrent_project_id);
         let shares_network = self.settings.network_mode.as_ref().is_some_and(|mode| mode.starts_with("container:"));
         if shares_network { String::new() } else { self.settings.hostname.clone().unwrap_or_else(usual) }
-    }
-
-    /// Docker's API wants a seccomp profile itself, where its command line takes a path.
-    fn security_options(&self, options: &[String]) -> Vec<String> {
-        let profile =
-            |option: &String| self.context.assignment.seccomp_profiles.get(option.strip_prefix("seccomp")?.get(1..)?);
-        options.iter().map(|option| profile(option).map_or(option.clone(), |text| format!("seccomp={text}"))).collect()
     }
 
     fn labels(&self, kind: &str) -> HashMap<String, String> {

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     executor::GRACE,
     fault::Fault,
-    log::{Source, Voice},
+    log::{LogWriter, Source},
     script::FIND_SHELL,
 };
 

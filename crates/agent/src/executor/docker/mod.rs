@@ -33,7 +33,7 @@ use tokio::task::JoinSet;
 pub use volumes::KEPT_VOLUME_PREFIX;
 
 use super::{Context, Executor, Lifeline, Stop};
-use crate::{fault::Fault, log::Voice, task::Work};
+use crate::{fault::Fault, log::LogWriter, task::Work};
 
 const RESTARTED: &str = "Docker was restarted, or the job's containers were stopped from outside";
 

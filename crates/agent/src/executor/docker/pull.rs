@@ -134,7 +134,7 @@ impl Pull<'_> {
         ) {
             (Failure::ExternalDependency, "Check that builders can reach the registry.")
         } else if says("denied|unauthorized|no basic auth|authentication required|forbidden|authorization failed") {
-            (Failure::Configuration, "Check the image's name, and give its registry's login in DOCKER_AUTH_CONFIG.")
+            (Failure::Configuration, "Check the image's name, and give its registry credentials in DOCKER_AUTH_CONFIG.")
         } else if says("not found|manifest unknown|no matching manifest|invalid reference|does not match the specified")
         {
             (Failure::Configuration, "Check the image's name, tag and platform.")

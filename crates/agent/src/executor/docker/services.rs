@@ -14,7 +14,7 @@ use spotrunner_job::{DockerSettings, ImageName, Job, Refusal};
 use super::{Admitted, Blueprint, Context, Engine, Helper, Role, admission::admit, engine::relay};
 use crate::{
     fault::Fault,
-    log::{Log, Source, Voice},
+    log::{Log, LogWriter, Source},
     task::{PortWait, UNREADY_SERVICE, Work},
 };
 

@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use filetime::FileTime;
 
-use crate::{log::Voice, task::Console};
+use crate::{log::LogWriter, task::Console};
 
 #[derive(Clone, Copy)]
 pub struct Attributes {

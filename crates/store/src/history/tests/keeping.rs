@@ -31,7 +31,7 @@ fn a_jobs_entry_follows_its_last_attempt_and_is_kept_once() {
     change(1, &|record| record.host = vm("a"));
     change(2, &|record| record.script_granted = true);
     change(3, &|record| {
-        record.count_loss(LossKind::Preempted);
+        record.count_loss(EndKind::Preempted);
         (record.attempt, record.host, record.script_granted) = (1, None, false);
     });
     change(4, &|record| record.host = vm("b"));
@@ -88,7 +88,7 @@ fn a_history_that_cannot_be_written_stops_no_record_and_counts_nothing_twice() {
     assert!(store.keys(Table::Jobs).unwrap().is_empty() && jobs(folder.path()).is_empty());
 
     store.database().execute_batch("DROP TRIGGER no_history_meters").unwrap();
-    vm.lost(LossKind::Vanished, 9).remove(&store, 9);
+    vm.lost(EndKind::Vanished, 9).remove(&store, 9);
     assert_eq!(minutes(&cost(folder.path(), 10).total), [0, 2, 7, 0]);
 }
 

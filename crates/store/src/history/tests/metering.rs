@@ -23,21 +23,21 @@ fn each_minute_goes_to_one_state_and_project_however_often_it_is_written() {
     drop(store);
     let store = start(folder.path(), &Accounting::default(), 11);
     vm.released(15).claimed("g/two").save(&store, 16).released(36).save(&store, 36);
-    vm.lost(LossKind::Retired, 40).save(&store, 40).save(&store, 41).remove(&store, 41);
+    vm.lost(EndKind::Retired, 40).save(&store, 40).save(&store, 41).remove(&store, 41);
 
     let cost = cost(folder.path(), 500);
     let projects = [("g/two", [20, 0, 0, 0]), ("(no project)", [0, 2, 9, 0]), ("g/one", [10, 0, 0, 0])];
     assert_eq!((named(&cost.projects), named(&cost.pools)), (projects.into(), vec![("ci", [30, 2, 9, 0])]));
     let [entry] = &builders(folder.path())[..] else { panic!("there is one builder") };
     let states = [entry.booting, entry.busy, entry.idle, entry.lost, entry.deleting].map(|span| span.as_secs() / 60);
-    assert_eq!((states, entry.uses, entry.ending), ([2, 30, 8, 0, 1], 2, Some(LossKind::Retired)));
+    assert_eq!((states, entry.uses, entry.ending), ([2, 30, 8, 0, 1], 2, Some(EndKind::Retired)));
     assert_eq!((entry.boot_time(), entry.ended_at), (Some(Duration::from_secs(120)), Some(at(41))));
     assert_eq!(entry.phases, [None, Some(Duration::from_secs(20)), None, None]);
 }
 
 #[test]
 fn a_preemption_loses_the_boot_or_the_attempt_that_it_cuts_short_and_nothing_else() {
-    let preempted = LossKind::Preempted;
+    let preempted = EndKind::Preempted;
     assert_eq!(spent(|vm, _| _ = vm.lost(preempted, 1)), [0, 0, 0, 1]);
     assert_eq!(spent(|vm, _| _ = vm.ready(2).lost(preempted, 9)), [0, 2, 7, 0]);
     let second_job = |vm: &mut Vm, store: &Store| {
@@ -53,8 +53,8 @@ fn a_preemption_loses_the_boot_or_the_attempt_that_it_cuts_short_and_nothing_els
 
 #[test]
 fn a_failed_boot_costs_until_it_is_deleted_and_a_refusal_costs_nothing() {
-    assert_eq!(spent(|vm, store| _ = vm.lost(LossKind::BootFailed, 4).save(store, 4)), [0, 100, 0, 0]);
-    for refusal in [LossKind::SoldOut, LossKind::OverQuota, LossKind::Rejected] {
+    assert_eq!(spent(|vm, store| _ = vm.lost(EndKind::BootFailed, 4).save(store, 4)), [0, 100, 0, 0]);
+    for refusal in [EndKind::SoldOut, EndKind::OverQuota, EndKind::Rejected] {
         assert_eq!(spent(|vm, store| _ = vm.lost(refusal, 4).save(store, 4)), [0; 4]);
     }
 }
@@ -62,12 +62,12 @@ fn a_failed_boot_costs_until_it_is_deleted_and_a_refusal_costs_nothing() {
 #[test]
 fn a_clock_that_is_set_back_counts_nothing_twice_and_no_vm_outlives_its_end() {
     let set_back = |vm: &mut Vm, store: &Store| {
-        vm.ready(10).claimed("p").save(store, 20).released(5).save(store, 5).lost(LossKind::Vanished, 30);
+        vm.ready(10).claimed("p").save(store, 20).released(5).save(store, 5).lost(EndKind::Vanished, 30);
     };
     assert_eq!(spent(set_back), [0, 10, 20, 0]);
     let folder = folder();
     let store = start(folder.path(), &Accounting::default(), 0);
-    Vm::ordered(&store, "a", 0).ready(2).lost(LossKind::Vanished, 9000).remove(&store, 9000);
+    Vm::ordered(&store, "a", 0).ready(2).lost(EndKind::Vanished, 9000).remove(&store, 9000);
     assert_eq!(minutes(&cost(folder.path(), 9000).total), [0, 2, 24 * 60 - 2, 0]);
 }
 
@@ -81,7 +81,7 @@ fn without_a_manager_a_builder_counts_on_until_it_is_known_to_be_gone() {
     drop(store);
     assert_eq!(minutes(&cost(folder.path(), 600).total), [0, 2, 598, 0]);
     let store = start(folder.path(), &Accounting::default(), 600);
-    vm.lost(LossKind::Vanished, 601).save(&store, 601).remove(&store, 602);
+    vm.lost(EndKind::Vanished, 601).save(&store, 601).remove(&store, 602);
     assert_eq!(minutes(&cost(folder.path(), 700).total), [0, 2, 599, 0]);
 }
 

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::{
-    Claim, Fuse, JobHost, Loss, LossKind,
+    BuilderEnd, Claim, EndKind, FaultHook, JobHost,
     tests::{FIRST_BUILDER, FIRST_JOB},
 };
 
@@ -28,7 +28,7 @@ fn folder() -> TempDir {
 /// As a manager does at its start.
 fn start(folder: &Path, accounting: &Accounting, minute: i64) -> Store {
     // A process that another test is forking holds the lock for an instant.
-    let opened = (0..100_000).map(|_| Store::open(folder, Fuse::default()));
+    let opened = (0..100_000).map(|_| Store::open(folder, FaultHook::default()));
     let store = opened.into_iter().find(|store| !matches!(store, Err(StoreError::InUse))).unwrap().unwrap();
     store.keep_history(accounting, at(minute)).unwrap();
     store
@@ -64,8 +64,8 @@ impl Vm {
         self
     }
 
-    fn lost(&mut self, kind: LossKind, minute: i64) -> &mut Self {
-        self.0.loss = Some(Loss { kind, cause: String::new(), at: at(minute) });
+    fn lost(&mut self, kind: EndKind, minute: i64) -> &mut Self {
+        self.0.loss = Some(BuilderEnd { kind, cause: String::new(), at: at(minute), diagnosis: None });
         self
     }
 

@@ -1,0 +1,61 @@
+//! What a job's supervisor and its uploader share.
+
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicBool, Ordering},
+};
+
+use spotrunner_job::Outcome;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+#[derive(Default)]
+pub struct UploaderHandle {
+    pub(crate) ending: OnceLock<Ending>,
+    pub(crate) ended: CancellationToken,
+    pub(crate) urgent: Notify,
+    /// Wakes the keep-alives.
+    pub(crate) doubt: Notify,
+    is_asked: AtomicBool,
+    stands: CancellationToken,
+    /// GitLab wants the job stopped gracefully.
+    pub canceling: CancellationToken,
+    /// GitLab accepts nothing more for the job.
+    pub over: CancellationToken,
+}
+
+pub(crate) struct Ending {
+    pub outcome: Outcome,
+    pub is_log_intact: bool,
+}
+
+impl UploaderHandle {
+    /// Sends the log now rather than at the next interval.
+    pub fn flush(&self) {
+        self.urgent.notify_one();
+    }
+
+    /// The log must be complete. It is not intact if lost bytes, which GitLab may have, were made up for.
+    pub fn finish(&self, outcome: Outcome, is_log_intact: bool) {
+        self.ending.get_or_init(|| Ending { outcome, is_log_intact });
+        self.ended.cancel();
+        self.flush();
+    }
+
+    /// GitLab has told this process how the job stands.
+    pub fn confirm(&self) {
+        self.stands.cancel();
+    }
+
+    /// Has GitLab asked if need be. Never returns for a job that is over; `canceling` is up to date when it does.
+    pub async fn confirmed(&self) {
+        if !self.stands.is_cancelled() && !self.is_asked.swap(true, Ordering::Relaxed) {
+            self.doubt.notify_one();
+        }
+        self.stands.cancelled().await;
+    }
+
+    pub(crate) fn awaits_confirmation(&self) -> bool {
+        self.is_asked.load(Ordering::Relaxed) && !self.stands.is_cancelled()
+    }
+}

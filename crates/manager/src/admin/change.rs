@@ -1,0 +1,149 @@
+//! Carries out what an operator asks for, or says why not.
+
+use std::time::Duration;
+
+use spotrunner_pool::State;
+use spotrunner_status::Override;
+use spotrunner_store::{BuilderEnd, BuilderRecord, EndKind};
+use tracing::info;
+
+use crate::{
+    Services,
+    builders::{Builders, TrackedBuilder},
+    overrides::Overrides,
+    runners::Runners,
+};
+
+#[derive(Clone, Debug)]
+pub enum Scope {
+    Manager,
+    Pool(String),
+    Builder(String),
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    Drain(Scope),
+    Resume(Scope),
+    Scale { pool: String, idle_count: u32, lasts: Option<Duration> },
+    ClearScale { pool: String },
+    DeleteBuilder { name: String, force: bool },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AdminError {
+    #[error("there is no pool `{id}`; this manager has {known}")]
+    NoSuchPool { id: String, known: String },
+    #[error("there is no builder `{0}`; it may have been deleted already")]
+    NoSuchBuilder(String),
+    #[error("`{0}` runs jobs on the manager's own host, so it has no builders to scale")]
+    NothingToScale(String),
+    #[error(
+        "`{0}` is running a job. Drain it to let the job finish, or force the delete, which takes the job's builder away"
+    )]
+    Busy(String),
+    #[error("`{0}` is being deleted already, which cannot be undone")]
+    TooLate(String),
+    #[error("nothing was changed, since the state folder cannot be written. Free some space on its disk")]
+    Unstored,
+    #[error("the manager's loop did not answer in time, so a change may or may not have been made. Try again")]
+    Unanswered,
+}
+
+/// What a change may touch.
+pub struct Steering<'a> {
+    pub services: &'a Services,
+    pub runners: &'a mut Runners,
+    pub builders: &'a mut Builders,
+    pub overrides: &'a mut Overrides,
+}
+
+impl Steering<'_> {
+    pub fn apply(mut self, change: Change, by: &str) -> Result<(), AdminError> {
+        let (now, mut next) = (self.services.now(), self.overrides.clone());
+        match &change {
+            Change::Drain(Scope::Manager) => _ = next.drained_since.get_or_insert(now),
+            Change::Resume(Scope::Manager) => next.drained_since = None,
+            Change::Drain(Scope::Pool(id)) => _ = next.drained_pools.entry(self.known_pool(id)?).or_insert(now),
+            Change::Resume(Scope::Pool(id)) => _ = next.drained_pools.remove(&self.known_pool(id)?),
+            Change::Drain(Scope::Builder(name)) => {
+                _ = next.drained_builders.insert(self.known_builder(name)?.record.name.clone());
+            }
+            Change::Resume(Scope::Builder(name)) if self.known_builder(name)?.state().deletion().is_some() => {
+                return Err(AdminError::TooLate(name.clone()));
+            }
+            Change::Resume(Scope::Builder(name)) => _ = next.drained_builders.remove(name),
+            Change::Scale { pool, .. }
+                if self.runners.get(&self.known_pool(pool)?).is_some_and(|it| it.config.pool.is_none()) =>
+            {
+                return Err(AdminError::NothingToScale(pool.clone()));
+            }
+            &Change::Scale { ref pool, idle_count, lasts } => {
+                next.scales.insert(pool.clone(), Override { idle_count, expires_at: lasts.map(|lasts| now + lasts) });
+            }
+            Change::ClearScale { pool } => _ = next.scales.remove(&self.known_pool(pool)?),
+            Change::DeleteBuilder { name, force } => return self.delete_on_request(name, *force, by),
+        }
+        if next != *self.overrides {
+            next.save(self.services).ok_or(AdminError::Unstored)?;
+            *self.overrides = next;
+            self.announce(&change, by);
+        }
+        Ok(())
+    }
+
+    fn announce(&self, change: &Change, by: &str) {
+        let subject = |scope: &'_ Scope| match scope {
+            Scope::Manager => (None, None),
+            Scope::Pool(id) => (Some(id.clone()), None),
+            Scope::Builder(name) => (self.builders.get(name).map(|it| it.record.pool.clone()), Some(name.clone())),
+        };
+        match change {
+            Change::Drain(scope) => {
+                let (pool, builder) = subject(scope);
+                info!(pool, builder, by, "Drain started");
+            }
+            Change::Resume(scope) => {
+                let (pool, builder) = subject(scope);
+                info!(pool, builder, by, "Drain ended");
+            }
+            Change::Scale { pool, idle_count, lasts } => {
+                info!(pool, idle_count, seconds = lasts.map(|lasts| lasts.as_secs()), by, "Idle count overridden");
+            }
+            Change::ClearScale { pool } => info!(pool, by, "The override of the idle count was cleared"),
+            Change::DeleteBuilder { .. } => {}
+        }
+    }
+
+    fn delete_on_request(&mut self, name: &str, force: bool, by: &str) -> Result<(), AdminError> {
+        let builder = self.known_builder(name)?;
+        if builder.state().deletion().is_some() {
+            return Ok(());
+        }
+        if builder.planned_state() == State::Busy && !force {
+            return Err(AdminError::Busy(name.into()));
+        }
+        let loss = BuilderEnd::new(EndKind::Retired, "was deleted by an operator", self.services.now());
+        let record = BuilderRecord { loss: Some(loss.clone()), ..builder.record.clone() };
+        self.services.written(self.services.store.put_builder(&record, loss.at)).ok_or(AdminError::Unstored)?;
+        info!(builder = name, pool = record.pool, by, reason = "an operator asked for it", "Removing machine");
+        self.builders.end(name, loss, self.runners);
+        Ok(())
+    }
+
+    fn known_pool(&self, id: &str) -> Result<String, AdminError> {
+        let missing = || AdminError::no_such_pool(id, self.runners.ids());
+        self.runners.get(id).map(|_| id.into()).ok_or_else(missing)
+    }
+
+    fn known_builder(&self, name: &str) -> Result<&TrackedBuilder, AdminError> {
+        self.builders.get(name).ok_or_else(|| AdminError::NoSuchBuilder(name.into()))
+    }
+}
+
+impl AdminError {
+    pub fn no_such_pool<'a>(id: &str, known: impl Iterator<Item = &'a String>) -> Self {
+        let known: Vec<_> = known.take(20).map(|id| format!("`{id}`")).collect();
+        Self::NoSuchPool { id: id.into(), known: known.join(", ") }
+    }
+}

@@ -1,0 +1,112 @@
+//! What is wrong now: in brief for `/readyz`, and with the fix for the operator.
+
+use std::time::Duration;
+
+use spotrunner_pool::Hold;
+use spotrunner_status::{Problem, ProblemKind};
+use spotrunner_store::StoreError;
+
+use super::View;
+use crate::{jobs::Stage, runners::RunnerState};
+
+const RESULT_IS_LATE_AFTER: Duration = Duration::from_secs(60);
+
+impl View<'_> {
+    /// The port is open to all, so the reasons are general.
+    pub fn readiness(&self) -> Result<(), String> {
+        if self.is_stopping {
+            return Err("stopping".into());
+        }
+        if self.overrides.drained_since.is_some() {
+            return Err("draining, until `spotrunner resume`".into());
+        }
+        if !self.disk_has_room {
+            return Err("the state folder's disk is full or failing".into());
+        }
+        let trouble = |runner: &RunnerState| {
+            let trouble = match &runner.hold {
+                _ if self.overrides.drain_of(&runner.config.id).is_some() => "draining",
+                _ if runner.poller.problem.is_some() => "GitLab is unreachable or rejects the token",
+                Some(hold) if hold.is_fault() && runner.room == 0 => "no VM can be had",
+                _ => return None,
+            };
+            Some(format!("{}: {trouble}", runner.config.id))
+        };
+        let troubles: Option<Vec<_>> = self.runners.iter().filter(|runner| !runner.is_retired).map(trouble).collect();
+        troubles.map_or(Ok(()), |troubles| Err(format!("no runner can work ({})", troubles.join("; "))))
+    }
+
+    pub fn problems(&self) -> Vec<Problem> {
+        let mut problems = self.services.health.problems.list();
+        if !self.disk_has_room {
+            problems.push(ProblemKind::Disk.about(
+                "",
+                "No job is taken: the state folder's disk is full or failing",
+                match (self.services.disk_fault().as_deref(), self.services.store.folder().display()) {
+                    (None | Some(StoreError::Io(_) | StoreError::Database(_)), folder) => {
+                        format!("Free space on the disk that holds {folder}")
+                    }
+                    (Some(fault), folder) => format!("In {folder}, {fault}"),
+                },
+            ));
+        }
+        // A drained pool asks nothing of GitLab or the cloud, so what it last heard cannot be put right.
+        let working =
+            |runner: &&RunnerState| !runner.is_retired && self.overrides.drain_of(&runner.config.id).is_none();
+        problems
+            .extend(self.runners.iter().filter(working).flat_map(|runner| [polling(runner), supply(runner)]).flatten());
+        for scope in self.builders.blackouts() {
+            problems.push(ProblemKind::Blackout.about(
+                scope,
+                "Every builder is silent. Their jobs run on, and none is deleted for it",
+                "Check the manager's network, and the firewall rule that lets it reach port 22 of the builders",
+            ));
+        }
+        let is_late =
+            |stage: &Stage| matches!(stage, Stage::Reporting { since } if since.elapsed() > RESULT_IS_LATE_AFTER);
+        if let late @ 1.. = self.jobs.iter().filter(|job| is_late(&job.stage)).count() {
+            problems.push(ProblemKind::ResultUndelivered.about(
+                "",
+                format!("GitLab has not taken the results of ended jobs ({late}) for over a minute"),
+                "Check that GitLab is up. The results are stored, and are sent until it takes them",
+            ));
+        }
+        for builder in self.builders.iter().filter(|builder| builder.state().deletion().is_some_and(|it| it.is_failing))
+        {
+            let record = &builder.record;
+            problems.push(ProblemKind::DeleteStuck.about(
+                &record.name,
+                "Compute Engine does not delete this builder, which may still be billed",
+                format!(
+                    "`spotrunner events --builder {0}` has Google's answer. By hand: gcloud compute instances delete {0} --project {1} --zone {2}",
+                    record.name, record.project, record.placement.zone
+                ),
+            ));
+        }
+        problems.sort_by_key(|problem| problem.kind);
+        problems
+    }
+}
+
+fn polling(runner: &RunnerState) -> Option<Problem> {
+    Some(ProblemKind::Gitlab.about(
+        &runner.config.id,
+        format!("Asking for jobs fails: {}", runner.poller.problem.as_ref()?),
+        "Check the runner's `url` and `token` with `spotrunner verify`, and that GitLab is up",
+    ))
+}
+
+fn supply(runner: &RunnerState) -> Option<Problem> {
+    let hold = runner.hold.as_ref()?;
+    let fix = match hold {
+        Hold::Unusable(_) => {
+            "Correct the pool's MachineOptions or the manager's permissions; `spotrunner doctor` names them"
+        }
+        Hold::BootsFailing(_) => "`spotrunner doctor --boot` shows the step that fails, and its fix",
+        Hold::NoVm(_) => {
+            "For a stock-out, add another google-zone or google-machine-type, or set on_demand_limit. For quota or permissions, run `spotrunner doctor`"
+        }
+        _ => return None,
+    };
+    Some(ProblemKind::NoVm.about(&runner.config.id, format!("The pool cannot grow, as {hold}"), fix))
+}

@@ -1,0 +1,217 @@
+//! Pools, builders and jobs, as an operator is shown them.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use chrono::{DateTime, Utc};
+use spotrunner_pool::{Hold, State};
+use spotrunner_status as status;
+use spotrunner_status::{BuilderCounts, Drain, DrainState, JobCounts, JobState, Sample, Source, Target};
+
+use super::{AdminError, View};
+use crate::{
+    builders::TrackedBuilder,
+    event::Wait,
+    jobs::{Stage, TrackedJob},
+    runners::{RunnerState, Timetable},
+};
+
+pub struct Snapshot {
+    pub status: status::Status,
+    pub builders: Vec<status::Builder>,
+    pub jobs: Vec<status::Job>,
+    pub activity: Arc<VecDeque<Sample>>,
+    /// Without their next change, whose search is left to the caller's thread.
+    pub(crate) pools: Vec<(status::Pool, Option<Arc<Timetable>>)>,
+}
+
+impl Snapshot {
+    pub fn pools(&self) -> Vec<status::Pool> {
+        self.first_pools(usize::MAX)
+    }
+
+    pub fn first_pools(&self, most: usize) -> Vec<status::Pool> {
+        self.pools.iter().take(most).map(|entry| self.completed(entry)).collect()
+    }
+
+    pub fn pool(&self, id: &str) -> Result<status::Pool, AdminError> {
+        let missing = || AdminError::no_such_pool(id, self.pools.iter().map(|(pool, _)| &pool.id));
+        self.pools.iter().find(|(pool, _)| pool.id == id).map(|entry| self.completed(entry)).ok_or_else(missing)
+    }
+
+    pub fn builder(&self, name: &str) -> Result<status::Builder, AdminError> {
+        let builder = self.builders.iter().find(|builder| builder.name == name);
+        builder.cloned().ok_or_else(|| AdminError::NoSuchBuilder(name.into()))
+    }
+
+    pub fn timetable(&self, id: &str) -> Option<&Timetable> {
+        self.pools.iter().find(|(pool, _)| pool.id == id)?.1.as_deref()
+    }
+
+    fn completed(&self, (pool, timetable): &(status::Pool, Option<Arc<Timetable>>)) -> status::Pool {
+        let next_change = timetable.as_ref().and_then(|timetable| timetable.next_change(self.status.now));
+        status::Pool { next_change, ..pool.clone() }
+    }
+}
+
+type Counts = (JobCounts, BuilderCounts);
+
+impl View<'_> {
+    pub fn snapshot(&self) -> Snapshot {
+        let now = self.services.now();
+        let (mut all, mut by_pool) = (Counts::default(), BTreeMap::<&str, Counts>::new());
+        for job in self.jobs.iter() {
+            *all.0.of(job.shown_state()) += 1;
+            *by_pool.entry(&job.runner_id).or_default().0.of(job.shown_state()) += 1;
+        }
+        for builder in self.builders.iter() {
+            *all.1.of(builder.state().for_operator()) += 1;
+            *by_pool.entry(&builder.record.pool).or_default().1.of(builder.state().for_operator()) += 1;
+        }
+        let counts_of = |id: &str| by_pool.get(id).copied().unwrap_or_default();
+        let busy = self.builders.iter().filter(|builder| builder.planned_state() == State::Busy);
+        let hosts: BTreeMap<_, _> =
+            busy.filter_map(|builder| Some((builder.record.claim?.job, &builder.record.name))).collect();
+        let jobs = self.jobs.iter().map(|job| {
+            self.describe_job(job, hosts.get(&job.taken.key).copied().cloned(), counts_of(&job.runner_id).1.booting)
+        });
+        let is_full = self.jobs.counted() >= self.concurrent;
+        let pools = self.runners.iter().map(|runner| {
+            (self.describe_pool(runner, counts_of(&runner.config.id), is_full, now), runner.timetable.clone())
+        });
+        let not_ready_because = self.readiness().err();
+        let status = status::Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            manager_id: self.services.identity.manager_id.clone(),
+            system_id: self.services.identity.system_id.clone(),
+            started_at: self.started_at,
+            now,
+            ready: not_ready_because.is_none(),
+            not_ready_because,
+            drain: drain(self.overrides.drained_since, all, self.runners.hopeful_requests()),
+            jobs: all.0,
+            builders: all.1,
+            config: self.services.health.configuration(),
+            problems: self.problems(),
+        };
+        Snapshot {
+            status,
+            builders: self.builders.iter().map(|builder| self.describe_builder(builder)).collect(),
+            jobs: jobs.collect(),
+            activity: self.activity.samples.clone(),
+            pools: pools.collect(),
+        }
+    }
+
+    fn describe_pool(&self, runner: &RunnerState, counts: Counts, is_full: bool, now: DateTime<Utc>) -> status::Pool {
+        let (config, (jobs, builders)) = (&runner.config, counts);
+        let (drained_since, scale) = (self.overrides.drain_of(&config.id), self.overrides.scales.get(&config.id));
+        let target = config.pool.as_ref().map(|pool| {
+            let (idle, period) = (pool.policy.schedule.at(now), pool.policy.schedule.period_at(now));
+            let (idle_count, source) = match (drained_since, scale, period) {
+                (Some(_), ..) => (0, Source::Drain),
+                (_, Some(scale), _) => (scale.idle_count, Source::Override),
+                (.., Some(_)) => (idle.target(builders.busy), Source::Schedule),
+                _ => (idle.target(builders.busy), Source::Config),
+            };
+            let period = period.filter(|_| source == Source::Schedule).map(|period| period.text().into());
+            Target { idle_count, idle_time_seconds: idle.time.as_secs(), source, period }
+        });
+        let held_back_by = runner.hold.as_ref().map(Hold::to_string);
+        let not_taking_jobs_because = match config.limit {
+            _ if self.is_stopping => Some("the manager is stopping".into()),
+            _ if runner.is_retired => Some("the runner has left the config".into()),
+            _ if self.overrides.drained_since.is_some() => Some("the manager is drained".into()),
+            _ if drained_since.is_some() => Some("the pool is drained".into()),
+            _ if !self.disk_has_room => Some("the state folder's disk is full or failing".into()),
+            _ if runner.poller.problem.is_some() => runner.poller.problem.clone(),
+            _ if is_full => Some(format!("the manager has `concurrent` = {} jobs", self.concurrent)),
+            Some(limit) if jobs.waiting + jobs.running >= limit => Some(format!("it has `limit` = {limit} jobs")),
+            _ => held_back_by.clone().filter(|_| runner.room == 0),
+        };
+        status::Pool {
+            id: config.id.clone(),
+            name: config.name.clone(),
+            executor: config.executor().into(),
+            limit: config.limit,
+            min_builders: config.pool.as_ref().map_or(0, |pool| pool.policy.min_builders),
+            drain: drain(drained_since, counts, runner.poller.hopeful()),
+            builders,
+            jobs,
+            target,
+            scale: scale.copied(),
+            next_change: None,
+            held_back_by,
+            not_taking_jobs_because,
+        }
+    }
+
+    fn describe_builder(&self, builder: &TrackedBuilder) -> status::Builder {
+        let record = &builder.record;
+        let job =
+            record.claim.filter(|_| builder.planned_state() == State::Busy).and_then(|claim| self.jobs.get(claim.job));
+        status::Builder {
+            name: record.name.clone(),
+            pool: record.pool.clone(),
+            state: builder.state().for_operator(),
+            project: record.project.clone(),
+            zone: record.placement.zone.clone(),
+            machine_type: record.placement.machine_type.clone(),
+            spot: record.placement.spot,
+            address: record.access.as_ref().map(|access| access.address.clone()),
+            created_at: record.created_at,
+            ends_at: record.created_at + record.life,
+            uses: record.uses,
+            job: job.map(|job| job.taken.ticket.id),
+            draining: self.overrides.drained_builders.contains(&record.name)
+                || self.overrides.drain_of(&record.pool).is_some(),
+            reason: record.loss.as_ref().map(|loss| format!("it {}", loss.cause)).or_else(|| record.unfit.clone()),
+        }
+    }
+
+    fn describe_job(&self, job: &TrackedJob, builder: Option<String>, booting: u32) -> status::Job {
+        let (ticket, state) = (&job.taken.ticket, job.shown_state());
+        status::Job {
+            id: ticket.id,
+            url: ticket.project_url.as_ref().map(|project| format!("{project}/-/jobs/{}", ticket.id)),
+            name: ticket.name.clone(),
+            project: ticket.project_path.clone(),
+            reference: ticket.reference.clone(),
+            pool: job.runner_id.clone(),
+            state,
+            stage: (state == JobState::Running).then(|| status::word(job.taken.progress.borrow().stage)),
+            builder,
+            waiting_because: (state == JobState::Waiting).then(|| self.why_waiting(job, booting)),
+            queued_seconds: ticket.queued_for.map(|span| span.as_secs()),
+            taken_at: job.taken.receipt.taken_at,
+            times_out_at: job.taken.deadline(),
+        }
+    }
+
+    fn why_waiting(&self, job: &TrackedJob, booting: u32) -> String {
+        let Stage::Waiting(request) = &job.stage else { return "it has just been taken".into() };
+        match self.runners.get(&job.runner_id).and_then(|runner| runner.hold.as_ref()) {
+            _ if request.is_rerun && self.builders.may_be_running(job.taken.key) => {
+                "its last builder must stop before it runs again".into()
+            }
+            _ if *request.why_waiting.borrow() == Some(Wait::Turn) => {
+                format!("`concurrent` = {} jobs are running", self.concurrent)
+            }
+            Some(hold) if booting == 0 => hold.to_string(),
+            Some(hold) => format!("builders are booting ({booting}), and {hold}"),
+            None if booting == 0 => "a builder is cleaning up or being replaced".into(),
+            None => "its builder is booting".into(),
+        }
+    }
+}
+
+fn drain(since: Option<DateTime<Utc>>, (jobs, builders): Counts, open_requests: u32) -> Drain {
+    let state = match since {
+        None => DrainState::Serving,
+        Some(_) if jobs.total() + builders.total() + open_requests > 0 => DrainState::Draining,
+        Some(_) => DrainState::Drained,
+    };
+    Drain { state, since }
+}

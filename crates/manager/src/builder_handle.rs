@@ -1,0 +1,84 @@
+//! What the loop, a builder's task and its job's supervisor share about that builder.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use chrono::{DateTime, Utc};
+use spotrunner_config::Runner;
+use spotrunner_protocol::{RunId, ToAgent};
+use spotrunner_store::{BuilderEnd, EndKind};
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+#[derive(Default)]
+pub struct BuilderHandle {
+    loss: OnceLock<BuilderEnd>,
+    lost: CancellationToken,
+    pub stored: CancellationToken,
+    pub release: Notify,
+    /// Unknown if its job was gone before this process began.
+    released_run: Mutex<Option<RunId>>,
+    pub pull_list: watch::Sender<Option<Arc<PullList>>>,
+}
+
+/// What an idle builder is to pull. The runner has the registry credentials.
+pub struct PullList {
+    pub runner: Arc<Runner>,
+    pub images: Vec<String>,
+}
+
+impl BuilderHandle {
+    pub fn new(loss: Option<BuilderEnd>) -> Self {
+        let handle = Self::default();
+        if let Some(loss) = loss {
+            handle.end_with(loss);
+            handle.note_stored();
+        }
+        handle
+    }
+
+    /// Anyone may end a builder, which leads to its deletion. The first cause stands.
+    pub fn end_with(&self, loss: BuilderEnd) -> &BuilderEnd {
+        let first = self.loss.get_or_init(|| loss);
+        self.lost.cancel();
+        first
+    }
+
+    pub fn end(&self, kind: EndKind, cause: impl Into<String>, at: DateTime<Utc>) {
+        self.end_with(BuilderEnd::new(kind, cause, at));
+    }
+
+    pub fn loss(&self) -> Option<&BuilderEnd> {
+        self.loss.get()
+    }
+
+    pub async fn lost(&self) -> BuilderEnd {
+        self.lost.cancelled().await;
+        self.loss.wait().clone()
+    }
+
+    /// No later start will take the builder for one in service.
+    pub fn note_stored(&self) {
+        self.stored.cancel();
+    }
+
+    pub fn ask_release(&self, run: Option<RunId>) {
+        *self.released_run.lock().expect("nothing panics under this lock") = run;
+        self.release.notify_one();
+    }
+
+    pub fn release_order(&self) -> ToAgent {
+        ToAgent::Release { run: *self.released_run.lock().expect("nothing panics under this lock") }
+    }
+
+    pub fn ask_to_pull(&self, pull_list: Arc<PullList>) {
+        self.pull_list.send_replace(Some(pull_list));
+    }
+}
+
+/// What an agent's `GoingDown` means. The time is the manager's, since the agent's word is not trusted.
+pub fn going_down(preempted: bool, at: DateTime<Utc>) -> BuilderEnd {
+    match preempted {
+        true => BuilderEnd::new(EndKind::Preempted, "was preempted", at),
+        false => BuilderEnd::new(EndKind::Vanished, "was shut down", at),
+    }
+}

@@ -1,0 +1,200 @@
+//! The table of builders, mirrored in the store. Each has a `task`, whose `news` moves it through its `state`.
+
+mod actions;
+mod adoption;
+mod news;
+mod silence;
+mod state;
+mod strays;
+mod task;
+mod tracked;
+mod trial;
+mod warming;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use actions::Action;
+use spotrunner_config::{Pool, Runner};
+use spotrunner_pool::Placement;
+use spotrunner_store::{BuilderEnd, BuilderRecord, Claim, EndKind, JobEntry, JobKey};
+use state::Transition;
+use task::BuilderTask;
+use tokio::time::Instant;
+pub use tracked::TrackedBuilder;
+pub use trial::{Trial, TrialNews};
+
+pub use self::actions::machine_labels;
+use crate::{
+    Services,
+    builder_handle::BuilderHandle,
+    event::{HostRequest, Lease},
+    runners::Runners,
+    taken_job::TakenJob,
+    tasks::Tasks,
+};
+
+pub struct Builders {
+    services: Arc<Services>,
+    by_name: BTreeMap<String, TrackedBuilder>,
+    /// The projects that are being searched for strays.
+    projects: BTreeSet<String>,
+    /// When each pool, or all of them, last had none but silent builders.
+    blackouts: BTreeMap<String, Instant>,
+}
+
+impl Builders {
+    pub fn new(services: Arc<Services>) -> Self {
+        Self { services, by_name: BTreeMap::new(), projects: BTreeSet::new(), blackouts: BTreeMap::new() }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&TrackedBuilder> {
+        self.by_name.get(name)
+    }
+
+    /// In order of name.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &TrackedBuilder> {
+        self.by_name.values()
+    }
+
+    /// Whether a script of the job may be running on any of them.
+    pub fn may_be_running(&self, job: JobKey) -> bool {
+        self.iter().any(|it| it.is_claimed_by(job) && it.state().deletion().is_none_or(|deletion| !deletion.is_halted))
+    }
+
+    /// After a reload, and at the start.
+    pub fn relabel(&mut self, runners: &Runners, new_ids: &BTreeMap<String, String>, tasks: &mut Tasks) {
+        let changed = runners.relabel(self.by_name.values_mut().map(|builder| &mut builder.record).collect(), new_ids);
+        self.by_name.iter_mut().for_each(|(name, builder)| builder.is_dirty |= changed.contains(name));
+        for pool in runners.iter().filter_map(|runner| runner.config.pool.as_ref()) {
+            self.watch_project(&pool.shape.project, tasks);
+        }
+    }
+
+    /// The record is stored first, so that no crash leaves a VM that the next start does not know.
+    pub fn order(&mut self, record: BuilderRecord, runners: &Runners, tasks: &mut Tasks) -> Option<&BuilderRecord> {
+        self.store(&record)?;
+        Some(&self.track(record, false, runners, tasks).record)
+    }
+
+    /// `None` if the claim cannot be stored.
+    pub fn assign(&mut self, name: &str, job: &TakenJob, attempt: u32, runner: Arc<Runner>) -> Option<Lease> {
+        let (earlier, ticket) = (&self.get(name)?.record, &job.ticket);
+        let is_privileged = runner.pool.as_ref().is_some_and(|pool| pool.policy.privileged);
+        let mut record = BuilderRecord {
+            claim: Some(Claim { job: job.key, attempt }),
+            uses: earlier.uses + 1,
+            last_project: Some(ticket.project_id),
+            tainted: earlier.tainted || (is_privileged && !ticket.protected),
+            ..earlier.clone()
+        };
+        record.notes.project = Some(JobEntry::project_of(ticket));
+        self.store(&record)?;
+        self.services.count_action(&record, Action::Used);
+        let builder = self.by_name.get_mut(name)?;
+        (builder.record, builder.is_dirty) = (record, false);
+        builder.apply(Transition::Assigned);
+        builder.lease(Some(runner))
+    }
+
+    /// For a job that needs a host: returns the one that this attempt has, and lets go of those of earlier ones.
+    pub fn reclaim(
+        &mut self,
+        job: &TakenJob,
+        request: &HostRequest,
+        runner_id: &str,
+        runners: &mut Runners,
+    ) -> Option<Lease> {
+        let (mut lease, mut given_up) = (None, Vec::new());
+        for (name, builder) in self.by_name.iter_mut().filter(|(_, builder)| builder.is_claimed_by(job.key)) {
+            if builder.record.claim == Some(Claim { job: job.key, attempt: request.attempt }) {
+                lease = builder.lease(runners.config(runner_id));
+            } else if request.avoids.as_ref() == Some(name) {
+                builder.release(Some(job.ticket.id));
+            } else {
+                given_up.push(name.clone());
+            }
+        }
+        for name in given_up {
+            self.end(&name, BuilderEnd::new(EndKind::Broken, "was given up by its job", self.services.now()), runners);
+        }
+        lease
+    }
+
+    /// `id` is GitLab's.
+    pub fn release(&mut self, job: JobKey, id: u64) {
+        self.by_name
+            .values_mut()
+            .filter(|builder| builder.is_claimed_by(job))
+            .for_each(|builder| builder.release(Some(id)));
+    }
+
+    pub fn save(&mut self) {
+        for builder in self.by_name.values_mut().filter(|builder| builder.is_dirty) {
+            let saved = self.services.store.put_builder(&builder.record, self.services.now());
+            builder.is_dirty = self.services.written(saved).is_none();
+            if !builder.is_dirty && builder.record.loss.is_some() {
+                builder.handle.note_stored();
+            }
+        }
+    }
+
+    fn store(&self, record: &BuilderRecord) -> Option<()> {
+        self.services.written(self.services.store.put_builder(record, self.services.now()))
+    }
+
+    /// Starts the task that sees a stored builder through the rest of its life.
+    fn track(
+        &mut self,
+        record: BuilderRecord,
+        is_adopted: bool,
+        runners: &Runners,
+        tasks: &mut Tasks,
+    ) -> &mut TrackedBuilder {
+        let link = record.access.as_ref().map(|access| self.services.hosts.vm(&record.name, access));
+        let handle = Arc::new(BuilderHandle::new(record.loss.clone()));
+        tasks.spawn(|events| {
+            let task = BuilderTask::new(self.services.clone(), events, record.clone(), handle.clone(), is_adopted);
+            task.run(link.clone(), runners.config(&record.pool))
+        });
+        self.by_name.entry(record.name.clone()).or_insert(TrackedBuilder::new(record, handle, link))
+    }
+}
+
+impl Services {
+    pub(crate) fn new_builder(
+        &self,
+        runner: &Runner,
+        pool: &Pool,
+        placement: Placement,
+        life: Duration,
+    ) -> BuilderRecord {
+        let (now, mut random) = (self.now(), self.random());
+        BuilderRecord {
+            name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))),
+            pool: runner.id.clone(),
+            token_fingerprint: Some(runner.token_fingerprint()),
+            project: pool.shape.project.clone(),
+            placement,
+            request_id: uuid::Builder::from_random_bytes(random.u128(..).to_be_bytes()).into_uuid(),
+            created_at: now,
+            life,
+            agent_build: self.hosts.agent_build(),
+            shape: None,
+            image: None,
+            replaces: None,
+            access: None,
+            idle_since: now,
+            uses: 0,
+            last_project: None,
+            tainted: false,
+            claim: None,
+            unfit: None,
+            loss: None,
+            notes: Default::default(),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! What follows from a builder's news: for its state, its record, and its pool's supply.
+
+use spotrunner_pool::{Shortage, Supply};
+use spotrunner_store::{BuilderEnd, BuilderRecord, EndKind};
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::{Builders, TrackedBuilder, actions::Action, state::Transition};
+use crate::{event::BuilderNews, runners::Runners};
+
+impl Builders {
+    pub fn hear(&mut self, name: &str, news: BuilderNews, runners: &mut Runners) {
+        let (now, metrics) = (self.services.now(), &self.services.metrics);
+        let Some(builder) = self.by_name.get_mut(name) else { return };
+        match news {
+            BuilderNews::Stalled => builder.apply(Transition::Stalled),
+            BuilderNews::Created => {
+                builder.apply(Transition::Created);
+                let record = &self.by_name[name].record;
+                let count = self.count_beside(record, |other| other.state().was_created()) + 1;
+                update_supply(runners, record, |supply| supply.granted(&record.placement, record.created_at, count));
+            }
+            BuilderNews::Passed(phase, took) => {
+                builder.record.notes.boot_phases.insert(phase.name().into(), took);
+                metrics.boot_phase.with_label_values(&[&builder.record.pool, phase.name()]).observe(took.as_secs_f64());
+            }
+            BuilderNews::Ready(access, link) => {
+                builder.apply(Transition::Booted);
+                (builder.record.access, builder.link) = (Some(access), Some(link));
+                (builder.record.idle_since, builder.is_dirty) = (now, true);
+                let (pool, took) = (&builder.record.pool, self.services.since(builder.record.created_at).as_secs_f64());
+                info!(builder = name, pool, seconds = format!("{took:.1}"), "Machine created");
+                metrics.boot_time.with_label_values(&[pool]).observe(took);
+                self.services.count_action(&builder.record, Action::Created);
+                update_supply(runners, &builder.record, Supply::booted);
+            }
+            BuilderNews::Answering => builder.apply(Transition::Answered),
+            BuilderNews::Silent => builder.apply(Transition::FellSilent(Instant::now())),
+            BuilderNews::Unresponsive => self.judge_silence(name, runners),
+            BuilderNews::Released => {
+                builder.apply(Transition::CleanedUp);
+                (builder.record.claim, builder.record.idle_since, builder.is_dirty) = (None, now, true);
+            }
+            BuilderNews::Unfit(cause) => self.mark_unfit(name, cause),
+            BuilderNews::Lost(end) => self.end(name, end, runners),
+            BuilderNews::Removal(removal) => builder.apply(Transition::Removal(removal)),
+            BuilderNews::DeleteFailing => builder.apply(Transition::DeleteFailing),
+            BuilderNews::Halted => builder.apply(Transition::Halted),
+            BuilderNews::Gone => {
+                self.services.count_action(&builder.record, Action::Removed);
+                // A record that stays behind costs the next start one more delete call.
+                self.services.written(self.services.store.remove_builder(&builder.record, now));
+                self.by_name.remove(name);
+            }
+        }
+    }
+
+    /// The first cause stands.
+    pub fn mark_unfit(&mut self, name: &str, cause: String) {
+        if let Some(builder) = self.by_name.get_mut(name).filter(|builder| builder.record.unfit.is_none()) {
+            warn!(builder = name, pool = builder.record.pool, cause, "Machine gets no more jobs");
+            (builder.record.unfit, builder.is_dirty) = (Some(cause), true);
+        }
+    }
+
+    /// Every builder's end comes through here. Its task deletes the VM once the record is stored.
+    pub fn end(&mut self, name: &str, end: BuilderEnd, runners: &mut Runners) {
+        let Some(builder) = self.by_name.get_mut(name).filter(|builder| builder.record.loss.is_none()) else { return };
+        // Its job's task may have seen a cause first.
+        let end = builder.handle.end_with(end).clone();
+        builder.apply(Transition::Ended);
+        (builder.record.loss, builder.is_dirty) = (Some(end.clone()), true);
+        if builder.record.access.is_none() && end.kind != EndKind::Retired {
+            self.services.count_action(&builder.record, Action::CreationFailed);
+        }
+        self.learn_from(&self.by_name[name].record, &end, runners);
+    }
+
+    fn learn_from(&self, record: &BuilderRecord, loss: &BuilderEnd, runners: &mut Runners) {
+        let fits = self.count_beside(record, |other| other.state().deletion().is_none());
+        let (now, cause, placement) = (self.services.now(), loss.cause.clone(), &record.placement);
+        let refused = |refusal| move |supply: &mut Supply| supply.refused(placement, refusal, cause, now);
+        let label = match loss.kind {
+            EndKind::Retired => return,
+            EndKind::SoldOut => update_supply(runners, record, refused(Shortage::SoldOut)).then_some("sold_out"),
+            EndKind::OverQuota => {
+                update_supply(runners, record, refused(Shortage::OverQuota { fits })).then_some("over_quota")
+            }
+            EndKind::Rejected => update_supply(runners, record, refused(Shortage::Rejected)).then_some("rejected"),
+            EndKind::Preempted => update_supply(runners, record, |supply| supply.preempted(now)).then_some("preempted"),
+            // Whatever ends a builder before its first job would otherwise make a loop of boots.
+            _ if record.uses == 0
+                && (record.access.is_none() || self.services.since(record.idle_since).as_secs() < 60) =>
+            {
+                let cause = format!("the last one {}", loss.cause);
+                update_supply(runners, record, |supply| supply.boot_failed(record.created_at, cause, now))
+                    .then_some("boot_failed")
+            }
+            EndKind::Vanished => Some("vanished"),
+            EndKind::Silent => Some("silent"),
+            EndKind::BootFailed | EndKind::Broken => Some("broken"),
+        };
+        let what = if matches!(label, Some("sold_out" | "over_quota" | "rejected")) {
+            "Machine refused"
+        } else {
+            "Machine lost"
+        };
+        warn!(builder = record.name, pool = record.pool, %placement, cause = loss.cause, "{what}");
+        if let Some(label) = label {
+            self.services.metrics.builder_faults.with_label_values(&[&record.pool, label]).inc();
+        }
+    }
+
+    /// Counts the pool's other builders in the same placement.
+    fn count_beside(&self, record: &BuilderRecord, counts: impl Fn(&TrackedBuilder) -> bool) -> u32 {
+        let is_beside = |other: &BuilderRecord| {
+            other.name != record.name && (&other.pool, &other.placement) == (&record.pool, &record.placement)
+        };
+        self.iter().filter(|other| is_beside(&other.record) && counts(other)).count() as u32
+    }
+}
+
+/// False if the builder's pool has left the config.
+fn update_supply(runners: &mut Runners, record: &BuilderRecord, update: impl FnOnce(&mut Supply)) -> bool {
+    runners.get_mut(&record.pool).map(|runner| update(&mut runner.supply)).is_some()
+}

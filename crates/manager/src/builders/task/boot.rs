@@ -1,0 +1,210 @@
+//! From a running VM to an agent that is ready for a job. Each step has a deadline and a likely cause.
+
+use std::{sync::Arc, time::Duration};
+
+use spotrunner_cloud::{Cloud, Vm};
+use spotrunner_config::{Pool, Runner};
+use spotrunner_job::Preparation;
+use spotrunner_job_setup as job_setup;
+use spotrunner_link::{Connection, Link, LinkError, printable};
+use spotrunner_protocol::{Access, Frame, FromAgent, HostStep, ToAgent};
+use spotrunner_status::Diagnosis;
+use spotrunner_store::{BootPhase, BuilderEnd, EndKind};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tracing::error;
+
+use super::BuilderTask;
+use crate::builder_handle::going_down;
+
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(240);
+const PREPARE_TIMEOUT: Duration = Duration::from_secs(600);
+/// After a few quick reads, this keeps within Google's ten reads of guest attributes a minute.
+const KEY_READ_INTERVAL: Duration = Duration::from_secs(10);
+const QUICK_KEY_READS: u32 = 3;
+const LIVENESS_INTERVAL: Duration = Duration::from_secs(15);
+const CONSOLE_LINES: usize = 15;
+const NO_ROUTE: &str = "Most likely it has no route to the registry or the package archive (without an external address it needs Cloud NAT), or the image is past its end of life";
+
+type Booted = (Access, Arc<dyn Link>, Connection);
+
+enum Failure {
+    Step { step: String, diagnosis: Diagnosis },
+    Lost(BuilderEnd),
+}
+
+impl BuilderTask {
+    pub(super) async fn boot(&self, vm: &Vm, runner: &Runner, pool: &Pool) -> Result<Booted, BuilderEnd> {
+        let steps = async {
+            let mut began = Instant::now();
+            let access = pool
+                .access_to(vm, &self.record.placement.machine_type)
+                .ok_or_else(|| failed("finding its address", "it has none", "Try google-use-internal-ip"))?;
+            self.await_port(vm, &access)
+                .await
+                .map_err(|diagnosis| Failure::Step { step: "reaching SSH".into(), diagnosis })?;
+            self.passed(BootPhase::Port, &mut began).await;
+            let (access, link) = self.install(access).await?;
+            self.passed(BootPhase::Agent, &mut began).await;
+            let mut preparation = job_setup::preparation(&runner.job, &pool.engine).await;
+            preparation.setup = pool.setup.clone();
+            preparation.docker.take_if(|_| !link.has_docker());
+            let connection = self.prepare(&*link, preparation).await?;
+            self.passed(BootPhase::Prepare, &mut began).await;
+            Ok((access, link, connection))
+        };
+        let failure = tokio::select! {
+            biased;
+            result = steps => match result {
+                Ok(booted) => return Ok(booted),
+                Err(failure) => failure,
+            },
+            loss = self.await_vanishing(vm.instance_id) => Failure::Lost(loss),
+        };
+        Err(match failure {
+            Failure::Lost(loss) => loss,
+            Failure::Step { step, diagnosis } => match self.verdict(vm.instance_id).await {
+                Ok(Some(loss)) => loss,
+                _ => {
+                    let console = self.console_tail().await;
+                    error!(
+                        step,
+                        cause = diagnosis.cause,
+                        likely = diagnosis.advice(),
+                        console,
+                        "Machine failed to boot"
+                    );
+                    let diagnosis = Diagnosis { cause: format!("failed at {step}: {}", diagnosis.cause), ..diagnosis };
+                    let end = self.loss(EndKind::BootFailed, diagnosis.to_string());
+                    BuilderEnd { diagnosis: Some(Box::new(diagnosis)), ..end }
+                }
+            },
+        })
+    }
+
+    async fn await_vanishing(&self, instance_id: u64) -> BuilderEnd {
+        loop {
+            sleep(LIVENESS_INTERVAL).await;
+            if let Ok(Some(loss)) = self.verdict(instance_id).await {
+                return loss;
+            }
+        }
+    }
+
+    /// The guest agent may still be making the user and replacing the host keys, so a refusal means: try again.
+    async fn install(&self, mut access: Access) -> Result<(Access, Arc<dyn Link>), Failure> {
+        let deadline = Instant::now() + LOGIN_TIMEOUT;
+        let (mut reads, mut next_read) = (0, Instant::now());
+        loop {
+            let mut unread = "none was published".to_string();
+            if access.host_keys.is_empty() {
+                sleep_until(next_read).await;
+                reads += 1;
+                next_read = Instant::now()
+                    + if reads <= QUICK_KEY_READS { Duration::from_secs(reads.into()) } else { KEY_READ_INTERVAL };
+                match self.services.cloud.host_keys(&self.vm).await {
+                    Ok(keys) => access.host_keys = keys,
+                    Err(error) => unread = error.to_string(),
+                }
+            }
+            let failure = if access.host_keys.is_empty() {
+                failed(
+                    "reading its SSH host key",
+                    unread,
+                    "The image needs Google's guest environment; one past its end of life may not work",
+                )
+            } else {
+                let link = self.services.hosts.vm(&self.record.name, &access);
+                match link.install().await {
+                    Ok(()) => return Ok((access, link)),
+                    Err(error @ LinkError::InstallFailed(_)) => {
+                        return Err(failed(
+                            "starting the agent",
+                            error,
+                            "The image must be for the machine type's processor, with gzip and passwordless sudo",
+                        ));
+                    }
+                    Err(error @ LinkError::WrongHostKey) => {
+                        access.host_keys.clear();
+                        failed(
+                            "checking its SSH host key",
+                            error,
+                            "Something else answers at its address, or the image replaces its keys",
+                        )
+                    }
+                    Err(error) => failed(
+                        "logging in",
+                        error,
+                        "Most likely a policy enforces OS Login, or the image lacks Google's guest agent",
+                    ),
+                }
+            };
+            if Instant::now() > deadline {
+                return Err(failure);
+            }
+            sleep(Duration::from_millis(500)).await;
+        }
+    }
+
+    async fn prepare(&self, link: &dyn Link, preparation: Preparation) -> Result<Connection, Failure> {
+        let patience = PREPARE_TIMEOUT + preparation.setup.patience * preparation.setup.waits();
+        let deadline = Instant::now() + patience;
+        let try_once = || async {
+            let mut connection = Connection::open(link).await?;
+            connection.send(ToAgent::Prepare { preparation: Box::new(preparation.clone()) }).await?;
+            Ok(match connection.next().await? {
+                Frame::Message(FromAgent::Ready) => Ok(connection),
+                Frame::Message(FromAgent::NotReady { step, cause }) => {
+                    Err(failed(&step.to_string(), printable(&cause), likely_cause(step)))
+                }
+                Frame::Message(FromAgent::Sick { cause }) => {
+                    Err(failed("starting Docker", printable(&cause), NO_ROUTE))
+                }
+                Frame::Message(FromAgent::GoingDown { preempted, .. }) => {
+                    Err(Failure::Lost(going_down(preempted, self.services.now())))
+                }
+                _ => return Err(LinkError::Violation("it spoke of a job before it had one".into())),
+            })
+        };
+        loop {
+            match timeout_at(deadline, try_once()).await {
+                Ok(Ok(result)) => return result,
+                Ok(Err(LinkError::Unreachable(_))) if Instant::now() < deadline => sleep(Duration::from_secs(1)).await,
+                Ok(Err(error)) => {
+                    return Err(failed(
+                        "talking to the agent",
+                        error,
+                        "The console or the agent's log on the VM may say why",
+                    ));
+                }
+                Err(_) => {
+                    return Err(failed("preparing Docker", format!("not done in {} s", patience.as_secs()), NO_ROUTE));
+                }
+            }
+        }
+    }
+
+    async fn console_tail(&self) -> String {
+        let console =
+            self.services.cloud.console(&self.vm).await.unwrap_or_else(|error| format!("unreadable: {error}"));
+        let lines: Vec<_> = console.lines().rev().take(CONSOLE_LINES).map(printable).collect();
+        lines.into_iter().rev().collect::<Vec<_>>().join("\n")
+    }
+}
+
+/// Of a failure at one of the agent's steps.
+fn likely_cause(step: HostStep) -> &'static str {
+    match step {
+        HostStep::CloudInit => "Correct the builders' user-data",
+        HostStep::Sysctls => "Correct sysctls, or load the setting's kernel module in the image",
+        HostStep::GpuDriver => {
+            "The image or its start-up script must install NVIDIA's driver; if that is slow, raise max_wait"
+        }
+        HostStep::ReadyCommand => "Correct ready_command or what it waits for; if that is slow, raise max_wait",
+        HostStep::ContainerNetwork => "Containers cannot fetch google-cos-docker-network-readiness-url",
+        _ => NO_ROUTE,
+    }
+}
+
+fn failed(step: &str, cause: impl ToString, likely: &str) -> Failure {
+    Failure::Step { step: step.into(), diagnosis: Diagnosis::new(cause, likely) }
+}

@@ -1,0 +1,150 @@
+//! One builder's life, as one task: order it, boot it, watch it, delete it.
+
+mod boot;
+mod order;
+mod port;
+mod removal;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+use spotrunner_cloud::{Cloud, CloudError, Operation, OperationState, Power, VmName};
+use spotrunner_config::Runner;
+use spotrunner_link::Link;
+use spotrunner_store::{BootPhase, BuilderEnd, BuilderRecord, EndKind};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{Instrument, info_span};
+
+use crate::{
+    Services,
+    builder_handle::{BuilderHandle, going_down},
+    event::{BuilderNews, Event, Events},
+};
+
+/// Knowing why a VM went is not worth keeping its job waiting.
+const INQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+/// A disk that stays full must not keep VMs running for ever.
+const STORE_PATIENCE: Duration = Duration::from_secs(900);
+
+pub struct BuilderTask {
+    services: Arc<Services>,
+    events: Events,
+    record: BuilderRecord,
+    vm: VmName,
+    handle: Arc<BuilderHandle>,
+    existence: Existence,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Existence {
+    No,
+    /// A create call may yet take effect.
+    Maybe,
+    Yes,
+}
+
+impl BuilderTask {
+    pub fn new(
+        services: Arc<Services>,
+        events: Events,
+        record: BuilderRecord,
+        handle: Arc<BuilderHandle>,
+        is_adopted: bool,
+    ) -> Self {
+        let vm =
+            VmName { project: record.project.clone(), zone: record.placement.zone.clone(), name: record.name.clone() };
+        let existence = match (&record.access, is_adopted) {
+            (Some(_), _) => Existence::Yes,
+            (None, true) => Existence::Maybe,
+            (None, false) => Existence::No,
+        };
+        Self { services, events, record, vm, handle, existence }
+    }
+
+    /// `link` is given for a builder that was ready before a restart.
+    pub async fn run(mut self, link: Option<Arc<dyn Link>>, runner: Option<Arc<Runner>>) {
+        let span = info_span!("builder", builder = self.record.name, pool = self.record.pool);
+        let life = async {
+            let handle = self.handle.clone();
+            let loss = tokio::select! {
+                biased;
+                loss = handle.lost() => loss,
+                loss = self.serve(link, runner) => loss,
+            };
+            // The loop ends the builder, so that it never plans around a refusal before it has learnt from it.
+            self.tell(BuilderNews::Lost(loss)).await;
+            // Otherwise the next start could order it again, or give it a job while its delete is on the way.
+            let _ = timeout(STORE_PATIENCE, handle.stored.cancelled()).await;
+            Box::pin(self.remove(&handle.lost().await)).await;
+            self.tell(BuilderNews::Gone).await;
+        };
+        life.instrument(span).await;
+    }
+
+    async fn serve(&mut self, link: Option<Arc<dyn Link>>, runner: Option<Arc<Runner>>) -> BuilderEnd {
+        if let (Some(link), Some(access)) = (link, &self.record.access) {
+            return self.watch(&*link, access, None).await;
+        }
+        let pool = runner.as_ref().and_then(|runner| runner.pool.as_ref());
+        let (Some(runner), Some(pool)) = (&runner, pool.filter(|pool| pool.shape.project == self.record.project))
+        else {
+            return self.loss(EndKind::Retired, "was retired: its pool has left the config");
+        };
+        let booted = async {
+            let mut began = Instant::now();
+            let (vm, pool) = self.order(pool).await?;
+            self.passed(BootPhase::Create, &mut began).await;
+            self.boot(&vm, runner, &pool).await
+        };
+        // Boxed, so that its memory goes when the boot is over. So is every other large and passing step.
+        match Box::pin(booted).await {
+            Ok((access, link, connection)) => {
+                self.tell(BuilderNews::Ready(access.clone(), link.clone())).await;
+                self.watch(&*link, &access, Some(connection)).await
+            }
+            Err(loss) => loss,
+        }
+    }
+
+    async fn tell(&self, news: BuilderNews) {
+        self.events.send(Event::Builder { name: self.record.name.clone(), news }).await;
+    }
+
+    /// Ends a phase of the boot, and begins the next.
+    async fn passed(&self, phase: BootPhase, began: &mut Instant) {
+        self.tell(BuilderNews::Passed(phase, std::mem::replace(began, Instant::now()).elapsed())).await;
+    }
+
+    fn loss(&self, kind: EndKind, cause: impl Into<String>) -> BuilderEnd {
+        BuilderEnd::new(kind, cause, self.services.now())
+    }
+
+    /// The cloud's word on a VM that should be running: `None` if it is.
+    async fn verdict(&self, instance_id: u64) -> Result<Option<BuilderEnd>, CloudError> {
+        let cause = match self.services.cloud.get(&self.vm).await?.map(|vm| vm.power) {
+            Some(Power::Starting | Power::Running) => return Ok(None),
+            Some(Power::Stopping | Power::Stopped) => "was stopped",
+            None => "was deleted",
+        };
+        Ok(Some(match timeout(INQUEST_TIMEOUT, self.services.cloud.preempted_at(&self.vm, instance_id)).await {
+            Ok(Ok(Some(at))) => going_down(true, at),
+            Ok(Ok(None)) => self.loss(EndKind::Vanished, cause),
+            _ if self.record.placement.spot => self.loss(EndKind::Vanished, format!("{cause}, and probably preempted")),
+            _ => self.loss(EndKind::Vanished, cause),
+        }))
+    }
+
+    /// The outer error means that the operation could not be followed. The caller sets the deadline.
+    async fn follow(&self, operation: &Operation) -> Result<Result<(), CloudError>, CloudError> {
+        let mut backoff = self.services.backoff(500, 10);
+        loop {
+            match self.services.cloud.outcome(operation).await {
+                Ok(OperationState::Done) => return Ok(Ok(())),
+                Ok(OperationState::Failed(error)) => return Ok(Err(error)),
+                Ok(OperationState::Pending) => sleep(Duration::from_secs(1)).await,
+                Err(error) if error.is_worth_repeating() => backoff.wait().await,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Gets the VM from the cloud. The same request is repeated until there is an answer, so it makes one VM.
+
+use std::{sync::Arc, time::Duration};
+
+use spotrunner_cloud::{Cloud, CloudError, Order, Power, Survey, Vm};
+use spotrunner_config::Pool;
+use spotrunner_store::{BuilderEnd, EndKind};
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::{BuilderNews, BuilderTask, Existence};
+
+const CREATE_TIMEOUT: Duration = Duration::from_secs(300);
+
+impl BuilderTask {
+    /// Returns once the VM is running, with the pool as it applies to that VM.
+    pub(super) async fn order(&mut self, pool: &Pool) -> Result<(Vm, Pool), BuilderEnd> {
+        let running = async {
+            let survey = self.survey(pool).await.map_err(|error| self.refusal(&error))?;
+            let pool = pool.surveyed(survey.clone()).for_vm(&self.record.name);
+            self.create(&pool, survey).await.map_err(|error| self.refusal(&error))?;
+            self.existence = Existence::Yes;
+            self.tell(BuilderNews::Created).await;
+            Ok((self.await_running().await?, pool))
+        };
+        timeout(CREATE_TIMEOUT, running).await.unwrap_or_else(|_| {
+            let seconds = CREATE_TIMEOUT.as_secs();
+            Err(self.loss(EndKind::BootFailed, format!("was not running {seconds} s after it was ordered")))
+        })
+    }
+
+    /// An order that is taken up again after a restart comes before its pool's survey.
+    async fn survey(&self, pool: &Pool) -> Result<Arc<Survey>, CloudError> {
+        if let Some(survey) = &pool.survey {
+            return Ok(survey.clone());
+        }
+        let mut backoff = self.services.backoff(500, 10);
+        loop {
+            match self.services.cloud.survey(&pool.shape).await {
+                Err(error) if error.is_worth_repeating() => {
+                    self.tell(BuilderNews::Stalled).await;
+                    backoff.wait().await;
+                }
+                answer => return answer.map(Arc::new),
+            }
+        }
+    }
+
+    async fn create(&mut self, pool: &Pool, survey: Arc<Survey>) -> Result<(), CloudError> {
+        let order = Order {
+            vm: self.vm.clone(),
+            request_id: self.record.request_id,
+            placement: self.record.placement.clone(),
+            shape: pool.shape.clone(),
+            survey,
+            life: self.record.life,
+            manager_id: self.services.identity.manager_id.clone(),
+            pool: self.record.pool.clone(),
+            public_key: self.services.hosts.public_key(),
+        };
+        let (mut backoff, mut is_stalled) = (self.services.backoff(500, 10), false);
+        let operation = loop {
+            let before = std::mem::replace(&mut self.existence, Existence::Maybe);
+            let error = match self.services.cloud.create(&order).await {
+                Ok(Some(operation)) => break operation,
+                Ok(None) => return Ok(()),
+                Err(error) => error,
+            };
+            if !matches!(error, CloudError::Unanswered(_)) {
+                self.existence = before;
+            }
+            if !error.is_worth_repeating() {
+                return Err(error);
+            }
+            if !std::mem::replace(&mut is_stalled, true) {
+                warn!(%error, "Repeating the create call");
+                self.tell(BuilderNews::Stalled).await;
+            }
+            backoff.wait().await;
+        };
+        self.follow(&operation).await?.inspect_err(|_| self.existence = Existence::No)
+    }
+
+    fn refusal(&self, error: &CloudError) -> BuilderEnd {
+        let kind = match error {
+            CloudError::OverQuota(_) => EndKind::OverQuota,
+            CloudError::Rejected(_) => EndKind::Rejected,
+            // An operation that failed for a passing reason also calls for another place or time.
+            CloudError::SoldOut(_) | CloudError::RateLimited(_) | CloudError::Unanswered(_) => EndKind::SoldOut,
+        };
+        self.loss(kind, error.to_string())
+    }
+
+    async fn await_running(&self) -> Result<Vm, BuilderEnd> {
+        let mut backoff = self.services.backoff(500, 10);
+        loop {
+            match self.services.cloud.get(&self.vm).await {
+                Ok(Some(vm)) if vm.power == Power::Running => return Ok(vm),
+                Ok(Some(vm)) if vm.power == Power::Starting => sleep(Duration::from_secs(1)).await,
+                Ok(vm) => {
+                    let verdict = self.verdict(vm.map_or(0, |vm| vm.instance_id)).await;
+                    return Err(verdict
+                        .ok()
+                        .flatten()
+                        .unwrap_or_else(|| self.loss(EndKind::Vanished, "went away while booting")));
+                }
+                Err(error) if error.is_worth_repeating() => backoff.wait().await,
+                Err(error) => return Err(self.refusal(&error)),
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Waits for a new VM's port 22, and names the firewall rule that is missing if it stays shut.
+
+use std::time::Duration;
+
+use spotrunner_cloud::{Cloud, Vm, project_in};
+use spotrunner_protocol::Access;
+use spotrunner_status::Diagnosis;
+use tokio::time::{Instant, sleep};
+use tracing::warn;
+
+use super::BuilderTask;
+
+const PORT_TIMEOUT: Duration = Duration::from_secs(180);
+const SHORTEST_KNOCK_INTERVAL: Duration = Duration::from_millis(50);
+/// Added for each VM that is being waited for, which holds all knocks together under 200 a second.
+const KNOCK_SPACING: Duration = Duration::from_millis(5);
+/// Keeps within Google's ten reads of guest attributes a minute, with some left for the next step.
+const LOOK_INTERVAL: Duration = Duration::from_secs(12);
+
+impl BuilderTask {
+    pub(super) async fn await_port(&self, vm: &Vm, access: &Access) -> Result<(), Diagnosis> {
+        let (deadline, mut next_look) = (Instant::now() + PORT_TIMEOUT, Some(Instant::now() + LOOK_INTERVAL));
+        let (mut has_booted, _waiting) = (false, self.services.port_waiters.token());
+        while let Err(error) = self.services.hosts.knock(&self.record.name, access).await {
+            let cause = format!("{}: {error}", access.address);
+            if Instant::now() > deadline {
+                return Err(self.missing_rule(cause, vm, access));
+            }
+            // A VM that has had host keys for a while should be listening, so the operator need not wait to hear.
+            if next_look.take_if(|due| Instant::now() > *due).is_some() {
+                if has_booted {
+                    let likely = self.missing_rule(cause.clone(), vm, access).advice();
+                    warn!(cause, likely, "Machine has booted, but its port 22 is shut");
+                } else {
+                    has_booted = self.services.cloud.host_keys(&self.vm).await.is_ok_and(|keys| !keys.is_empty());
+                    next_look = Some(Instant::now() + LOOK_INTERVAL);
+                }
+            }
+            sleep(SHORTEST_KNOCK_INTERVAL + KNOCK_SPACING * (self.services.port_waiters.len() + 1) as u32).await;
+        }
+        Ok(())
+    }
+
+    fn missing_rule(&self, cause: String, vm: &Vm, access: &Access) -> Diagnosis {
+        let network = vm.network.as_deref().unwrap_or("default");
+        let (project, name) =
+            (project_in(network).unwrap_or(&self.vm.project), network.rsplit('/').next().unwrap_or(network));
+        let is_internal = vm.internal_address.as_ref() == Some(&access.address);
+        let own = self.services.hosts.address_towards(&access.address);
+        let (source, address) = match (&access.jump, is_internal) {
+            (Some(_), _) => ("the jump host", "JUMP_HOSTS_INTERNAL_ADDRESS".into()),
+            (None, true) => ("the manager", own.map_or("MANAGERS_INTERNAL_ADDRESS".into(), |own| own.to_string())),
+            (None, false) => ("the manager", "MANAGERS_EXTERNAL_ADDRESS".into()),
+        };
+        let fix = format!(
+            "Most likely {source} is outside the builders' network, or no firewall rule lets it reach TCP port 22"
+        );
+        let command = format!(
+            "gcloud compute firewall-rules create spotrunner-ssh --project={project} --network={name} \
+             --allow=tcp:22 --target-tags=docker-machine --source-ranges={address}/32"
+        );
+        Diagnosis { cause, fix, commands: vec![command] }
+    }
+}

@@ -1,0 +1,120 @@
+//! One job's life, as one task: the supervisor sees it run, while the uploader tells GitLab.
+
+mod attempt;
+mod dispatch;
+mod journal;
+mod loss;
+mod opening;
+mod supervisor;
+mod tally;
+
+use std::{sync::Arc, time::Duration};
+
+use chrono::{DateTime, Utc};
+use futures::future::join_all;
+use journal::{Journal, StoredLog};
+use spotrunner_config::Runner;
+use spotrunner_gitlab::{JobAddress, Uploader, UploaderHandle};
+use spotrunner_link::{Connection, Link};
+use spotrunner_protocol::ToAgent;
+use spotrunner_store::JobKey;
+use supervisor::Supervisor;
+use tokio::time::{sleep, timeout};
+use tracing::{Instrument, info_span};
+
+use crate::{
+    Services,
+    containment::contain,
+    event::{Event, Events, JobNews},
+    taken_job::{Origin, TakenJob},
+};
+
+const LOCAL_RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub async fn supervise(services: Arc<Services>, events: Events, job: Arc<TakenJob>, runner: Option<Arc<Runner>>) {
+    let span = info_span!("job", job = job.ticket.id, pool = job.receipt.runner);
+    let life = async {
+        // After a panic the job is taken up again from the store, only to be failed.
+        for has_panicked in [false, true] {
+            if contain(see_through(&services, &events, &job, runner.as_ref(), has_panicked)).await.is_ok() {
+                break;
+            }
+            Box::pin(end_local_agents(&services, job.key, LOCAL_RELEASE_TIMEOUT)).await;
+        }
+        let reported = events.send(Event::Job { key: job.key, news: JobNews::Reported });
+        futures::join!(clear_away(&services, job.key, Some(services.now())), reported);
+    };
+    life.instrument(span).await;
+}
+
+/// A job's secrets must not stay behind. Should the process end first, the next start does this.
+pub async fn clear_away(services: &Services, key: JobKey, ended_at: Option<DateTime<Utc>>) {
+    while services.written(services.store.remove_job(key, ended_at)).is_none() {
+        sleep(Duration::from_secs(5)).await;
+    }
+}
+
+/// For a job whose record cannot be relied on to name its agent.
+pub async fn end_local_agents(services: &Services, key: JobKey, patience: Duration) {
+    join_all((0..loss::MOST_ATTEMPTS).map(|attempt| end_local_agent(local_link(services, key, attempt), patience)))
+        .await;
+}
+
+/// When this returns, the next job can have the folders.
+async fn end_local_agent(link: Arc<dyn Link>, patience: Duration) {
+    let release = async {
+        let mut connection = Connection::open(&*link).await?;
+        connection.send(ToAgent::Release { run: None }).await?;
+        connection.next().await
+    };
+    // An agent that has not answered ends when its folder goes.
+    let _ = timeout(patience, release).await;
+    link.discard();
+}
+
+fn local_link(services: &Services, key: JobKey, attempt: u32) -> Arc<dyn Link> {
+    services.hosts.local(&format!("{key}-{attempt}"))
+}
+
+async fn see_through(
+    services: &Arc<Services>,
+    events: &Events,
+    job: &TakenJob,
+    runner: Option<&Arc<Runner>>,
+    has_panicked: bool,
+) {
+    let feed = UploaderHandle::default();
+    if let Origin::GitLab { .. } = job.origin {
+        feed.confirm();
+    }
+    let uploader = |debug_trace| {
+        let short_token = runner.map(|runner| runner.short_token.clone()).unwrap_or_default();
+        let address = JobAddress {
+            server: job.receipt.server.clone(),
+            id: job.ticket.id,
+            token: job.ticket.token.clone(),
+            debug_trace,
+            caller: [short_token, services.identity.system_id.clone()],
+        };
+        Uploader::new(services.gitlab.clone(), address, &feed)
+    };
+    // A job that the disk will not take is kept alive until it does, or GitLab ends the job.
+    let opening = Box::pin(async {
+        let uploader = uploader(false);
+        tokio::select! {
+            biased;
+            opened = opening::open(services, job, runner, has_panicked) => Some(opened),
+            () = uploader.keep_alive(services.random()) => None,
+        }
+    });
+    let Some(opening::Opened { record, needs_saving, refusal, log }) = opening.await else {
+        return Box::pin(end_local_agents(services, job.key, LOCAL_RELEASE_TIMEOUT)).await;
+    };
+    let uploader = uploader(record.style.unwrap_or_default().debug_trace);
+    let journal = Journal { services, key: job.key, record, log: &log, feed: &feed, runner };
+    let stored_log = StoredLog(&log);
+    futures::join!(
+        Supervisor::new(journal, events, job).run(needs_saving, refusal),
+        uploader.run(&stored_log, &job.ticket.failure_reasons, services.random())
+    );
+}

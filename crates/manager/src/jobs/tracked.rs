@@ -1,0 +1,73 @@
+//! One job in flight, as the loop sees it.
+
+use std::{sync::Arc, time::Duration};
+
+use spotrunner_pool::WaitingJob;
+use spotrunner_status::JobState;
+use spotrunner_store::Slot;
+use tokio::{task::AbortHandle, time::Instant};
+
+use crate::{
+    event::{HostRequest, Offered},
+    taken_job::TakenJob,
+};
+
+/// After this a result that GitLab will not take stops counting, so that one outage does not stall other runners.
+const REPORTING_ALLOWANCE: Duration = Duration::from_secs(10);
+
+pub struct TrackedJob {
+    pub taken: Arc<TakenJob>,
+    pub runner_id: String,
+    pub(super) task: AbortHandle,
+    pub needs: WaitingJob,
+    pub stage: Stage,
+    pub(super) slot: Option<Slot>,
+}
+
+pub enum Stage {
+    /// Its supervisor has yet to ask for a host.
+    Taken {
+        has_host: bool,
+    },
+    Waiting(HostRequest),
+    Running,
+    Reporting {
+        since: Instant,
+    },
+}
+
+impl TrackedJob {
+    /// Whether it counts towards `concurrent` and `limit`.
+    pub fn is_counted(&self) -> bool {
+        !matches!(self.stage, Stage::Reporting { since } if since.elapsed() > REPORTING_ALLOWANCE)
+    }
+
+    /// It will need a builder that the planner does not know of yet.
+    pub fn is_unplanned(&self) -> bool {
+        match &self.stage {
+            Stage::Taken { has_host } => !has_host,
+            Stage::Waiting(request) => request.is_rerun,
+            _ => false,
+        }
+    }
+
+    pub fn request(&self) -> Option<&HostRequest> {
+        if let Stage::Waiting(request) = &self.stage { Some(request) } else { None }
+    }
+
+    pub fn shown_state(&self) -> JobState {
+        match self.stage {
+            Stage::Taken { has_host: false } | Stage::Waiting(_) => JobState::Waiting,
+            Stage::Taken { has_host: true } | Stage::Running => JobState::Running,
+            Stage::Reporting { .. } => JobState::Reporting,
+        }
+    }
+
+    /// Ends the wait.
+    pub fn offer(&mut self, offered: Offered) {
+        if let Stage::Waiting(request) = std::mem::replace(&mut self.stage, Stage::Running) {
+            // A supervisor that has given up says so next, which frees what it was offered.
+            let _ = request.reply.send(offered);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! One `[[runners]]` entry at work.
+
+use std::sync::Arc;
+
+use spotrunner_cloud::{Shape, Survey};
+use spotrunner_config::{Pool, Runner};
+use spotrunner_pool::{Hold, Outdated, Supply};
+use spotrunner_store::BuilderRecord;
+use tokio::task::AbortHandle;
+use tracing::{error, info};
+
+use super::{Timetable, image_uses::ImageUses, poller::Poller};
+
+pub struct RunnerState {
+    pub config: Arc<Runner>,
+    /// It has left the config, and stays only for the jobs that it has taken.
+    pub is_retired: bool,
+    pub poller: Poller,
+    pub supply: Supply,
+    /// The planner's last word on how many more jobs the pool can serve.
+    pub room: u32,
+    pub hold: Option<Hold>,
+    pub timetable: Option<Arc<Timetable>>,
+    /// The fingerprint of a builder made now, once the pool is surveyed.
+    pub shape: Option<String>,
+    pub image_uses: ImageUses,
+    pub(super) surveyor: Option<AbortHandle>,
+}
+
+impl RunnerState {
+    pub(super) fn new(config: Arc<Runner>) -> Self {
+        Self {
+            config,
+            is_retired: false,
+            poller: Poller::new(),
+            supply: Supply::default(),
+            room: 0,
+            hold: None,
+            timetable: None,
+            shape: None,
+            image_uses: ImageUses::default(),
+            surveyor: None,
+        }
+    }
+
+    pub(super) fn owns(&self, token_fingerprint: &str, executor: Option<&str>) -> bool {
+        owns(&self.config, token_fingerprint, executor)
+    }
+
+    pub(super) fn goes_on_as(&self, config: &Runner) -> bool {
+        owns(config, &self.config.token_fingerprint(), Some(self.config.executor()))
+    }
+
+    pub(super) fn reconfigure(&mut self, config: Arc<Runner>) {
+        let earlier = std::mem::replace(&mut self.config, config.clone());
+        self.is_retired = false;
+        self.timetable = config.pool.as_ref().map(|pool| Arc::new(Timetable::new(pool.policy.schedule.clone())));
+        if (&earlier.token, &earlier.server) != (&config.token, &config.server) || self.poller.problem.is_some() {
+            self.poller.start_over();
+        }
+        let pools = earlier.pool.as_ref().zip(config.pool.as_ref());
+        let unchanged = pools.filter(|(old, new)| {
+            (&old.shape, &old.engine, &old.setup.sysctls, &old.setup.ready_command, &old.jump)
+                == (&new.shape, &new.engine, &new.setup.sysctls, &new.setup.ready_command, &new.jump)
+        });
+        match unchanged.and_then(|(old, _)| old.survey.clone()) {
+            Some(survey) => self.learn(survey),
+            None => {
+                (self.supply, self.shape) = (Supply::default(), None);
+                self.supply.unusable = config.pool.as_ref().map(|_| Hold::Surveying);
+            }
+        }
+    }
+
+    pub fn surveyed(&mut self, shape: &Shape, survey: Result<Arc<Survey>, String>) {
+        // The config may have changed while the answer was on its way.
+        if self.config.pool.as_ref().is_none_or(|pool| pool.shape != *shape) {
+            return;
+        }
+        let earlier = self.image().map(String::from);
+        let (problem, pool) = (survey.map(|survey| self.learn(survey)).err(), &self.config.id);
+        if let Some((earlier, image)) = earlier.zip(self.image()).filter(|(earlier, image)| earlier != image) {
+            info!(pool, reason = format!("{image} has taken the place of {earlier}"), "The pool has a new image");
+        }
+        let unusable = problem.clone().map(Hold::Unusable);
+        match problem {
+            _ if unusable == self.supply.unusable => {}
+            Some(error) => error!(pool, error, "The pool can make no VM, and takes no job that would need one"),
+            None => info!(pool, "The pool's image is usable"),
+        }
+        self.supply.unusable = unusable;
+    }
+
+    pub fn image(&self) -> Option<&str> {
+        self.config.pool.as_ref()?.survey.as_ref()?.image.as_deref()
+    }
+
+    /// Only a known difference counts: records of earlier releases, and pools not yet surveyed, have none.
+    pub fn outdated(&self, record: &BuilderRecord) -> Option<Outdated> {
+        let differs =
+            |made: &Option<String>, now: Option<&str>| made.as_ref().zip(now).is_some_and(|(made, now)| made != now);
+        match differs(&record.shape, self.shape.as_deref()) {
+            true => Some(Outdated::Shape),
+            false => differs(&record.image, self.image()).then_some(Outdated::Image),
+        }
+    }
+
+    fn learn(&mut self, survey: Arc<Survey>) {
+        let pool = self.config.pool.as_ref().map(|pool| pool.surveyed(survey));
+        self.shape = pool.as_ref().and_then(Pool::fingerprint);
+        self.config = Arc::new(Runner { pool, ..Runner::clone(&self.config) });
+    }
+}
+
+impl Drop for RunnerState {
+    fn drop(&mut self) {
+        self.surveyor.iter().for_each(AbortHandle::abort);
+    }
+}
+
+/// Entries may share a token, but a job that was taken for a container must never reach a shell.
+fn owns(runner: &Runner, token_fingerprint: &str, executor: Option<&str>) -> bool {
+    executor.is_none_or(|executor| executor == runner.executor()) && runner.has_had(token_fingerprint)
+}

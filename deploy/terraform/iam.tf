@@ -1,5 +1,5 @@
 locals {
-  # One role for each place of a grant. A test keeps the file equal to the list in src/cloud/permissions.rs.
+  # One role for each place of a grant. A test keeps the file equal to the list in crates/cloud/src/permissions/mod.rs.
   permissions = jsondecode(file("${path.module}/permissions.json"))
   # A custom role works only in the project that defines it.
   role_projects = {

@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use axum::{Router, http::StatusCode};
+use axum::{
+    Router,
+    http::{HeaderMap, StatusCode},
+};
 use bytes::Bytes;
 use serde_json::{Value, json};
 use spotrunner_sandbox::Server;
@@ -31,7 +34,11 @@ fn against(answers: Vec<Answer>, patience: u32, change: impl FnOnce(Value, &str)
         let (answers, asked) = &mut *shared.lock().unwrap();
         *asked += 1;
         let (status, kind, body) = if answers.len() > 1 { answers.pop_front().unwrap() } else { answers[0].clone() };
-        (StatusCode::from_u16(status).unwrap(), [("content-type", kind), ("retry-after", "1")], body)
+        (
+            StatusCode::from_u16(status).unwrap(),
+            [("content-type", kind), ("retry-after", "1"), ("location", "/sign-in")],
+            body,
+        )
     };
     let server = Server::start([127, 0, 0, 1].into(), Router::new().fallback(answer)).unwrap();
     let folder = tempfile::tempdir().unwrap();
@@ -53,18 +60,33 @@ fn downloading(job: Value, _: &str) -> Value {
 
 #[test]
 fn an_upload_goes_on_until_gitlab_itself_has_it() {
-    let answers =
-        vec![page(200), page(403), page(413), in_json(403, "Forbidden"), (201, "application/json", b"201".into())];
+    let answers = vec![
+        page(307),
+        page(307),
+        page(307),
+        page(200),
+        page(403),
+        page(413),
+        in_json(403, "Forbidden"),
+        (201, "application/json", b"201".into()),
+    ];
     let (outcome, log, asked) = against(answers, 90, uploading);
-    assert_eq!((outcome, asked), (json!("success"), 5), "{log}");
+    assert_eq!((outcome, asked), (json!("success"), 8), "{log}");
 }
 
 #[test]
 fn a_download_goes_on_until_gitlab_itself_answers() {
     let archive = zip::ZipWriter::new(Cursor::new(Vec::new())).finish().unwrap().into_inner();
-    let answers = vec![page(200), page(404), page(403), (200, "application/octet-stream", archive)];
+    let answers = vec![
+        page(302),
+        in_json(404, "404 Not Found"),
+        page(200),
+        page(404),
+        page(403),
+        (200, "application/octet-stream", archive),
+    ];
     let (outcome, log, asked) = against(answers, 90, downloading);
-    assert_eq!((outcome, asked), (json!("success"), 4), "{log}");
+    assert_eq!((outcome, asked), (json!("success"), 6), "{log}");
 }
 
 #[test]
@@ -82,8 +104,8 @@ fn gitlabs_own_refusal_is_the_jobs_failure_and_its_absence_is_not() {
 fn a_clone_is_tried_again_once_its_server_is_back() {
     let clone = |job, url: &str| cloning(job, &format!("{url}/a/b.git"));
     // Git takes this for a repository without branches.
-    for (status, may_move) in [(502, true), (404, false), (403, true)] {
-        let answers = vec![page(status), page(status), (200, "text/plain", Vec::new())];
+    for (status, count, may_move) in [(502, 1, true), (502, 3, true), (404, 3, false), (403, 3, true)] {
+        let answers = [vec![page(status); count], vec![(200, "text/plain", Vec::new())]].concat();
         let (outcome, log, _) = against(answers, 90, |mut job, url| {
             job["may_move"] = may_move.into();
             clone(job, url)
@@ -92,6 +114,25 @@ fn a_clone_is_tried_again_once_its_server_is_back() {
     }
     let (outcome, log, _) = against(vec![page(502)], 0, clone);
     assert_eq!(outcome, "external_dependency", "{log}");
+}
+
+#[test]
+fn a_clone_waits_for_a_server_that_fails_only_once_it_has_the_token() {
+    let failures_left = Arc::new(Mutex::new(3_u32));
+    let answer = async move |headers: HeaderMap| {
+        let left = &mut *failures_left.lock().unwrap();
+        let status = match headers.contains_key("authorization") {
+            false => StatusCode::UNAUTHORIZED,
+            true if std::mem::replace(left, left.saturating_sub(1)) > 0 => StatusCode::SERVICE_UNAVAILABLE,
+            true => StatusCode::OK,
+        };
+        (status, [("www-authenticate", "Basic")], "")
+    };
+    let server = Server::start([127, 0, 0, 1].into(), Router::new().fallback(answer)).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let job = assignment(folder.path(), &server.url(), &["true"], json!({}));
+    let (finished, log) = Agent::run(folder.path(), &[], cloning(job, &format!("{}/a/b.git", server.url())));
+    assert_eq!(finished["outcome"], "success", "{log}");
 }
 
 #[test]

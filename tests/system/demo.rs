@@ -34,7 +34,7 @@ fn the_demo_runs_its_pipeline_and_leaves_nothing_behind() {
     let mut demo = demo(&world, &[]);
     assert!(demo.exit().success());
     let expected = [
-        "Stand-ins:",
+        "Fake:",
         "| cache miss",
         "| cache hit",
         "| Hello from commit",

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::harness::output_of;
+use crate::harness::docker::output_of;
 
 #[test]
 fn each_crate_keeps_to_its_layer() {

@@ -28,6 +28,8 @@ const REFUSAL_PATIENCE: Duration = Duration::from_secs(30);
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(75);
 /// Outlasts the longest pause between two patches.
 const LAST_TRY: Duration = Duration::from_secs(5);
+/// GitLab's rate limits last a minute, and it drops a job that stays silent for much longer.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// GitLab itself waits five minutes for a log's chunks to be stored.
 const CHECKSUM_PATIENCE: Duration = Duration::from_secs(600);
 /// GitLab has long since dropped a job that it has not heard of for this long.
@@ -282,7 +284,7 @@ impl<'a> Uploader<'a> {
             warn!(%error, "The job's log and result wait on disk");
             self.contact.send_modify(|contact| contact.is_failing = true);
         }
-        sleep(backoff.pause().max(error.retry_after())).await;
+        sleep(backoff.pause().max(error.retry_after().min(LONGEST_RETRY_AFTER))).await;
         Ok(())
     }
 

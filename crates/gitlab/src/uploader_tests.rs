@@ -18,6 +18,7 @@ const NEVER_ANSWERS: u16 = 0;
 const IS_SLOW: u16 = 1;
 const LOSES_THE_ANSWER: u16 = 2;
 const GITLAB_PUTS_IT_OFF: u16 = 3;
+const ASKS_FOR_AN_HOUR: u16 = 4;
 
 /// Given the seconds since the start and a patch's size, the proxy's own status if it has one.
 type Proxy = fn(u64, Option<usize>) -> Option<u16>;
@@ -64,6 +65,7 @@ impl Behind {
                 None
             }
             LOSES_THE_ANSWER => None,
+            ASKS_FOR_AN_HOUR => Some(Reply::new(503, &[("Retry-After", "3600")], "")),
             GITLAB_PUTS_IT_OFF => Some(Reply::new(202, &[("Job-Status", "running")], "")),
             status => Some(Reply::new(status, &[], "<html></html>")),
         }
@@ -173,4 +175,10 @@ async fn an_outage_does_not_use_up_the_wait_for_a_checksum() {
     let proxy: Proxy =
         |now, size| (size.is_none() && now < 900).then_some(if now < 9 { GITLAB_PUTS_IT_OFF } else { 502 });
     assert_eq!(deliver(1, proxy).await.result.map(|(_, has_checksum)| has_checksum), Some(true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_retry_after_holds_a_result_back_for_over_a_minute() {
+    let proxy: Proxy = |now, size| (size.is_none() && now < 9).then_some(ASKS_FOR_AN_HOUR);
+    assert_eq!(deliver(1, proxy).await.result, Some((61, true)));
 }

@@ -117,7 +117,7 @@ impl Variables {
 
     /// Replaces `$NAME` and `${NAME}`, and `$$` by `$`. Unknown names and the shell's special ones give nothing.
     ///
-    /// It has no limit of its own: `protocol/job_limits.rs` pays beforehand for each text of a job that gets here.
+    /// It has no limit of its own: `limits.rs` pays beforehand for each text of a job that gets here.
     pub fn expand(&self, text: &str) -> String {
         pieces(text).flat_map(|(plain, name)| [plain, name.map_or("", |name| self.get(name))]).collect()
     }

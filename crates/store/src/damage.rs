@@ -1,4 +1,4 @@
-//! Recognises a damaged database, and puts it out of the way.
+//! Recognises a damaged database or job file, and puts it out of the way.
 
 use std::{
     fs, io,
@@ -7,7 +7,7 @@ use std::{
 
 use rusqlite::{Connection, ErrorCode, ffi};
 
-use crate::{DATABASE, StoreError, Table};
+use crate::{DATABASE, JobKey, StoreError, Table};
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
@@ -34,9 +34,25 @@ pub(crate) fn check(database: &Connection, table: Table) -> Result<(), StoreErro
     }
 }
 
+/// A folder that has the name of a job's file would fail every write to it. Once it is gone, the file counts as lost.
+pub(crate) fn set_aside_folders(folder: &Path, jobs: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(jobs)? {
+        let entry = entry?;
+        let is_a_jobs = entry.path().file_stem().is_some_and(|stem| stem.to_string_lossy().parse::<JobKey>().is_ok());
+        if is_a_jobs && entry.file_type()?.is_dir() {
+            fs::rename(entry.path(), new_place(folder)?.join(entry.file_name()))?;
+        }
+    }
+    Ok(())
+}
+
+fn new_place(folder: &Path) -> io::Result<PathBuf> {
+    Ok(tempfile::Builder::new().prefix("damaged-").tempdir_in(folder)?.keep())
+}
+
 /// Moves the database to a new folder, where its history may yet be recovered.
 pub(crate) fn set_aside(folder: &Path) -> io::Result<PathBuf> {
-    let place = tempfile::Builder::new().prefix("damaged-").tempdir_in(folder)?.keep();
+    let place = new_place(folder)?;
     // The database goes last, so that a new one never meets the old one's journal.
     for name in ["-wal", "-shm", ""].map(|suffix| format!("{DATABASE}{suffix}")) {
         match fs::rename(folder.join(&name), place.join(&name)) {

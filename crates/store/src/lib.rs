@@ -40,6 +40,8 @@ const RESERVE_BYTES: u64 = 32 * 1024 * 1024;
 /// The same, for a running job's files and its local agent's.
 const RESERVE_INODES: u64 = 32;
 const DATABASE: &str = "state.db";
+/// Each job on the manager's own host gets a folder in it.
+const AGENTS: &str = "agents";
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS builders (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS jobs (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
@@ -59,6 +61,8 @@ pub enum StoreError {
     NoInodes(u64),
     #[error("{0} cannot be used: {1}. Give the folder and all in it to the user that the manager runs as")]
     Forbidden(PathBuf, io::Error),
+    #[error("{0} must be a folder. Move that file away")]
+    NotAFolder(PathBuf),
     #[error("no manager has used it. Give the manager's own --state-dir")]
     Absent,
     #[error(transparent)]
@@ -114,12 +118,17 @@ pub struct Store {
 
 impl Store {
     pub fn open(folder: &Path, fault_hook: FaultHook) -> Result<Self, StoreError> {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder.join(job_files::FOLDER))?;
+        let jobs = folder.join(job_files::FOLDER);
+        DirBuilder::new().recursive(true).mode(0o700).create(&jobs).map_err(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => StoreError::NotAFolder(jobs.clone()),
+            _ => error.into(),
+        })?;
         let lock = File::create(folder.join("lock"))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => StoreError::InUse,
             TryLockError::Error(error) => error.into(),
         })?;
+        damage::set_aside_folders(folder, &jobs)?;
         let (database, set_aside) = match open_database(folder) {
             Err(StoreError::Corrupt(_)) => {
                 let place = damage::set_aside(folder)?;
@@ -166,6 +175,14 @@ impl Store {
             Errno::ENOENT => Ok(DirBuilder::new().mode(0o700).create(&jobs)?),
             _ => Err(StoreError::Forbidden(jobs.clone(), errno.into())),
         })?;
+        for path in [DATABASE, AGENTS].map(|name| self.folder.join(name)) {
+            match access(&path, AccessFlags::W_OK) {
+                Err(Errno::ENOENT) => {}
+                Err(errno) => return Err(StoreError::Forbidden(path, errno.into())),
+                Ok(()) if path.ends_with(AGENTS) && !path.is_dir() => return Err(StoreError::NotAFolder(path)),
+                Ok(()) => {}
+            }
+        }
         let disk = statvfs(&jobs).map_err(io::Error::from)?;
         match (disk.blocks_available().saturating_mul(disk.fragment_size()), disk.files_available()) {
             (free, _) if free < RESERVE_BYTES => Err(StoreError::NearlyFull(free >> 20)),

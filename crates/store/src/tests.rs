@@ -92,3 +92,14 @@ fn a_payload_is_private_and_goes_with_its_job() {
     store.remove_job(1, None).unwrap();
     assert_eq!((files().count(), store.keys(Table::Jobs).unwrap().len()), (0, 0));
 }
+
+#[test]
+fn a_folder_in_a_files_place_is_set_aside_and_a_file_in_a_folders_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir_all(folder.path().join("jobs/7.log/inner")).unwrap();
+    let store = Store::open(folder.path(), FaultHook::default()).unwrap();
+    store.job_log(7).unwrap().append(b"line").unwrap();
+    store.check_space().unwrap();
+    std::fs::write(folder.path().join("agents"), "").unwrap();
+    assert!(store.check_space().unwrap_err().to_string().ends_with("agents must be a folder. Move that file away"));
+}

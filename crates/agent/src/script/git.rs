@@ -134,7 +134,11 @@ impl Script<'_> {
             depth => format!("--depth {depth}"),
         };
         let extra = words_of(flags(job, "GIT_FETCH_EXTRA_FLAGS", "--prune --quiet"));
-        self.line(format!("git fetch origin --no-recurse-submodules {} {depth} {extra}", words_of(&git.refspecs)));
+        let fetch = format!("git fetch origin --no-recurse-submodules {} {depth} {extra}", words_of(&git.refspecs));
+        // One bad answer is over before anything could find that the server is away.
+        self.line(format!("{fetch} || {{"));
+        self.warning("The fetch failed. Trying again.");
+        self.line(format!("{fetch}; }}"));
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use spotrunner_job::{Job, Refusal};
 use url::Url;
 
-const USER: &str = "gitlab-ci-token";
+pub const GIT_USER: &str = "gitlab-ci-token";
 const PASSWORD_PROGRAM: &str = r#"!f() { if [ "$1" = get ]; then echo "password=$CI_JOB_TOKEN"; fi; }; f"#;
 
 pub(super) fn settings_path(job: &Job) -> String {
@@ -56,7 +56,7 @@ fn settings(job: &Job) -> String {
         let scope = Some(root.as_str());
         if job.flag("FF_GIT_URLS_WITHOUT_TOKENS") {
             // The empty helper drops any that would store the token.
-            for (key, value) in [("username", USER), ("helper", ""), ("helper", PASSWORD_PROGRAM)] {
+            for (key, value) in [("username", GIT_USER), ("helper", ""), ("helper", PASSWORD_PROGRAM)] {
                 text += &entry("credential", scope, key, value);
             }
         } else {
@@ -87,7 +87,7 @@ fn clone_url(job: &Job) -> Option<Url> {
 fn authorised(job: &Job, base: &Url) -> String {
     let mut url = base.clone();
     if !job.flag("FF_GIT_URLS_WITHOUT_TOKENS") {
-        let _ = (url.set_username(USER), url.set_password(Some(job.payload.token.expose())));
+        let _ = (url.set_username(GIT_USER), url.set_password(Some(job.payload.token.expose())));
     }
     format!("{}/", url.as_str().trim_end_matches('/'))
 }

@@ -9,7 +9,7 @@ mod submodules;
 mod tests;
 
 pub use git::get_sources;
-pub use git_config::{git_config_files, remote};
+pub use git_config::{GIT_USER, git_config_files, remote};
 use spotrunner_job::{Job, payload::Step};
 
 use crate::log::{CLEAR_LINE, GREEN, RESET, warning};

@@ -12,7 +12,7 @@ use limits::Limits;
 pub use orders::Orders;
 use spotrunner_job::{Failure, GitStrategy};
 use spotrunner_protocol::{Cancel, Grant, JobStage};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     executor,
@@ -158,23 +158,31 @@ impl Stages {
         let (first, later) = (script::get_sources(job, false)?, script::get_sources(job, true)?);
         let limit = self.limits.stage("get_sources_timeout", job.settings.get_sources_timeout);
         let (first, later) = (Work::Script(first), Work::Script(later));
-        let result = self.attempt("GET_SOURCES_ATTEMPTS", &limit, first, later.clone()).await;
-        let git_gave_up = result.as_ref().is_err_and(|fault| fault.exit_code == Some(GIT_FATAL));
-        let remote = script::remote(job).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let Some(url) = remote.filter(|_| git_gave_up) else { return result };
-        let repository = Repository {
-            url: url.into(),
-            tls: context.assignment.builder_tls(),
-            patience: context.outage,
-            may_move: context.assignment.may_move,
+        let mut result = self.attempt("GET_SOURCES_ATTEMPTS", &limit, first, later.clone()).await;
+        let Some(url) = script::remote(job).ok().filter(|url| matches!(url.scheme(), "http" | "https")) else {
+            return result;
         };
-        let code =
-            self.limits.bound(&limit, Cancel::Graceful, self.executor.work(Work::AwaitServer(repository))).await?;
-        match u8::try_from(code) {
-            Ok(exit::OUTAGE_IS_OVER) => self.attempt("GET_SOURCES_ATTEMPTS", &limit, later.clone(), later).await,
-            Ok(exit::OUTAGE) => Err(transfers::outage()),
-            _ => result,
+        let deadline = Instant::now() + context.outage;
+        while result.as_ref().is_err_and(|fault| fault.exit_code == Some(GIT_FATAL)) {
+            let repository = Repository {
+                url: url.to_string(),
+                token: job.payload.token.clone(),
+                tls: context.assignment.builder_tls(),
+                patience: deadline - Instant::now(),
+                may_move: context.assignment.may_move,
+            };
+            let awaiting = self.executor.work(Work::AwaitServer(repository));
+            result = match u8::try_from(self.limits.bound(&limit, Cancel::Graceful, awaiting).await?) {
+                Ok(exit::OUTAGE_IS_OVER) if Instant::now() < deadline + context.outage => {
+                    self.attempt("GET_SOURCES_ATTEMPTS", &limit, later.clone(), later.clone()).await
+                }
+                // Something answers, so the builder is not at fault.
+                Ok(exit::OUTAGE | exit::OUTAGE_IS_OVER) => Err(Fault { is_jobs_own: true, ..transfers::outage() }),
+                Ok(exit::UNREACHABLE) => Err(transfers::outage()),
+                _ => break,
+            };
         }
+        result
     }
 
     async fn run_scripts(&mut self) -> Result<(), Fault> {

@@ -11,7 +11,7 @@ use reqwest::{
 use serde::{Deserialize, Serialize};
 use spotrunner_job::{Secret, TlsPem};
 use tempfile::NamedTempFile;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -64,31 +64,25 @@ impl GitLab {
             Console.notice(format_args!("Downloading artifacts for {} ({})...", download.name, download.job));
             let fetch =
                 async |attempt| self.download(&client, place, download, self.direct_download && attempt == 1).await;
-            let unpack = |file: NamedTempFile| archive::unpack(file.path(), &place.project).map_err(other);
-            let unpacked = persist(self.patience, fetch).await.and_then(unpack);
+            let unpacked = persist(self.patience, fetch).await;
             unpacked.map_err(|miss| miss.context(format!("the artifacts of {} cannot be had", download.name)))?;
         }
         Ok(())
     }
 
-    async fn download(
-        &self,
-        client: &Client,
-        place: &Place,
-        from: &Download,
-        direct: bool,
-    ) -> Result<NamedTempFile, Miss> {
+    async fn download(&self, client: &Client, place: &Place, from: &Download, direct: bool) -> Result<(), Miss> {
         let mut request =
             client.get(endpoint(&self.url, from.job).map_err(other)?).header("JOB-TOKEN", from.token.expose());
         if direct {
             request = request.query(&[("direct_download", "true")]);
         }
-        let answer = async |request| tokio::time::timeout(self.response_timeout, transfer::send(request)).await?;
+        let patience = self.response_timeout.min(download::LONGEST_SILENCE);
+        let answer = async |request| timeout(patience, transfer::send(request)).await.context("no answer came")?;
         let mut response = answer(request).await?;
-        let (home, mut redirected) = (response.url().origin(), false);
+        let (home, mut redirected) = (response.url().clone(), false);
         for _ in 0..MOST_REDIRECTS {
             let Some(target) = location(&response) else { break };
-            redirected = target.origin() != home;
+            redirected = target.origin() != home.origin();
             let request = client.get(target);
             response =
                 answer(if redirected { request } else { request.header("JOB-TOKEN", from.token.expose()) }).await?;
@@ -97,10 +91,11 @@ impl GitLab {
             StatusCode::OK => {
                 let file = NamedTempFile::new_in(&place.temp)?;
                 // GitLab itself would count and audit each part as a download.
-                let url = response.url().clone();
+                let (url, may_be_cut) = (response.url().clone(), response.content_length().is_none());
                 download::receive(response, redirected.then_some(|| client.get(url.clone())), file.as_file()).await?;
                 return match is_archive(file.as_file()) {
-                    true => Ok(file),
+                    true => archive::unpack(file.path(), &place.project)
+                        .map_err(|error| if may_be_cut { Kind::Outage } else { Kind::Other }.of(error)),
                     false => Err(Kind::Outage.of(anyhow!("{IN_ITS_PLACE} something other than an archive"))),
                 };
             }
@@ -109,6 +104,9 @@ impl GitLab {
                     response.status().is_client_error() && response.status() != StatusCode::TOO_MANY_REQUESTS;
                 let kind = if is_refusal { Kind::Other } else { Kind::Outage };
                 return Err(kind.of(anyhow!("object storage answered {}", transfer::complaint(response).await)));
+            }
+            status if response.url().path() != home.path() => {
+                return Err(Kind::Outage.of(anyhow!("{IN_ITS_PLACE} a redirect that led to {status}")));
             }
             StatusCode::NOT_FOUND => Some("They may have expired: run that job again"),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Some("This job's token may not read them"),
@@ -149,7 +147,13 @@ impl GitLab {
         let query =
             [("artifact_type", &upload.kind), ("artifact_format", &upload.format), ("expire_in", &upload.expire_in)];
         url.query_pairs_mut().extend_pairs(query.iter().filter(|(_, value)| !value.is_empty()));
-        persist(self.patience, async |_| self.upload(client, &mut url, archive.path(), &name).await).await?;
+        let mut redirect = None;
+        let send = async |_| {
+            // A redirect serves for one try, since it may be a proxy's.
+            let target = redirect.take().unwrap_or_else(|| url.clone());
+            self.upload(client, &target, &mut redirect, archive.path(), &name).await
+        };
+        persist(self.patience, send).await?;
         Console.line(format_args!(
             "Uploaded {name} as {:?}, {} bytes",
             upload.kind,
@@ -158,7 +162,14 @@ impl GitLab {
         Ok(())
     }
 
-    async fn upload(&self, client: &Client, url: &mut Url, archive: &Path, name: &str) -> Result<(), Miss> {
+    async fn upload(
+        &self,
+        client: &Client,
+        url: &Url,
+        redirect: &mut Option<Url>,
+        archive: &Path,
+        name: &str,
+    ) -> Result<(), Miss> {
         let sent = CancellationToken::new();
         let (body, length) = transfer::body_of(archive, sent.clone().drop_guard()).await?;
         let form = Form::new().part("file", Part::stream_with_length(body, length).file_name(name.to_owned()));
@@ -176,8 +187,8 @@ impl GitLab {
                 let mut target = location(&response).context("GitLab redirected the upload to nowhere")?;
                 target.set_path(url.path());
                 target.set_query(url.query());
-                *url = target;
-                return Err(Kind::Other.of(anyhow!("GitLab redirected the upload")));
+                *redirect = Some(target);
+                return Err(Kind::Outage.of(anyhow!("the upload was redirected")));
             }
             StatusCode::PAYLOAD_TOO_LARGE => Some("Upload less, or have the project's maximum artifacts size raised"),
             StatusCode::FORBIDDEN => Some("The job is no longer running"),

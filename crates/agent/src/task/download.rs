@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::transfer::{header, send};
 
-const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 /// Below this a part takes less time than the handshake that it costs.
 const SMALLEST_PART: u64 = 8 * 1024 * 1024;
 const MOST_PARTS: u64 = 8;

@@ -48,6 +48,8 @@ const BUCKETS_SHARE: u32 = 6;
 pub mod exit {
     pub const OUTAGE_IS_OVER: u8 = 74;
     pub const OUTAGE: u8 = 75;
+    /// No answer at all, which may be this builder's fault.
+    pub const UNREACHABLE: u8 = 76;
     pub const REFUSED: u8 = 77;
 }
 

@@ -5,20 +5,23 @@ use std::time::Duration;
 use anyhow::anyhow;
 use reqwest::{Response, header::CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
-use spotrunner_job::TlsPem;
+use spotrunner_job::{Secret, TlsPem};
 
 use super::{
     exit,
     retry::{Kind, persist},
     transfer,
 };
+use crate::script::GIT_USER;
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Repository {
-    /// Without credentials: a demand for them is answer enough.
     pub url: String,
+    /// GitLab asks for it even while the repository's storage is down.
+    #[serde(default)]
+    pub token: Secret,
     pub tls: TlsPem,
     pub patience: Duration,
     /// With no answer at all the fault may be this builder's, and then another is tried at once.
@@ -30,12 +33,14 @@ impl Repository {
     pub(super) async fn await_server(&self) -> anyhow::Result<u8> {
         let client = transfer::client(&self.tls)?;
         let url = format!("{}/info/refs?service=git-upload-pack", self.url);
+        let mut has_answered = false;
         let ask = async |number| {
-            let (kind, trouble) = match transfer::send(client.get(&url).timeout(ANSWER_DEADLINE)).await {
+            let request = client.get(&url).basic_auth(GIT_USER, Some(self.token.expose())).timeout(ANSWER_DEADLINE);
+            let (kind, trouble) = match transfer::send(request).await.inspect(|_| has_answered = true) {
                 Ok(answer) if is_away(&answer) => (Kind::Outage, anyhow!("it answered {}", answer.status())),
                 // A server that disagrees about certificates is there, and will go on disagreeing.
                 Err(error) if !format!("{error:#}").to_lowercase().contains("certificate") => {
-                    (if self.may_move { Kind::Other } else { Kind::Outage }, error)
+                    (if self.may_move && !has_answered { Kind::Other } else { Kind::Outage }, error)
                 }
                 _ => return Ok(number),
             };
@@ -44,7 +49,8 @@ impl Repository {
         Ok(match persist(self.patience, ask).await {
             Ok(1) => 0,
             Ok(_) => exit::OUTAGE_IS_OVER,
-            Err(_) => exit::OUTAGE,
+            Err(miss) if miss.kind == Kind::Outage => exit::OUTAGE,
+            Err(_) => exit::UNREACHABLE,
         })
     }
 }

@@ -7,7 +7,7 @@ use spotrunner_store::BuilderRecord;
 use tokio::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct BuilderState {
+pub struct Lifecycle {
     pub life: Life,
     pub occupancy: Occupancy,
 }
@@ -66,7 +66,7 @@ impl Deletion {
     }
 }
 
-impl BuilderState {
+impl Lifecycle {
     /// For a new record, or one from before a restart.
     pub fn of(record: &BuilderRecord) -> Self {
         let life = match (&record.loss, &record.access) {
@@ -146,11 +146,26 @@ impl BuilderState {
 
 #[cfg(test)]
 mod tests {
-    use std::fmt::Write;
-
-    use regex::Regex;
+    use std::fmt::{Debug, Write};
 
     use super::{Transition as T, *};
+
+    /// Without its fields.
+    fn name(value: impl Debug) -> String {
+        format!("{value:?}").chars().take_while(char::is_ascii_alphabetic).collect()
+    }
+
+    fn brief(state: Lifecycle) -> String {
+        let details = match state.life {
+            Life::Ordered { stalled: true } => " (stalled)".into(),
+            Life::Deleting(Deletion { was_created, removal, is_failing, is_halted }) => {
+                let flags = [(!was_created, ", never created"), (is_failing, ", failing"), (is_halted, ", halted")];
+                format!(" ({removal:?}{})", flags.map(|(is_set, text)| if is_set { text } else { "" }).concat())
+            }
+            _ => String::new(),
+        };
+        format!("{}{details}, {:?}", name(state.life), state.occupancy)
+    }
 
     /// Every state that a new or adopted builder can reach, with its views and its legal transitions.
     #[test]
@@ -175,21 +190,20 @@ mod tests {
             (Life::Adopting, Occupancy::Free),
             (Life::Adopting, Occupancy::Running),
         ]
-        .map(|(life, occupancy)| BuilderState { life, occupancy })
+        .map(|(life, occupancy)| Lifecycle { life, occupancy })
         .to_vec();
         let (mut table, mut index) = (String::new(), 0);
-        while let Some(&state @ BuilderState { life, occupancy }) = states.get(index) {
+        while let Some(&state) = states.get(index) {
             let (planned, shown) = (state.for_planner(DateTime::default()), state.for_operator());
-            writeln!(table, "{life:?}, {occupancy:?}: planned as {planned:?}, shown as {shown:?}").unwrap();
+            writeln!(table, "{}: planned as {}, shown as {shown:?}", brief(state), name(planned)).unwrap();
             for (transition, next) in transitions.iter().filter_map(|it| Some((it, state.after(*it)?))) {
-                writeln!(table, "    {transition:?} -> {:?}, {:?}", next.life, next.occupancy).unwrap();
+                writeln!(table, "    {} -> {}", name(transition), brief(next)).unwrap();
                 // The details of a deletion change no transition.
-                let is_new = !states.contains(&next) && (state.deletion().is_none() || next.life == life);
+                let is_new = !states.contains(&next) && (state.deletion().is_none() || next.life == state.life);
                 states.extend(is_new.then_some(next));
             }
             index += 1;
         }
-        let times = Regex::new(r" \{ since: (Instant \{[^}]*\}|\S+) \}|\(Instant \{[^}]*\}\)").unwrap();
-        insta::assert_snapshot!(times.replace_all(&table, ""));
+        insta::assert_snapshot!(table);
     }
 }

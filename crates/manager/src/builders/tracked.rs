@@ -9,7 +9,7 @@ use spotrunner_protocol::RunId;
 use spotrunner_store::{BuilderRecord, JobKey};
 use tracing::error;
 
-use super::state::{BuilderState, Occupancy, Transition};
+use super::state::{Lifecycle, Occupancy, Transition};
 use crate::{builder_handle::BuilderHandle, event::Lease, runners::RunnerState};
 
 pub struct TrackedBuilder {
@@ -19,15 +19,15 @@ pub struct TrackedBuilder {
     pub(super) handle: Arc<BuilderHandle>,
     pub(super) link: Option<Arc<dyn Link>>,
     pub(super) was_told_to_pull: Vec<String>,
-    state: BuilderState,
+    state: Lifecycle,
 }
 
 impl TrackedBuilder {
     pub(super) fn new(record: BuilderRecord, handle: Arc<BuilderHandle>, link: Option<Arc<dyn Link>>) -> Self {
-        Self { state: BuilderState::of(&record), record, is_dirty: false, handle, link, was_told_to_pull: Vec::new() }
+        Self { state: Lifecycle::of(&record), record, is_dirty: false, handle, link, was_told_to_pull: Vec::new() }
     }
 
-    pub fn state(&self) -> BuilderState {
+    pub fn state(&self) -> Lifecycle {
         self.state
     }
 

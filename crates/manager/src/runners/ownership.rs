@@ -1,6 +1,6 @@
 //! Decides whose a job or builder is.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use spotrunner_config::Pool;
 use spotrunner_store::BuilderRecord;
@@ -23,24 +23,31 @@ impl Runners {
     ) -> BTreeSet<String> {
         // Those that stay, and of them the ones with two limits to fit, choose first.
         records.sort_by_key(|record| (record.loss.is_some(), record.placement.spot));
-        let (mut counts, mut changed) = (BTreeMap::<String, u32>::new(), BTreeSet::new());
-        for record in records {
+        let (mut counts, mut changed) = (BTreeMap::<String, (u32, u32)>::new(), BTreeSet::new());
+        // One that must move goes to the back, so that it takes no place from one that need not.
+        let mut queue: VecDeque<_> = records.into_iter().map(|record| (record, true)).collect();
+        while let Some((record, is_first_turn)) = queue.pop_front() {
             let has_room = |runner: &RunnerState| {
-                let count = counts.get(&runner.config.id).copied().unwrap_or(0);
+                let (count, standard) = counts.get(&runner.config.id).copied().unwrap_or_default();
                 runner.config.pool.as_ref().is_some_and(|Pool { policy, .. }| {
                     let stands_in = !record.placement.spot && policy.placements.iter().any(|it| it.spot);
-                    policy.limit.is_none_or(|limit| count < limit) && (!stands_in || count < policy.on_demand_limit)
+                    policy.limit.is_none_or(|limit| count < limit) && (!stands_in || standard < policy.on_demand_limit)
                 })
             };
             let last_id = new_ids.get(&record.pool).unwrap_or(&record.pool);
             // An earlier release stored no token. Its builders get no more jobs, since their agent is another's.
             let token = record.token_fingerprint.as_ref();
             let id = token.map_or(last_id.clone(), |it| self.owner_of(last_id, it, Some("docker+machine"), has_room));
+            if is_first_turn && id != *last_id {
+                queue.push_back((record, false));
+                continue;
+            }
             let token = token.map(|old| self.by_id.get(&id).map_or(old.clone(), |it| it.config.token_fingerprint()));
             if (&record.pool, &record.token_fingerprint) != (&id, &token) {
                 changed.insert(record.name.clone());
             }
-            *counts.entry(id.clone()).or_default() += 1;
+            let (count, standard) = counts.entry(id.clone()).or_default();
+            (*count, *standard) = (*count + 1, *standard + u32::from(!record.placement.spot));
             (record.pool, record.token_fingerprint) = (id, token);
         }
         changed

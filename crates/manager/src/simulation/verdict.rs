@@ -49,6 +49,7 @@ fn check_end(job: &SimulatedJob, log: &str, was_hindered: bool) -> Result<(), St
         Status::Failed("runner_system_failure") => {
             // A fault before the script is a reason to move, and one after it a reason to rerun if asked.
             let could_go_on = job.reruns && !job.is_local && !job.uploads && job.scripts_started < 3;
+            // A damaged payload cannot be sent again, and may have lost the variable that asks for that.
             let could_go_on = could_go_on && !job.has_bad_payload;
             let could_go_on = could_go_on && log.matches("runs again").count() < 2 && !says("again twice");
             (job.is_harmed && says("fetching") && !could_go_on)

@@ -152,9 +152,10 @@ impl Supervisor<'_> {
     async fn start(&mut self, host: &Host, outside: &Interruptions<'_>, is_local: bool) -> Result<Connection, Break> {
         // After a restart, GitLab may have ended the job, and this builder have been released from it.
         outside.guard(outside.feed.confirmed()).await?;
+        let refused = |Refusal { reason, message }| Break::Ended(Ok(Ending::Failed(reason, message)));
+        outside.guard(self.check_earlier_script()).await?.map_err(refused)?;
         let services = self.journal.services;
         let _room = outside.guard(services.reader.room_for(services.store.payload_bytes(self.job.key))).await?;
-        let refused = |Refusal { reason, message }| Break::Ended(Ok(Ending::Failed(reason, message)));
         let assignment = Box::new(outside.guard(self.assignment(host)).await?.map_err(refused)?);
         if is_local {
             outside.guard(host.link.install()).await??;

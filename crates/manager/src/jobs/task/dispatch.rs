@@ -21,7 +21,6 @@ const URL_MARGIN: Duration = Duration::from_secs(600);
 impl Supervisor<'_> {
     pub(super) async fn assignment(&mut self, host: &Host) -> Result<Assignment, Refusal> {
         let runner = host.runner.as_ref().ok_or(Refusal::system(RUNNER_IS_GONE))?;
-        self.check_earlier_script().await?;
         let (services, record) = (self.journal.services, &self.journal.record);
         let slot = if let Some(JobHost::Local { slot }) = record.host { slot } else { Slot::default() };
         let mut assignment = Assignment {
@@ -62,7 +61,7 @@ impl Supervisor<'_> {
     }
 
     /// The loop holds a rerun back for the builders that it knows, but it may have lost one's record.
-    async fn check_earlier_script(&self) -> Result<(), Refusal> {
+    pub(super) async fn check_earlier_script(&self) -> Result<(), Refusal> {
         let (earlier, mut backoff) = (self.journal.record.left_behind.as_ref(), self.journal.services.backoff(500, 10));
         loop {
             match self.still_runs(earlier).await {

@@ -30,7 +30,7 @@ IdleTime = 600
 "#;
 
 /// When it was queued and how long it ran, in seconds.
-type Job = (u64, u64);
+type FakeJob = (u64, u64);
 
 fn main() -> anyhow::Result<()> {
     if !env::args_os().any(|argument| argument == "--bench") {
@@ -41,7 +41,7 @@ fn main() -> anyhow::Result<()> {
     let jobs = given.as_deref().map_or_else(|| Ok(generate(36_511, 5, 300.0)), read)?;
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("config.toml"), CONFIG)?;
-    let time = |arguments: &[&str], jobs: &[Job], runs| shortest_time(folder.path(), arguments, jobs, runs);
+    let time = |arguments: &[&str], jobs: &[FakeJob], runs| shortest_time(folder.path(), arguments, jobs, runs);
 
     let once = time(&["simulate"], &jobs, RUNS)?;
     println!("replay of {} jobs: {once:.2?} (target: under 1 s for 36,511)", jobs.len());
@@ -62,13 +62,13 @@ fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn read(path: &Path) -> anyhow::Result<Vec<Job>> {
+fn read(path: &Path) -> anyhow::Result<Vec<FakeJob>> {
     let rows = || csv::Reader::from_path(path)?.deserialize().collect::<Result<_, _>>();
     rows().with_context(|| format!("cannot read {} as queued_at,duration_seconds", path.display()))
 }
 
 /// Pipelines of up to 30 jobs, five times as frequent in working hours, with a long tail of durations.
-fn generate(count: usize, days: u64, typical_seconds: f64) -> Vec<Job> {
+fn generate(count: usize, days: u64, typical_seconds: f64) -> Vec<FakeJob> {
     let (mut random, mut jobs) = (fastrand::Rng::with_seed(1), Vec::new());
     while jobs.len() < count {
         let at = random.u64(..days * DAY);
@@ -84,7 +84,7 @@ fn generate(count: usize, days: u64, typical_seconds: f64) -> Vec<Job> {
     jobs
 }
 
-fn shortest_time(folder: &Path, arguments: &[&str], jobs: &[Job], runs: usize) -> anyhow::Result<Duration> {
+fn shortest_time(folder: &Path, arguments: &[&str], jobs: &[FakeJob], runs: usize) -> anyhow::Result<Duration> {
     let rows: String = jobs.iter().map(|(queued_at, duration)| format!("{queued_at},{duration}\n")).collect();
     fs::write(folder.join("trace.csv"), format!("queued_at,duration_seconds\n{rows}"))?;
     let mut command = Command::new(env!("CARGO_BIN_EXE_spotrunner"));

@@ -79,7 +79,7 @@ impl Link for FolderLink {
     fn adapt(&self, assignment: &mut Assignment) {
         let settings = &mut assignment.settings;
         (settings.docker, settings.builds_dir, settings.cache_dir) = (None, None, None);
-        assignment.seat.working_directory.clone_from(&self.vm);
+        assignment.identity.working_directory.clone_from(&self.vm);
     }
 
     fn has_docker(&self) -> bool {

@@ -23,7 +23,7 @@ use anyhow::{Context, ensure};
 use builders::{Builders, Tally};
 use clap::{Parser, value_parser};
 use gauges::{Cgroup, Limits, MB, Process, until};
-use harness::{GitLab, Job, Status, World};
+use harness::{FakeJob, GitLab, Status, World};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use phase::{Observer, Phase};
 use script::{LONGEST_FLOOD_BYTES, Script};
@@ -208,7 +208,7 @@ impl Run<'_> {
     /// Adds these jobs to the running ones, and gives the ramp and the steady state after it.
     fn grow(&mut self, added: Range<usize>) -> anyhow::Result<(Phase, Phase)> {
         let (gitlab, running) = (self.observer.gitlab, &self.scripts[..added.end]);
-        let job = Job { timeout_seconds: JOB_TIMEOUT_SECONDS, ..Job::new(["make"]) };
+        let job = FakeJob { timeout_seconds: JOB_TIMEOUT_SECONDS, ..FakeJob::new(["make"]) };
         gitlab.enqueue_all(added.clone().map(|_| job.clone()))?;
         // The second job is watched too, since the first will flood.
         for index in added.filter(|index| index.is_multiple_of(ONE_WATCHED_IN) || *index == 1) {

@@ -14,7 +14,7 @@ use crate::{
     Figure,
     disk::Disk,
     gauges::{MB, median},
-    harness::{Job, World},
+    harness::{FakeJob, World},
     samples,
     session::{Finished, Session},
 };
@@ -33,7 +33,7 @@ pub fn save_and_restore(program: &Path) -> anyhow::Result<Vec<Figure>> {
     for round in 0..ROUNDS {
         let run = |policy: &str, command: &str| -> anyhow::Result<(Finished, Instant, PathBuf)> {
             let cache = json!({ "key": format!("round-{round}"), "paths": ["vendor"], "policy": policy });
-            let job = Job::new([command, &format!("pwd >{note:?}")]).variable("GIT_STRATEGY", "none");
+            let job = FakeJob::new([command, &format!("pwd >{note:?}")]).variable("GIT_STRATEGY", "none");
             disk.sync()?;
             let job = session.run(job.with(json!({ "cache": [cache] })))?;
             let script_at = Instant::now() - SystemTime::now().duration_since(fs::metadata(&note)?.modified()?)?;

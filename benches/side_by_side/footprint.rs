@@ -12,7 +12,7 @@ use nix::{sys::stat::Mode, unistd::mkfifo};
 use crate::{
     Figure,
     gauges::{MB, hold},
-    harness::{Job, World},
+    harness::{FakeJob, World},
     session::Session,
 };
 
@@ -50,7 +50,7 @@ pub fn load(program: &Path, jobs: u32) -> anyhow::Result<Vec<Figure>> {
         "echo \"printed $lines\"".into(),
     ];
     let session = Session::start(&world, program, &format!("concurrent = {jobs}"), "shell", "")?;
-    let ids = world.gitlab.enqueue_all((0..jobs).map(|_| Job::new(&script).variable("GIT_STRATEGY", "none")))?;
+    let ids = world.gitlab.enqueue_all((0..jobs).map(|_| FakeJob::new(&script).variable("GIT_STRATEGY", "none")))?;
     session.until("every script to start", || fs::metadata(&starts).is_ok_and(|file| file.len() >= jobs.into()))?;
     hold(SETTLING)?;
 

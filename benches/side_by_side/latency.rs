@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use crate::{
     Figure,
     gauges::{hold, median},
-    harness::{Job, World, docker::bridge_address},
+    harness::{FakeJob, World, docker::bridge_address},
     image::Image,
     session::Session,
 };
@@ -44,7 +44,7 @@ pub fn overhead_in_shell(program: &Path) -> anyhow::Result<Vec<Figure>> {
 /// From handing out a job that only gets its sources to its result: the first, and the median of those after it.
 fn overhead(session: &Session, rest: impl Fn() -> anyhow::Result<()>) -> anyhow::Result<(f64, f64)> {
     let time = || {
-        let job = session.run(Job::new(["test -f README.md && echo cloned"]))?;
+        let job = session.run(FakeJob::new(["test -f README.md && echo cloned"]))?;
         ensure!(job.record.lines_equal_to("cloned") == 1, "the script found no sources:\n{}", job.record.log());
         rest()?;
         Ok((job.finished_at - job.taken_at).as_secs_f64())
@@ -62,7 +62,7 @@ pub fn pick_up(program: &Path) -> anyhow::Result<Vec<Figure>> {
         session.await_long_poll()?;
         // The jobs arrive evenly over a runner's cycle, as random ones would on average.
         hold(CHECK_INTERVAL * (2 * turn + 1) / (2 * PICK_UP_JOBS))?;
-        let job = session.run(Job::new(["true"]).variable("GIT_STRATEGY", "none"))?;
+        let job = session.run(FakeJob::new(["true"]).variable("GIT_STRATEGY", "none"))?;
         Ok((job.taken_at - job.record.queued_at).as_secs_f64() * 1000.0)
     };
     let times = (0..PICK_UP_JOBS).map(time).collect::<anyhow::Result<_>>()?;

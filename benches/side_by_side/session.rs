@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 
 use crate::{
     gauges::{Cgroup, Process, until},
-    harness::{Job, Manager, Record, Status, World},
+    harness::{FakeJob, Manager, Record, Status, World},
 };
 
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -57,7 +57,7 @@ impl<'a> Session<'a> {
         self.until("a long poll", || self.world.gitlab.runner(&self.token).held_requests > 0)
     }
 
-    pub fn run(&self, job: Job) -> anyhow::Result<Finished> {
+    pub fn run(&self, job: FakeJob) -> anyhow::Result<Finished> {
         self.await_success(self.world.gitlab.enqueue(job)?)
     }
 

@@ -122,7 +122,7 @@ fn stock() -> anyhow::Result<Scenario> {
 }
 
 fn copy_with(path: &Path, scenario: &Scenario, schedule: &Schedule) -> anyhow::Result<String> {
-    let is_tuned = |runner: &&config::Runner| scenario.setup.pools.iter().any(|pool| pool.id == runner.id);
+    let is_tuned = |runner: &&config::Runner| scenario.setup.pools.iter().any(|pool| pool.id == *runner.id);
     let runners: Vec<_> = scenario.settings.runners.iter().filter(is_tuned).collect();
     Document::read(path)?.with_schedule(&runners, schedule)
 }

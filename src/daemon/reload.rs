@@ -94,7 +94,7 @@ impl Reloader {
             loaded_at: Utc::now(),
             concurrent: settings.concurrent,
             check_interval_seconds: settings.check_interval.as_secs(),
-            pools: settings.runners.iter().map(|runner| runner.id.clone()).collect(),
+            pools: settings.runners.iter().map(|runner| runner.id.to_string()).collect(),
             warnings: warnings.iter().map(ToString::to_string).collect(),
         };
         self.health.set_configuration(configuration.clone());

@@ -179,7 +179,11 @@ impl Rotation {
         self.known().unsaved = None;
         // A failure is met again, and reported, in the next round.
         let _ = self.off_thread(Self::synchronise).await;
-        info!(runner = runner.short_token, pool = runner.id, "Resetting runner authentication token... succeeded");
+        info!(
+            runner = runner.short_token,
+            pool = runner.id.as_str(),
+            "Resetting runner authentication token... succeeded"
+        );
         Ok(())
     }
 

@@ -20,6 +20,7 @@ pub struct Manager {
     command: Command,
     child: Option<Child>,
     log: (mpsc::SyncSender<String>, mpsc::Receiver<String>),
+    config: PathBuf,
     pub state: PathBuf,
     pub pid_file: PathBuf,
     /// Known once it listens.
@@ -30,7 +31,8 @@ impl Manager {
     /// `folder` holds `config.toml`, `key.json` and `vms`.
     pub fn new(folder: &Path, google: &Google) -> anyhow::Result<Self> {
         let (mut command, state) = (Command::new(env::current_exe()?), folder.join("state"));
-        command.arg("run").arg("--config").arg(folder.join("config.toml"));
+        let config = folder.join("config.toml");
+        command.arg("run").arg("--config").arg(&config);
         command.arg("--rehearse").arg(folder.join("vms")).arg("--state-dir").arg(&state);
         command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path))).envs(google.environment());
         command
@@ -41,7 +43,7 @@ impl Manager {
         // SAFETY: prctl is one system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         let (log, pid_file) = (mpsc::sync_channel(1024), folder.join("pid"));
-        Ok(Self { command, child: None, log, state, pid_file, address: None })
+        Ok(Self { command, child: None, log, config, state, pid_file, address: None })
     }
 
     /// A later start keeps the first one's port.
@@ -63,7 +65,7 @@ impl Manager {
 
     /// Its pool decisions and troubles since the last call.
     pub fn news(&mut self) -> Vec<String> {
-        self.log.1.try_iter().filter_map(|line| retell(line, &mut self.address)).collect()
+        self.log.1.try_iter().filter_map(|line| retell(line, &self.config, &mut self.address)).collect()
     }
 }
 
@@ -76,20 +78,20 @@ impl Drop for Manager {
     }
 }
 
-fn retell(line: String, address: &mut Option<String>) -> Option<String> {
+/// A line is known by its fields, whatever its wording.
+fn retell(line: String, config: &Path, address: &mut Option<String>) -> Option<String> {
     let Ok(entry) = serde_json::from_str::<Value>(&line) else { return Some(line) };
     let field = |name| entry[name].as_str().unwrap_or_default();
-    Some(match field("msg") {
-        "Creating machine" => format!("creates {} ({}): {}", field("builder"), field("placement"), field("reason")),
-        "Removing machine" => format!("deletes {}: {}", field("builder"), field("reason")),
-        message if message.starts_with("Serving /metrics") => {
-            format!("serves http://{}/metrics", address.insert(field("address").into()))
-        }
+    let (message, is_routine) = (field("msg"), field("level") == "info" && field("by").is_empty());
+    Some(match ["builder", "placement", "reason", "address"].map(field) {
         // `check` gives these, with the lines of the user's own file.
-        message if message.contains("config.toml:") => return None,
-        message if field("level") != "info" || !field("by").is_empty() => {
-            format!("{message} {}{}{}", field("error"), field("reason"), field("cause"))
+        _ if message.contains(&format!("{}:", config.display())) => return None,
+        [builder, "", reason, _] if field("level") == "info" && !builder.is_empty() && !reason.is_empty() => {
+            format!("deletes {builder}: {reason}")
         }
-        _ => return None,
+        [.., reason, _] if !is_routine => format!("{message} {}{reason}{}", field("error"), field("cause")),
+        [.., serving] if !serving.is_empty() => format!("serves http://{}/metrics", address.insert(serving.into())),
+        ["", ..] | [_, _, "", _] => return None,
+        [builder, placement, reason, _] => format!("creates {builder} ({placement}): {reason}"),
     })
 }

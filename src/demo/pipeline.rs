@@ -1,7 +1,7 @@
 //! The demo's project and its pipeline: build, test, then a burst.
 
 use anyhow::{Context, ensure};
-use spotrunner_sandbox::gitlab::{GitLab, Job, Record, Status};
+use spotrunner_sandbox::gitlab::{FakeJob, GitLab, Record, Status};
 
 use super::{Rehearsal, Stage, stage};
 
@@ -27,8 +27,9 @@ pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()>
 
     stage.say("Pipeline: `build` fills the cache and hands an artifact on to `test`.");
     let key = format!("dependencies-{}", stage.gitlab.count(|_| true));
-    let job =
-        |name, line| Job::new(["sh dependencies.sh", line]).named(name).cache(&key, &["vendor"]).for_runner(&tokens[0]);
+    let job = |name, line| {
+        FakeJob::new(["sh dependencies.sh", line]).named(name).cache(&key, &["vendor"]).for_runner(&tokens[0])
+    };
     let build = job("build", "sed \"s/@COMMIT@/$(git rev-parse --short HEAD)/\" greet.sh.in >greet.sh");
     let build = stage.gitlab.enqueue(build.artifacts(&["greet.sh"]))?;
     let test = stage.gitlab.enqueue(job("test", "sh greet.sh").needs(build))?;
@@ -41,7 +42,7 @@ pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()>
     let shards = SHARDS.max(tokens.len());
     stage.say(&format!("Burst: {shards} jobs at once."));
     let shard = |(index, token): (usize, &String)| {
-        Job::new(["sleep 2"]).named(format!("shard {}", index + 1)).for_runner(token)
+        FakeJob::new(["sleep 2"]).named(format!("shard {}", index + 1)).for_runner(token)
     };
     for id in stage.gitlab.enqueue_all(tokens.iter().cycle().take(shards).enumerate().map(shard))? {
         succeeded(stage, id).await?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use spotrunner_http::AdminToken;
-use spotrunner_sandbox::gitlab::{Job, Status};
+use spotrunner_sandbox::gitlab::{FakeJob, Status};
 
 use super::{Rehearsal, Stage, pipeline, stage};
 
@@ -24,7 +24,7 @@ pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()>
     stage::print(&invitation);
     for ((name, seconds), token) in JOBS.iter().cycle().zip(rehearsal.tokens().iter().cycle()) {
         if stage.gitlab.count(|job| job.status == Status::Pending) < MOST_QUEUED {
-            let job = Job::new(["sh dependencies.sh", &format!("sleep {seconds}")]).cache("serving", &["vendor"]);
+            let job = FakeJob::new(["sh dependencies.sh", &format!("sleep {seconds}")]).cache("serving", &["vendor"]);
             stage.gitlab.enqueue(job.named(*name).for_runner(token))?;
         }
         stage.pause(BETWEEN_JOBS).await?;

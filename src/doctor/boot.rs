@@ -95,7 +95,7 @@ impl Boot<'_> {
         Err(Finding::failed("delete", format!("{name} may still exist"))
             .took(began.elapsed())
             .fix(format!("Compute Engine deletes it {} minutes after it started. To do it now:", LIFE.as_secs() / 60))
-            .gcloud("compute instances delete", [name].into_iter().chain(place)))
+            .gcloud("compute instances delete", [name.to_string()].into_iter().chain(place)))
     }
 }
 

@@ -139,7 +139,7 @@ fn pool_to_boot<'a>(settings: &'a Settings, wanted: Option<&str>) -> anyhow::Res
     let pools = || settings.runners.iter().filter(|runner| runner.pool.is_some());
     let first = pools().next().context("--boot needs a docker+machine runner, and the config has none")?;
     let Some(wanted) = wanted else { return Ok(first) };
-    pools().find(|runner| runner.id == wanted || runner.name == wanted).with_context(|| {
+    pools().find(|runner| runner.id.as_str() == wanted || runner.name == wanted).with_context(|| {
         let ids: Vec<_> = pools().map(|runner| runner.id.as_str()).collect();
         format!("there is no pool {wanted:?}. The config has {}", ids.join(", "))
     })

@@ -86,7 +86,7 @@ async fn assignment(link: &dyn Link, runner: &Runner, manager_id: &str, gitlab: 
             builds_dir: runner.job.builds_dir.clone(),
             ..Default::default()
         },
-        seat: RunnerIdentity {
+        identity: RunnerIdentity {
             manager_id: manager_id.into(),
             runner_name: runner.name.clone(),
             short_token: runner.short_token.clone(),

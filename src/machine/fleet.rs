@@ -94,7 +94,7 @@ impl Fleet {
 
     /// `None` if the pool has left the config.
     pub fn pool_of(&self, machine: &Machine) -> anyhow::Result<Option<&Pool>> {
-        let runner = self.settings()?.runners.iter().find(|runner| runner.id == machine.pool);
+        let runner = self.settings()?.runners.iter().find(|runner| runner.id.as_str() == machine.pool);
         Ok(runner.and_then(|runner| runner.pool.as_ref()))
     }
 
@@ -108,9 +108,9 @@ impl Fleet {
             name: VmName {
                 project: record.project.clone(),
                 zone: record.placement.zone.clone(),
-                name: record.name.clone(),
+                name: record.name.to_string(),
             },
-            pool: record.pool.clone(),
+            pool: record.pool.to_string(),
             manager_id: None,
             placement: record.placement.clone(),
             state: State::Unasked,

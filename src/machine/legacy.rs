@@ -32,7 +32,7 @@ pub async fn find(cloud: &Gce, settings: &Settings) -> anyhow::Result<Vec<Machin
             if let Some((runner, pool, has_current_token)) = fitting.min_by_key(|(_, _, is_current)| !is_current) {
                 machines.push(Machine {
                     name: vm.name.clone(),
-                    pool: runner.id.clone(),
+                    pool: runner.id.to_string(),
                     manager_id: None,
                     origin: Origin::Legacy { has_current_token },
                     state: vm.power.into(),

@@ -12,7 +12,7 @@ mod wait;
 mod world;
 
 pub use manager::{Manager, PROGRAM};
-pub use spotrunner_sandbox::gitlab::{Endpoint, Fault, GitLab, Job, Record, Status};
+pub use spotrunner_sandbox::gitlab::{Endpoint, FakeJob, GitLab, GitLabFault, Record, Status};
 pub use subcommand::Ran;
 pub use wait::{wait_for, wait_until, wait_until_within};
 pub use world::{TOKEN, World};

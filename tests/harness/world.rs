@@ -16,7 +16,7 @@ use spotrunner_sandbox::{
 };
 use tempfile::TempDir;
 
-use super::{GitLab, Job, Manager, PROGRAM, Record, Status, https, wait_for, wait_until};
+use super::{FakeJob, GitLab, Manager, PROGRAM, Record, Status, https, wait_for, wait_until};
 
 /// The token of the runner that every GitLab here starts with.
 pub const TOKEN: &str = "glrt-t1_firstRunnerOfTheTest";
@@ -116,7 +116,7 @@ impl World {
         Manager::spawn(command, self.path(format!("logs/manager-{number:04}")))
     }
 
-    pub fn enqueue(&self, job: Job) -> u64 {
+    pub fn enqueue(&self, job: FakeJob) -> u64 {
         self.gitlab.enqueue(job).unwrap()
     }
 
@@ -134,7 +134,7 @@ impl World {
 
     /// Enqueues the job and waits for its end.
     #[track_caller]
-    pub fn run(&self, job: Job) -> Record {
+    pub fn run(&self, job: FakeJob) -> Record {
         self.finished(self.enqueue(job))
     }
 

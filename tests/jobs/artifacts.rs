@@ -15,7 +15,7 @@ use serde_json::json;
 use spotrunner_sandbox::Server;
 
 use crate::{
-    harness::{Endpoint, Fault, Job, Record, docker::BUSYBOX},
+    harness::{Endpoint, FakeJob, GitLabFault, Record, docker::BUSYBOX},
     runner::{Checks, Runner, bare, with_both_executors},
     wire::{Agent, assignment},
 };
@@ -36,11 +36,12 @@ fn entries(job: &Record) -> Vec<String> {
 
 fn files_reach_a_later_job_as_they_were(in_docker: bool) {
     let runner = Runner::unstarted(in_docker).started("", "");
-    let first = runner.enqueue(Job::new([MAKE_FILES, "echo first >order"]).artifacts(&["out", "order"]));
-    let none = runner.enqueue(Job::new(["true"]).artifacts(&["missing"]));
-    let second = runner.enqueue(Job::new(["echo second >order"]).artifacts(&["$CI_PROJECT_DIR/order", "/etc/passwd"]));
+    let first = runner.enqueue(FakeJob::new([MAKE_FILES, "echo first >order"]).artifacts(&["out", "order"]));
+    let none = runner.enqueue(FakeJob::new(["true"]).artifacts(&["missing"]));
+    let second =
+        runner.enqueue(FakeJob::new(["echo second >order"]).artifacts(&["$CI_PROJECT_DIR/order", "/etc/passwd"]));
     runner
-        .passes(Job::new([CHECK_FILES, "cat order"]).needs(first).needs(none).needs(second))
+        .passes(FakeJob::new([CHECK_FILES, "cat order"]).needs(first).needs(none).needs(second))
         .shows(&[FILES_INTACT, "second"]);
     assert!(runner.succeeded(none).says(&["missing: no matching files", "No files to upload"]).artifacts.is_empty());
     assert_eq!(entries(runner.succeeded(second).says(&["/etc/passwd: skipped"])), ["order"]);
@@ -49,8 +50,9 @@ fn files_reach_a_later_job_as_they_were(in_docker: bool) {
 #[test]
 fn untracked_includes_ignored_files_and_exclude_applies_to_it() {
     let runner = Runner::shell("");
-    let job =
-        Job::new(["echo '*.o' >.git/ignore; git config core.excludesFile .git/ignore; mkdir d; touch a.o d/b d/c.bak"]);
+    let job = FakeJob::new([
+        "echo '*.o' >.git/ignore; git config core.excludesFile .git/ignore; mkdir d; touch a.o d/b d/c.bak",
+    ]);
     let artifact =
         json!({"untracked": true, "exclude": ["**/*.bak"], "expire_in": "1 week", "name": "of-$CI_JOB_NAME"});
     let job = runner.passes(job.with(json!({"artifacts": [artifact]})));
@@ -90,16 +92,16 @@ fn reports_follow_their_format_and_when() {
 fn transfers_outlast_passing_trouble_and_fail_the_job_on_a_refusal() {
     let runner = Runner::shell("");
     let maker = || bare(["head -c 5000 /dev/urandom >made"]).artifacts(&["made"]);
-    runner.gitlab.fail(Endpoint::Upload, Fault::Status(503), 1);
-    runner.gitlab.fail(Endpoint::Upload, Fault::LoseAnswer, 1);
+    runner.gitlab.fail(Endpoint::Upload, GitLabFault::Status(503), 1);
+    runner.gitlab.fail(Endpoint::Upload, GitLabFault::LoseAnswer, 1);
     let made = runner.passes(maker()).id;
     let user = || bare(["echo script"]).after_script(["echo after"]).needs(made);
-    runner.gitlab.fail(Endpoint::Download, Fault::HangUp, 1);
+    runner.gitlab.fail(Endpoint::Download, GitLabFault::HangUp, 1);
     runner.passes(user());
 
-    runner.gitlab.fail(Endpoint::Download, Fault::Status(404), 1);
+    runner.gitlab.fail(Endpoint::Download, GitLabFault::Status(404), 1);
     runner.run(user()).failed_as("script_failure").says(&["may have expired"]).lacks(&["step_script", "after_script"]);
-    runner.gitlab.fail(Endpoint::Download, Fault::Status(404), 1);
+    runner.gitlab.fail(Endpoint::Download, GitLabFault::Status(404), 1);
     runner.passes(
         user().variable("ARTIFACT_DOWNLOAD_ATTEMPTS", "2").variable("FF_USE_EXPONENTIAL_BACKOFF_STAGE_RETRY", "0"),
     );

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     artifacts::{CHECK_FILES, FILES_INTACT, MAKE_FILES},
-    harness::{Job, docker},
+    harness::{FakeJob, docker},
     images,
     runner::{Checks, Runner, bare, in_image},
 };
@@ -21,7 +21,7 @@ fn with_bucket(in_docker: bool, more: &str) -> Runner {
 }
 
 /// Starts from an empty folder, so that all it finds came from a cache.
-fn job(script: &[&str], cache: Value) -> Job {
+fn job(script: &[&str], cache: Value) -> FakeJob {
     bare(script).variable("GIT_STRATEGY", "empty").with(json!({"cache": cache}))
 }
 

@@ -6,7 +6,7 @@ use spotrunner_sandbox::Server;
 
 use crate::{
     harness::{
-        Job, World,
+        FakeJob, World,
         docker::{self, TOOLS, output_of},
         registry::{PASSWORD, Registry, USER},
         wait_until,
@@ -83,7 +83,7 @@ fn images_are_built_and_pushed_across_a_narrow_link_with_and_without_tls() {
     let build = |tag: &str, certificates| {
         let name = format!("{}/built:{tag}", registry.host);
         let service = json!({"name": IMAGE, "command": ["dockerd", format!("--insecure-registry={}", registry.host)]});
-        let job = Job::new([
+        let job = FakeJob::new([
             "echo $DOCKER_HOST",
             &format!("docker build --quiet --tag {name} ."),
             &format!("docker run --rm {name} stat -c %s /large"),

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Job, docker},
+    harness::{FakeJob, docker},
     images,
     runner::{Checks, Runner, bare},
 };
@@ -153,5 +153,5 @@ fn a_job_can_share_the_network_processes_and_volumes_of_others() {
     job.shows(&["file 1 1"]);
 
     let on_host = Runner::docker("", "network_mode = 'host'");
-    on_host.passes(Job::new(["ls /sys/class/net"])).shows(&["docker0"]);
+    on_host.passes(FakeJob::new(["ls /sys/class/net"])).shows(&["docker0"]);
 }

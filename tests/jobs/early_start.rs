@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::{
     harness::{
-        GitLab, Job,
+        FakeJob, GitLab,
         docker::{TOOLS, docker},
         wait_until,
     },
@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The hook runs in the helper container, and keeps the checkout waiting for as long as `command` takes.
-fn before_checkout(job: Job, command: &str) -> Job {
+fn before_checkout(job: FakeJob, command: &str) -> FakeJob {
     job.with(json!({"hooks": [{"name": "pre_get_sources_script", "script": [command]}]}))
 }
 
@@ -22,7 +22,7 @@ fn a_container_that_started_early_reads_the_checkout_and_survives_being_killed_w
     let runner = Runner::docker("", "");
     runner.gitlab.repository(GitLab::PROJECT).unwrap().commit(&[("env.sh", "GREETING=hello")]).unwrap();
     for is_killed in [false, true] {
-        let job = Job::new(["echo $GREETING"]).after_script(["echo $GREETING again"]);
+        let job = FakeJob::new(["echo $GREETING"]).after_script(["echo $GREETING again"]);
         let job = job.variable("BASH_ENV", "$CI_PROJECT_DIR/env.sh").variable("GIT_STRATEGY", "clone");
         // Bash warns of this as it starts.
         let job = job.variable("LC_ALL", "xx_XX");
@@ -40,7 +40,7 @@ fn a_container_that_started_early_reads_the_checkout_and_survives_being_killed_w
 #[test]
 fn an_entrypoint_a_working_folder_and_a_mount_in_the_project_come_after_the_checkout() {
     let project = format!("/builds/{}", GitLab::PROJECT);
-    let job = |script: &str| before_checkout(Job::new([script]).variable("GIT_STRATEGY", "clone"), "sleep 1");
+    let job = |script: &str| before_checkout(FakeJob::new([script]).variable("GIT_STRATEGY", "clone"), "sleep 1");
     let runner = Runner::docker("", "");
     let entrypoint = ["sh", "-c", "test -e $CI_PROJECT_DIR/README.md && exec \"$@\"", "sh"];
     runner.passes(job("echo entered").with(json!({"image": {"name": TOOLS, "entrypoint": entrypoint}})));
@@ -54,5 +54,5 @@ fn an_entrypoint_a_working_folder_and_a_mount_in_the_project_come_after_the_chec
 #[test]
 fn a_new_volume_takes_the_mode_of_the_images_folder() {
     let runner = Runner::docker("", "volumes = ['/tmp']");
-    runner.passes(Job::new(["stat -c %a /tmp"])).shows(&["1777"]);
+    runner.passes(FakeJob::new(["stat -c %a /tmp"])).shows(&["1777"]);
 }

@@ -5,18 +5,18 @@ use std::fs;
 use serde_json::json;
 
 use crate::{
-    harness::{Job, Status, docker, wait_until},
+    harness::{FakeJob, Status, docker, wait_until},
     runner::{Checks, Runner, bare, with_both_executors},
 };
 
 with_both_executors!(a_cancel_is_graceful_or_final, timeouts_end_a_stage_or_the_job);
 
 /// Prints until it is stopped, so that a cancel is noticed soon, and keeps a cache and an artifact if it fails.
-fn endless() -> Job {
+fn endless() -> FakeJob {
     let child =
         "sh -c 'trap \"echo child got TERM; exit\" TERM; echo started; while :; do echo tick; sleep 0.2 & wait; done'";
     let on_failure = json!([{"paths": ["README.md"], "when": "on_failure", "key": "key"}]);
-    Job::new([child, "exit 9"])
+    FakeJob::new([child, "exit 9"])
         .after_script(["echo \"after: $CI_JOB_STATUS\""])
         .variable_with("KEY", "a secret file", &["file"])
         .with(json!({"artifacts": on_failure, "cache": on_failure}))
@@ -37,7 +37,7 @@ fn a_cancel_is_graceful_or_final(in_docker: bool) {
     wait_until("the job's processes to end", || processes_of(&runner.gitlab.job(id).token) == 0);
     runner.is_tidy();
     let look = "find $CI_BUILDS_DIR -name KEY -o -name after-script-ran | wc -l";
-    wait_until("its secret file to go", || runner.passes(Job::new([look])).lines_equal_to("0") == 1);
+    wait_until("its secret file to go", || runner.passes(FakeJob::new([look])).lines_equal_to("0") == 1);
 }
 
 fn processes_of(token: &str) -> usize {
@@ -49,9 +49,9 @@ fn processes_of(token: &str) -> usize {
 fn timeouts_end_a_stage_or_the_job(in_docker: bool) {
     let runner = Runner::unstarted(in_docker).started("", "");
     let script = runner.enqueue(endless().variable("RUNNER_SCRIPT_TIMEOUT", "2s"));
-    let after = Job::new(["true"]).after_script(["sleep 600"]).variable("RUNNER_AFTER_SCRIPT_TIMEOUT", "1s");
+    let after = FakeJob::new(["true"]).after_script(["sleep 600"]).variable("RUNNER_AFTER_SCRIPT_TIMEOUT", "1s");
     let after = runner.enqueue(after.variable("RUNNER_SCRIPT_TIMEOUT", "1"));
-    let whole = runner.enqueue(Job { timeout_seconds: 12, ..endless().variable("RUNNER_SCRIPT_TIMEOUT", "1h") });
+    let whole = runner.enqueue(FakeJob { timeout_seconds: 12, ..endless().variable("RUNNER_SCRIPT_TIMEOUT", "1h") });
 
     let job = runner.finished(script);
     job.failed_as("job_execution_timeout").shows(&["after: timedout"]).says(&["RUNNER_SCRIPT_TIMEOUT allows"]);
@@ -109,7 +109,7 @@ fn a_script_that_ignores_term_is_killed_and_after_script_gets_a_new_container() 
 #[test]
 fn a_stage_whose_container_vanished_runs_again_only_if_the_job_asks() {
     let runner = Runner::docker("", "");
-    let vanish = |job: Job| {
+    let vanish = |job: FakeJob| {
         let id = runner.enqueue(job);
         runner.prints(id, "started");
         docker::docker(&["rm", "--force", runner.inspect("build")["Id"].as_str().unwrap()]);

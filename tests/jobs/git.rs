@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use spotrunner_sandbox::{Server, gitlab::Repository};
 
 use crate::{
-    harness::{Endpoint, Fault, GitLab, Job, docker},
+    harness::{Endpoint, FakeJob, GitLab, GitLabFault, docker},
     images,
     runner::{Checks, Runner, with_both_executors},
 };
@@ -30,7 +30,7 @@ fn project(runner: &Runner) -> Repository {
 fn a_reused_checkout_recovers_from_what_the_last_job_left(in_docker: bool) {
     let runner = Runner::unstarted(in_docker).started("", "");
     project(&runner).commit(&[(".gitignore", "*.o"), ("dropped", "")]).unwrap();
-    runner.passes(Job::new([
+    runner.passes(FakeJob::new([
         "echo edited >README.md; mkdir -p litter/locked .git/hooks; touch litter/locked/f main.o .git/marker",
         "touch .git/{index,HEAD,shallow,config}.lock .git/refs/remotes/origin/main.lock; chmod 500 litter/locked",
         "printf '#!/bin/sh\\necho hook ran' >.git/hooks/post-checkout; chmod +x .git/hooks/*",
@@ -38,7 +38,7 @@ fn a_reused_checkout_recovers_from_what_the_last_job_left(in_docker: bool) {
     ]));
     fs::remove_file(project(&runner).folder.join("dropped")).unwrap();
     let sha = project(&runner).commit(&[("added", "")]).unwrap();
-    let job = runner.passes(Job::new([
+    let job = runner.passes(FakeJob::new([
         "echo $(ls) $(ls .git/marker) $(cat README.md) [$(git config left.over)]",
         "git rev-parse HEAD; git symbolic-ref -q HEAD || echo detached",
         "grep -c $CI_JOB_TOKEN .git/config || git fetch -q origin main",
@@ -47,14 +47,17 @@ fn a_reused_checkout_recovers_from_what_the_last_job_left(in_docker: bool) {
     let config = if in_docker { "[]" } else { "[yes]" };
     job.shows(&[&format!("README.md added .git/marker A sample project. {config}"), &sha, "detached", "0"]);
     job.lacks(&["hook ran", "afresh"]);
-    runner.passes(Job::new(["git status --short --branch"])).says(&["Starting afresh"]).shows(&["## HEAD (no branch)"]);
+    runner
+        .passes(FakeJob::new(["git status --short --branch"]))
+        .says(&["Starting afresh"])
+        .shows(&["## HEAD (no branch)"]);
 }
 
 #[test]
 fn strategies_and_flags_decide_what_is_kept() {
     let runner = Runner::shell("");
     let sees = |variables: &[(&str, &str)], overlay: Value, expected: &str| {
-        let job = Job::new([
+        let job = FakeJob::new([
             "echo ${PWD##*/}: $(ls) $(ls .git/marker 2>/dev/null)",
             "mkdir -p .git; touch litter .git/marker",
         ]);
@@ -75,10 +78,10 @@ fn strategies_and_flags_decide_what_is_kept() {
 #[test]
 fn docker_keeps_only_fetched_checkouts_and_keeps_protected_ones_apart() {
     let runner = Runner::docker("", "");
-    let job = || Job::new(["echo $PWD [$(ls $CI_BUILDS_DIR | grep left)]", "touch $CI_BUILDS_DIR/left"]);
+    let job = || FakeJob::new(["echo $PWD [$(ls $CI_BUILDS_DIR | grep left)]", "touch $CI_BUILDS_DIR/left"]);
     let fresh = "/builds/group/project []";
     runner.passes(job()).shows(&[fresh]);
-    runner.passes(Job { protected: true, ..job() }).shows(&[fresh]);
+    runner.passes(FakeJob { protected: true, ..job() }).shows(&[fresh]);
     runner.passes(job().variable("GIT_STRATEGY", "clone")).shows(&[fresh]);
     runner.is_tidy();
     runner
@@ -97,9 +100,9 @@ fn history_is_as_deep_as_asked_and_any_ref_can_be_fetched() {
     (0..4).for_each(|_| drop(repository.commit(&[]).unwrap()));
     repository.git(&["update-ref", "refs/merge-requests/7/head", "HEAD~1"]).unwrap();
     repository.git(&["tag", "v1", "HEAD~4"]).unwrap();
-    let job = || Job::new(["echo $(git rev-list --count HEAD) [$(git tag)]"]);
+    let job = || FakeJob::new(["echo $(git rev-list --count HEAD) [$(git tag)]"]);
     let request = json!({"git_info": {"depth": 2, "refspecs": ["+refs/merge-requests/7/head:refs/pipelines/1"]}});
-    runner.passes(Job { reference: "refs/merge-requests/7/head".into(), ..job() }.with(request)).shows(&["2 []"]);
+    runner.passes(FakeJob { reference: "refs/merge-requests/7/head".into(), ..job() }.with(request)).shows(&["2 []"]);
     let whole = job().with(json!({"git_info": {"depth": 0}}));
     runner.passes(whole.clone().variable("GIT_FETCH_EXTRA_FLAGS", "--no-tags")).shows(&["5 []"]);
     runner.passes(whole).shows(&["5 [v1]"]);
@@ -125,7 +128,8 @@ fn submodules_use_the_jobs_token(in_docker: bool) {
     let job = |strategy| {
         let script =
             ["echo found $(cat */name */*/name 2>/dev/null)", "echo depth $(git -C lib rev-list --count HEAD)"];
-        let job = Job::new(script.into_iter().chain(["git -C lib fetch -q; echo spoilt | tee lib/name >lib/litter"]));
+        let job =
+            FakeJob::new(script.into_iter().chain(["git -C lib fetch -q; echo spoilt | tee lib/name >lib/litter"]));
         job.variable("GIT_SUBMODULE_STRATEGY", strategy).variable("CI_SERVER_HOST", "gitlab.test")
     };
     let some = job("normal").variable("GIT_SUBMODULE_PATHS", ":(exclude)ssh").variable("GIT_SUBMODULE_DEPTH", "1");
@@ -143,9 +147,10 @@ fn a_private_authority_is_trusted(in_docker: bool) {
         true => runner.started_with(&docker::table(), |command| _ = command.env("SSL_CERT_FILE", authority)),
         false => runner.started(&format!("tls-ca-file = {authority:?}"), ""),
     };
-    let first = Job::new(["git fetch -q origin main", "head -n 1 $CI_SERVER_TLS_CA_FILE >made"]).artifacts(&["made"]);
+    let first =
+        FakeJob::new(["git fetch -q origin main", "head -n 1 $CI_SERVER_TLS_CA_FILE >made"]).artifacts(&["made"]);
     let first = runner.passes(first);
-    runner.passes(Job::new(["cat made"]).needs(first.id)).shows(&["-----BEGIN CERTIFICATE-----"]);
+    runner.passes(FakeJob::new(["cat made"]).needs(first.id)).shows(&["-----BEGIN CERTIFICATE-----"]);
 }
 
 #[test]
@@ -169,15 +174,15 @@ fn large_files_are_pulled_by_the_helper_unless_the_job_skips_them() {
     let table = docker::table()
         .replace(&format!("helper_image = {:?}", docker::TOOLS), &format!("helper_image = {:?}", images::with_lfs()));
     let runner = runner.started_with(&table, |_| {});
-    runner.passes(Job::new(["tail -n 1 model.bin"]).variable("GIT_LFS_SKIP_SMUDGE", "1")).shows(&["size 18"]);
-    runner.passes(Job::new(["tail -n 1 model.bin"])).shows(&["the large content"]);
+    runner.passes(FakeJob::new(["tail -n 1 model.bin"]).variable("GIT_LFS_SKIP_SMUDGE", "1")).shows(&["size 18"]);
+    runner.passes(FakeJob::new(["tail -n 1 model.bin"])).shows(&["the large content"]);
 
     let outer = runner.gitlab.repository("group/outer").unwrap();
     let link = format!("160000,{},inner", project(&runner).git(&["rev-parse", "HEAD"]).unwrap());
     fs::create_dir(outer.folder.join("inner")).unwrap();
     outer.git(&["update-index", "--add", "--cacheinfo", &link]).unwrap();
     outer.commit(&[(".gitmodules", "[submodule \"inner\"]\npath = inner\nurl = ../project.git\n")]).unwrap();
-    let job = Job { project: "group/outer".into(), ..Job::new(["cat inner/model.bin"]) };
+    let job = FakeJob { project: "group/outer".into(), ..FakeJob::new(["cat inner/model.bin"]) };
     runner.passes(job.variable("GIT_SUBMODULE_STRATEGY", "normal")).shows(&["the large content"]);
 }
 
@@ -189,7 +194,7 @@ fn hooks_surround_git_in_its_shell_under_old_and_new_names() {
     {
         let runner =
             Runner::shell(&format!("{before} = 'FROM_RUNNER=set'\n{after} = 'echo $FROM_RUNNER $(cat README.md)'"));
-        let job = Job::new(["true"]).with(hooks.clone());
+        let job = FakeJob::new(["true"]).with(hooks.clone());
         runner.passes(job.clone()).shows(&[
             "job hook set",
             "Fetching changes with git depth set to 20...",
@@ -204,7 +209,7 @@ fn clone_url_replaces_gitlabs_own_and_urls_can_do_without_tokens() {
     let runner = Runner::unstarted(false);
     let keys = format!("clone_url = '{}/'", runner.gitlab.url());
     let runner = runner.started(&keys, "");
-    let job = Job::new(["git ls-remote --get-url | grep -c @ || true", "git fetch -q origin main"])
+    let job = FakeJob::new(["git ls-remote --get-url | grep -c @ || true", "git fetch -q origin main"])
         .with(json!({"git_info": {"repo_url": "http://127.0.0.1:9/group/project.git"}}));
     runner.passes(job.clone()).shows(&["1"]);
     runner.passes(job.variable("FF_GIT_URLS_WITHOUT_TOKENS", "true")).shows(&["0"]);
@@ -217,7 +222,7 @@ fn a_sha256_repository_is_fetched_and_reused() {
     fs::remove_dir_all(repository.folder.join(".git")).unwrap();
     repository.git(&["init", "--initial-branch=main", "--object-format=sha256"]).unwrap();
     let sha = repository.commit(&[("file", "")]).unwrap();
-    let job = Job { project: "group/modern".into(), ..Job::new(["git rev-parse HEAD"]) };
+    let job = FakeJob { project: "group/modern".into(), ..FakeJob::new(["git rev-parse HEAD"]) };
     for said in ["Created fresh repository.", "Reusing the existing repository."] {
         let job = runner.passes(job.clone().with(json!({"git_info": {"repo_object_format": "sha256"}})));
         job.shows(&[said, &sha]).lacks(&["afresh"]);
@@ -227,15 +232,15 @@ fn a_sha256_repository_is_fetched_and_reused() {
 #[test]
 fn failed_sources_skip_the_scripts_but_not_the_uploads_and_can_be_tried_again() {
     let runner = Runner::shell("pre_get_sources_script = 'mkdir -p $CI_PROJECT_DIR; touch $CI_PROJECT_DIR/evidence'");
-    let job = Job::new(["echo script"]).after_script(["echo after"]);
+    let job = FakeJob::new(["echo script"]).after_script(["echo after"]);
     let job = job.with(json!({"artifacts": [{"paths": ["evidence"], "when": "on_failure"}]}));
-    runner.gitlab.fail(Endpoint::Git, Fault::Status(500), 1);
+    runner.gitlab.fail(Endpoint::Git, GitLabFault::Status(500), 1);
     let failed = runner.run(job.clone());
     failed.failed_as("script_failure");
     assert_eq!(failed.sections()[2..], ["get_sources", "upload_artifacts_on_failure", "cleanup_file_variables"]);
     assert_eq!(failed.artifacts.len(), 1);
 
-    runner.gitlab.fail(Endpoint::Git, Fault::Status(500), 1);
+    runner.gitlab.fail(Endpoint::Git, GitLabFault::Status(500), 1);
     let again = job.variable("GET_SOURCES_ATTEMPTS", "2").variable("GIT_STRATEGY", "clone");
     runner.passes(again).says(&["Trying again in 5 s"]).shows(&["script"]);
 }

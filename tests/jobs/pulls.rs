@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     harness::{
-        Job,
+        FakeJob,
         docker::{self, BUSYBOX, TOOLS, docker},
         registry::{PASSWORD, Registry, USER},
     },
@@ -25,7 +25,7 @@ fn publish(registry: &Registry, source: &str, path: &str) -> String {
     name
 }
 
-fn pulling(image: &str, policies: &[&str]) -> Job {
+fn pulling(image: &str, policies: &[&str]) -> FakeJob {
     in_image(bare(["command -v git || echo busybox"]), image).with(json!({"image": {"pull_policy": policies}}))
 }
 

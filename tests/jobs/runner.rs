@@ -4,7 +4,7 @@ use std::{ops::Deref, path::Path, process::Command, thread};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Job, Manager, PROGRAM, Record, Status, World, docker, wait_until};
+use crate::harness::{FakeJob, Manager, PROGRAM, Record, Status, World, docker, wait_until};
 
 /// Dropping it checks that its jobs have left nothing in Docker but the volumes that are meant to be kept.
 pub struct Runner {
@@ -51,7 +51,7 @@ impl Runner {
     }
 
     #[track_caller]
-    pub fn passes(&self, job: Job) -> Record {
+    pub fn passes(&self, job: FakeJob) -> Record {
         self.succeeded(self.enqueue(job))
     }
 
@@ -161,12 +161,12 @@ pub trait Checks {
 }
 
 /// A job that needs no checkout, on a GitLab that knows every reason for failure.
-pub fn bare<Line: ToString>(script: impl IntoIterator<Item = Line>) -> Job {
+pub fn bare<Line: ToString>(script: impl IntoIterator<Item = Line>) -> FakeJob {
     let reasons = ["runner_configuration_error", "runner_external_dependency_failure", "image_pull_failure"];
-    Job::new(script).variable("GIT_STRATEGY", "none").with(json!({ "features": { "failure_reasons": reasons } }))
+    FakeJob::new(script).variable("GIT_STRATEGY", "none").with(json!({ "features": { "failure_reasons": reasons } }))
 }
 
-pub fn in_image(job: Job, name: &str) -> Job {
+pub fn in_image(job: FakeJob, name: &str) -> FakeJob {
     job.with(json!({ "image": { "name": name } }))
 }
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    harness::{Job, docker::BUSYBOX},
+    harness::{FakeJob, docker::BUSYBOX},
     images,
     runner::{Checks, Runner, bare, in_image, with_both_executors},
 };
@@ -13,19 +13,20 @@ with_both_executors!(stages_run_in_order_each_in_its_section, one_shell_runs_all
 fn stages_run_in_order_each_in_its_section(in_docker: bool) {
     let hooks = "pre_build_script = 'FROM_PRE=set; echo pre'\npost_build_script = 'echo \"post $FROM_SCRIPT\"'";
     let runner = Runner::unstarted(in_docker).started(hooks, "volumes = ['/cache']");
-    let first = runner.passes(Job::new(["echo artifact | tee over-both"]).artifacts(&["over-both"]));
+    let first = runner.passes(FakeJob::new(["echo artifact | tee over-both"]).artifacts(&["over-both"]));
     let quiet = ["prepare_executor", "prepare_script", "get_sources", "step_script"];
     assert_eq!(first.sections(), [&quiet[..], &["upload_artifacts_on_success", "cleanup_file_variables"]].concat());
 
     let paths = ["over-both", "README.md"];
-    runner.passes(Job::new(["echo cache | tee over-both README.md"]).cache("key", &paths));
+    runner.passes(FakeJob::new(["echo cache | tee over-both README.md"]).cache("key", &paths));
     let steps = json!([
         {"name": "script", "script": ["echo $FROM_PRE $(cat over-both README.md)", "FROM_SCRIPT=result"]},
         {"name": "release", "script": ["echo 'released $CI_JOB_NAME'"]},
         {"name": "after_script", "script": ["echo \"after [$FROM_SCRIPT] $CI_JOB_STATUS\""]},
     ]);
-    let job = runner
-        .passes(Job::new([""]).needs(first.id).cache("key", &paths).artifacts(&paths).with(json!({"steps": steps})));
+    let job = runner.passes(
+        FakeJob::new([""]).needs(first.id).cache("key", &paths).artifacts(&paths).with(json!({"steps": steps})),
+    );
     job.shows(&["pre", "set artifact cache", "post result", "pre", "released test", "post ", "after [] success"]);
     let all = "prepare_executor prepare_script get_sources restore_cache download_artifacts step_script step_release \
         after_script archive_cache upload_artifacts_on_success cleanup_file_variables";
@@ -35,7 +36,7 @@ fn stages_run_in_order_each_in_its_section(in_docker: bool) {
 
 fn one_shell_runs_all_commands_and_reports_its_exit_code(in_docker: bool) {
     let runner = Runner::unstarted(in_docker).started("post_build_script = 'echo not reached'", "");
-    let job = runner.run(Job::new([
+    let job = runner.run(FakeJob::new([
         "  greet() { echo \"hello $1\"; }; mkdir d; cd d  ",
         "greet \"${PWD##*/}\"\nwords=(a b); echo \"bash ${words[1]}\"",
         "echo \"stdin [$(cat)]\"; test -t 1 || echo no terminal",
@@ -106,7 +107,7 @@ fn the_shell_executor_uses_a_login_shell_and_a_folder_for_each_slot() {
 #[test]
 fn an_image_needs_only_sh_and_after_script_finds_its_files_but_not_its_processes() {
     let runner = Runner::docker("", "");
-    let job = Job::new(["command -v bash git || pwd", "echo kept >/elsewhere", "sleep 600 &", "cat README.md"])
+    let job = FakeJob::new(["command -v bash git || pwd", "echo kept >/elsewhere", "sleep 600 &", "cat README.md"])
         .after_script(["cat /elsewhere", "pidof sleep || echo no sleep"])
         .variable("FLAVOUR", "busybox");
     let job = runner.passes(in_image(job, &BUSYBOX.replace("busybox", "$FLAVOUR")));
@@ -137,7 +138,7 @@ fn a_non_root_user_can_write_to_the_checkout_by_umask_or_by_ownership() {
         "echo more >>README.md; touch new \"$CI_BUILDS_DIR/new\"",
         "echo $(id -u) $(stat -c '%u %a' README.md) $(cat $NOTE)",
     ];
-    let job = || in_image(Job::new(script).variable_with("NOTE", "note", &["file"]), &images::non_root());
+    let job = || in_image(FakeJob::new(script).variable_with("NOTE", "note", &["file"]), &images::non_root());
     runner.passes(job()).shows(&["1000 0 666 note"]);
     let owned = job().variable("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR", "1").variable("GIT_STRATEGY", "clone");
     runner.passes(owned).shows(&["1000 1000 644 note"]);

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use spotrunner_sandbox::Server;
 
 use crate::{
-    harness::Job,
+    harness::FakeJob,
     runner::{Checks, Runner, bare},
 };
 
@@ -68,7 +68,7 @@ fn secrets_are_read_with_the_jobs_token_and_masked() {
     let endpoints =
         ["STS", "SECRETMANAGER"].map(|api| (format!("CLOUDSDK_API_ENDPOINT_OVERRIDES_{api}"), google.url()));
     let runner = Runner::unstarted(false).started_with("", |command| _ = command.envs(endpoints));
-    let asking = |job: Job, secrets: Value| {
+    let asking = |job: FakeJob, secrets: Value| {
         job.variable_with("ID_TOKEN", "the.id.token", &["masked"]).with(json!({"secrets": secrets}))
     };
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    harness::Job,
+    harness::FakeJob,
     runner::{Checks, Runner, bare, in_image, with_both_executors},
 };
 
@@ -12,7 +12,7 @@ with_both_executors!(variables_are_layered_expanded_once_and_carried_between_sta
 fn variables_are_layered_expanded_once_and_carried_between_stages(in_docker: bool) {
     let environment = "environment = ['A=runner', 'B=runner for $CI_PROJECT_NAME', 'CI_SERVER=overridden']";
     let runner = Runner::unstarted(in_docker).started(environment, "");
-    let job = Job::new([
+    let job = FakeJob::new([
         "echo \"$A, $B, $CI_SERVER, $CI_JOB_TIMEOUT, $CI_JOB_STATUS, $CI_RUNNER_VERSION, $CI_RUNNER_SHORT_TOKEN\"",
         "echo \"$FF_TIMESTAMPS $FF_NETWORK_PER_BUILD $CI_CONCURRENT_PROJECT_ID ${CI_RUNNER_EXECUTABLE_ARCH%/*} $CI_JOB_IMAGE\"",
         "echo \"$EXPANDED | $RAW\"",
@@ -37,13 +37,13 @@ fn variables_are_layered_expanded_once_and_carried_between_stages(in_docker: boo
         "later $B [for job]",
     ]);
     assert_eq!(job.artifacts["archive"].file_name, "fallback-success.zip");
-    runner.passes(Job::new(["echo $A $(ls $CI_PROJECT_DIR.tmp)"])).shows(&["runner"]);
+    runner.passes(FakeJob::new(["echo $A $(ls $CI_PROJECT_DIR.tmp)"])).shows(&["runner"]);
 }
 
 #[test]
 fn secrets_are_masked_on_every_stream_and_in_every_stage() {
     let runner = Runner::shell("pre_get_sources_script = 'echo \"hook $SECRET\"'");
-    let job = Job::new([
+    let job = FakeJob::new([
         "for ((n = 0; n < ${#SECRET}; n++)); do printf %s \"${SECRET:n:1}\"; echo noise >&2; done; echo ' in pieces'",
         "echo \"stderr $SECRET\" >&2; echo \"file $(cat $KEY)\"; echo \"built $BUILT\"",
         "echo $CI_REPOSITORY_URL | cut -d @ -f 1",

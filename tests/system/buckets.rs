@@ -5,7 +5,7 @@ use std::{fs, net::TcpListener, path::Path, process::Command};
 use serde_json::json;
 
 use crate::{
-    harness::{Job, Manager, PROGRAM, Record, World, wait_until},
+    harness::{FakeJob, Manager, PROGRAM, Record, World, wait_until},
     scene::assert_has,
 };
 
@@ -19,7 +19,7 @@ impl World {
     fn round_trip(&self) -> [Record; 2] {
         let job = |script, policy| {
             let cache = json!({ "cache": [{ "key": KEY, "paths": ["kept"], "policy": policy }] });
-            let job = Job::new([script]).variable("GIT_STRATEGY", "empty").with(cache);
+            let job = FakeJob::new([script]).variable("GIT_STRATEGY", "empty").with(cache);
             self.succeeded(self.enqueue(job.with(json!({ "runner_info": { "timeout": 86_400 } }))))
         };
         let writer = job("echo $CI_JOB_ID >kept", "push");
@@ -105,6 +105,6 @@ fn without_a_key_iam_signs_for_as_long_as_its_key_lasts() {
 
     world.google.account.rights.change(|terms| terms.revoked.push("iam.serviceAccounts.signBlob".into()));
     let cache = json!({ "cache": [{ "key": "k", "paths": ["kept"] }] });
-    world.succeeded(world.enqueue(Job::new(["touch kept"]).with(cache)));
+    world.succeeded(world.enqueue(FakeJob::new(["touch kept"]).with(cache)));
     assert_has(&manager.logs("Cannot sign cache URLs"), &["roles/iam.serviceAccountTokenCreator"]);
 }

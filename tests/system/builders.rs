@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use spotrunner_sandbox::compute::{Call, Power, Vm};
 
 use crate::{
-    harness::{Job, Record, Status, World, docker, wait_for, wait_until},
+    harness::{FakeJob, Record, Status, World, docker, wait_for, wait_until},
     host::{Image, with_hosts},
     scene::assert_has,
 };
@@ -19,8 +19,8 @@ const PUBLISH_KEY: &str = "\
     http://$$GCE_METADATA_HOST/computeMetadata/v1/instance/guest-attributes/hostkeys/ssh-ed25519'";
 
 /// Runs until [`release`].
-fn held_job() -> Job {
-    Job::new(["echo started", "until [ -e /released ]; do sleep 0.2; done", "echo released"])
+fn held_job() -> FakeJob {
+    FakeJob::new(["echo started", "until [ -e /released ]; do sleep 0.2; done", "echo released"])
 }
 
 fn release(world: &World, vm: &Vm) {
@@ -37,9 +37,9 @@ fn jobs_run_in_docker_on_an_image_with_noexec_folders_and_no_published_key() {
     with_hosts(Image::COS, |world| {
         let options = ["google-metadata=startup-script=touch /run/own-script-ran", "engine-label=made-by=test"];
         let manager = world.start_over_ssh(&options, &format!("{REUSED}\n{}", world.bucket("")));
-        let first = Job::new(["test -e /.dockerenv", "cp README.md made", "echo kept >cached"]);
+        let first = FakeJob::new(["test -e /.dockerenv", "cp README.md made", "echo kept >cached"]);
         let first = world.succeeded(world.enqueue(first.artifacts(&["made"]).cache("key", &["cached"])));
-        let second = Job::new(["cat made cached"]).needs(first.id).cache("key", &["cached"]);
+        let second = FakeJob::new(["cat made cached"]).needs(first.id).cache("key", &["cached"]);
         let second = world.succeeded(world.enqueue(second));
         assert_eq!([second.lines_equal_to("A sample project."), second.lines_equal_to("kept")], [1, 1]);
         assert_eq!(world.google.storage.objects().len(), 1);
@@ -160,7 +160,7 @@ fn an_agent_changes_no_vm_but_its_own() {
 }
 
 /// Kills the manager under `job`, and starts it again once the builder is wiped and marked.
-fn abandon(job: Job, check: fn(Record)) {
+fn abandon(job: FakeJob, check: fn(Record)) {
     // The wrong key keeps the agent off the VM until its patience is set.
     with_hosts(Image { published_key: "another", ..Image::PLAIN }, move |world| {
         let manager = world.start_over_ssh(&[], REUSED);
@@ -271,7 +271,7 @@ fn failing_boots_are_reported_with_step_cause_and_console_and_then_paused() {
             &["pulling the helper image", "no route to the registry", "guest: booted"],
         );
         manager.becomes_ready(false);
-        let id = world.gitlab.enqueue_all(vec![Job::new(["true"]); 2]).unwrap()[1];
+        let id = world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 2]).unwrap()[1];
         world.has_vms(0);
         assert_eq!((world.google.compute.all_vms_ever().len(), world.gitlab.job(id).status), (2, Status::Pending));
     });

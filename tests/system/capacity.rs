@@ -1,7 +1,7 @@
 //! Stock-outs, quota and placements that Google rejects.
 
 use crate::{
-    harness::{Job, Status, World, wait_until},
+    harness::{FakeJob, Status, World, wait_until},
     scene::{ZONE, assert_has},
 };
 
@@ -41,11 +41,11 @@ fn in_a_stock_out_taken_jobs_are_told_why_and_others_stay_queued_until_it_ends()
     let world = World::new();
     sell_out(&world, &[ZONE]);
     let manager = world.start(&world.pool(&[], "IdleTime = 600"));
-    let taken = world.enqueue(Job::new(["true"]));
+    let taken = world.enqueue(FakeJob::new(["true"]));
     wait_until("the job to be told", || world.gitlab.job(taken).log().contains("sold out"));
     manager.becomes_ready(false);
     // A request that was already held may still bring one job.
-    let later = world.gitlab.enqueue_all(vec![Job::new(["true"]); 2]).unwrap();
+    let later = world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 2]).unwrap();
     let refusals = || manager.metric("builder_faults_total", "");
     let before = refusals();
     wait_until("another try", || refusals() > before);
@@ -60,7 +60,7 @@ fn a_job_fails_as_a_system_failure_after_max_wait() {
     let world = World::new();
     sell_out(&world, &[ZONE]);
     let _manager = world.start(&world.pool(&[], "[runners.spotrunner]\nmax_wait = \"5s\""));
-    let job = world.run(Job::new(["true"]));
+    let job = world.run(FakeJob::new(["true"]));
     assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"));
     assert_has(&job.log(), &["max_wait"]);
 }
@@ -70,7 +70,7 @@ fn standard_vms_stand_in_for_spot_up_to_on_demand_limit() {
     let world = World::new();
     sell_out(&world, &["SPOT"]);
     let _manager = world.start(&world.pool(&[], "IdleTime = 600\n[runners.spotrunner]\non_demand_limit = 1"));
-    for id in world.gitlab.enqueue_all(vec![Job::new(["true"]); 3]).unwrap() {
+    for id in world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 3]).unwrap() {
         assert!(!world.vm_of(world.succeeded(id).id).is_spot());
     }
     assert_eq!(world.google.compute.most_vms(), 1);
@@ -82,10 +82,10 @@ fn a_quota_is_named_and_its_vms_work_through_the_queue() {
     world.google.compute.change(|conditions| conditions.quota = Some(1));
     let manager = world.start(&world.pool(&[], "IdleTime = 600").replace("concurrent = 4", "concurrent = 10"));
     let first = world.begin(world.held_job("first"));
-    let second = world.enqueue(Job::new(["true"]));
+    let second = world.enqueue(FakeJob::new(["true"]));
     assert_has(&manager.logs("Quota 'CPUS'"), &["Limit: 2.0"]);
     wait_until("the job to be told", || world.gitlab.job(second).log().contains("CPUS"));
-    let later = world.gitlab.enqueue_all(vec![Job::new(["true"]); 6]).unwrap();
+    let later = world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 6]).unwrap();
     world.release("first");
     [first, second].into_iter().chain(later).for_each(|id| drop(world.succeeded(id)));
     assert!(world.gitlab.most_running_jobs() <= 4, "the quota caps how many jobs are taken");

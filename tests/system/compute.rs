@@ -6,11 +6,11 @@ use chrono::TimeDelta;
 use serde_json::json;
 use spotrunner_sandbox::{
     Account,
-    compute::{Call, Fault, Power},
+    compute::{Call, CloudFault, Power},
 };
 
 use crate::{
-    harness::{Job, Manager, PROGRAM, Status, World, wait_until},
+    harness::{FakeJob, Manager, PROGRAM, Status, World, wait_until},
     scene::{ZONE, assert_has},
 };
 
@@ -84,7 +84,7 @@ fn the_managers_own_service_account_serves_without_a_key_file() {
 fn missing_or_foreign_credentials_are_named_and_no_job_is_taken() {
     let world = World::new();
     std::fs::write(world.path("foreign.json"), Account::new().unwrap().key_file()).unwrap();
-    let id = world.enqueue(Job::new(["true"]));
+    let id = world.enqueue(FakeJob::new(["true"]));
     for file in ["absent.json", "foreign.json"] {
         let manager = start_with_credentials(&world, Some(&world.path(file)));
         assert_has(&manager.logs("Leaving jobs"), &["credentials", "GOOGLE_APPLICATION_CREDENTIALS"]);
@@ -96,7 +96,7 @@ fn missing_or_foreign_credentials_are_named_and_no_job_is_taken() {
 #[test]
 fn a_missing_permission_is_named_with_its_fix() {
     let world = World::new();
-    world.google.compute.fail(Call::Insert, Fault::MissingPermission, usize::MAX);
+    world.google.compute.fail(Call::Insert, CloudFault::MissingPermission, usize::MAX);
     let manager = world.start(&world.pool(&[], "IdleCount = 1"));
     assert_has(&manager.logs("compute.instances.create"), &["roles/compute.instanceAdmin.v1"]);
     manager.becomes_ready(false);
@@ -106,7 +106,7 @@ fn a_missing_permission_is_named_with_its_fix() {
 fn a_missing_image_is_found_before_any_job_is_taken() {
     let world = World::new();
     world.google.compute.change(|conditions| conditions.unknown.push("gone".into()));
-    let id = world.enqueue(Job::new(["true"]));
+    let id = world.enqueue(FakeJob::new(["true"]));
     let manager = world.start(&world.pool(&["google-machine-image=builds/global/images/gone"], ""));
     assert_has(&manager.logs("does not exist"), &["images/gone", "google-machine-image"]);
     manager.becomes_ready(false);
@@ -117,11 +117,11 @@ fn a_missing_image_is_found_before_any_job_is_taken() {
 fn lost_answers_and_passing_errors_still_make_one_vm() {
     let world = World::new();
     let compute = &world.google.compute;
-    compute.fail(Call::Insert, Fault::RateLimited, 1);
+    compute.fail(Call::Insert, CloudFault::RateLimited, 1);
     for call in [Call::Insert, Call::Wait, Call::Delete] {
-        compute.fail(call, Fault::LoseAnswer, 1);
+        compute.fail(call, CloudFault::LoseAnswer, 1);
     }
-    compute.fail(Call::Get, Fault::Unavailable, 1);
+    compute.fail(Call::Get, CloudFault::Unavailable, 1);
     let manager = world.start(&world.pool(&[], ""));
     world.passes_a_job();
     manager.logs("Machine removed");
@@ -132,7 +132,7 @@ fn lost_answers_and_passing_errors_still_make_one_vm() {
 fn a_failing_delete_is_visible_retried_and_holds_up_no_job() {
     let world = World::new();
     let compute = &world.google.compute;
-    compute.fail(Call::Delete, Fault::Unavailable, usize::MAX);
+    compute.fail(Call::Delete, CloudFault::Unavailable, usize::MAX);
     let manager =
         world.start(&world.pool(&[], "MaxBuilds = 1").replace("[runners.machine]", "limit = 1\n[runners.machine]"));
     let stuck = world.vm_of(world.passes_a_job());

@@ -11,7 +11,7 @@ use spotrunner_sandbox::compute::Call;
 
 use crate::{
     admin::Api,
-    harness::{Job, Manager, Status, World, wait_until},
+    harness::{FakeJob, Manager, Status, World, wait_until},
     scene::{LISTEN, assert_has},
 };
 
@@ -105,7 +105,7 @@ fn a_job_that_two_managers_have_died_of_is_failed_by_the_third() {
     let world = World::new();
     world.google.compute.change(|conditions| conditions.boot_time = std::time::Duration::from_secs(3600));
     let mut manager = world.start(&world.pool(&[], ""));
-    let id = world.enqueue(Job::new(["true"]));
+    let id = world.enqueue(FakeJob::new(["true"]));
     world.prints(id, "Waiting for a builder");
     let key: u64 = world.job_file("payload").file_stem().unwrap().to_str().unwrap().parse().unwrap();
     for _ in 0..2 {
@@ -137,7 +137,7 @@ fn without_inodes_the_manager_takes_no_job_and_says_why() {
         let names = (0..).map(|number| world.path(format!("state/filler-{number}")));
         let fillers: Vec<_> = names.take_while(|name| fs::write(name, "").is_ok()).collect();
         assert_has(&Api::of(&world, &manager).problem("disk").to_string(), &["inodes"]);
-        let id = world.enqueue(Job::new(["true"]));
+        let id = world.enqueue(FakeJob::new(["true"]));
         wait_until("its last request to end", || world.gitlab.runner(crate::harness::TOKEN).held_requests == 0);
         manager.becomes_ready(false);
         assert_eq!(world.gitlab.job(id).status, Status::Pending);

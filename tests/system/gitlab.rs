@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::{
-    harness::{Endpoint, Fault, Job, Status, TOKEN, World, wait_until},
+    harness::{Endpoint, FakeJob, GitLabFault, Status, TOKEN, World, wait_until},
     scene::{LISTEN, assert_has},
 };
 
@@ -14,7 +14,7 @@ const SECOND_TOKEN: &str = "glrt-secondRunnerOfTheTest";
 fn https_works_once_tls_ca_file_names_the_authority() {
     let world = World::new();
     let authority = world.use_https();
-    let id = world.enqueue(Job::new(["cp README.md copy"]).artifacts(&["copy"]));
+    let id = world.enqueue(FakeJob::new(["cp README.md copy"]).artifacts(&["copy"]));
     let manager = world.start(&world.runner("shell"));
     assert_has(&manager.logs("Checking for jobs... failed"), &["certificate", "tls-ca-file"]);
     assert_eq!(world.gitlab.job(id).status, Status::Pending);
@@ -65,7 +65,7 @@ fn concurrent_limit_and_request_concurrency_are_reached_but_never_exceeded() {
 fn runners_take_turns_at_a_single_slot() {
     let world = World::new();
     world.gitlab.add_runner(SECOND_TOKEN);
-    let jobs = [TOKEN, SECOND_TOKEN].map(|token| vec![Job::new(["true"]).for_runner(token); 3]);
+    let jobs = [TOKEN, SECOND_TOKEN].map(|token| vec![FakeJob::new(["true"]).for_runner(token); 3]);
     let ids = world.gitlab.enqueue_all(jobs.concat()).unwrap();
     let _manager = world.start(&[world.runner("shell"), world.runner_as("second", SECOND_TOKEN, "shell")].concat());
     let mut jobs: Vec<_> = ids.into_iter().map(|id| world.succeeded(id)).collect();
@@ -77,7 +77,7 @@ fn runners_take_turns_at_a_single_slot() {
 fn a_cancel_stops_the_script_and_the_builder_serves_on() {
     let world = World::new();
     let manager = world.start(&world.pool(&[], "IdleTime = 600"));
-    let chatty = || Job::new(["echo started", "while sleep 0.2; do echo tick; done"]).after_script(["echo tidied"]);
+    let chatty = || FakeJob::new(["echo started", "while sleep 0.2; do echo tick; done"]).after_script(["echo tidied"]);
     let graceful = world.begin(chatty());
     world.gitlab.cancel(graceful);
     let job = world.finished(graceful);
@@ -106,13 +106,13 @@ fn log_and_result_outlast_an_outage_and_a_restart_within_it() {
     let world = World::new();
     let manager = world.start(&format!("{LISTEN}{}", world.runner("shell")));
     let id = world.begin(world.held_job("job"));
-    world.gitlab.go_down(Fault::HangUp);
+    world.gitlab.go_down(GitLabFault::HangUp);
     world.release("job");
     wait_until("the job to end unheard", || manager.metric("jobs", "reporting") == 1.0);
     manager.stop(Signal::SIGKILL);
 
     world.gitlab.heal();
-    world.gitlab.go_down(Fault::Status(502));
+    world.gitlab.go_down(GitLabFault::Status(502));
     let manager = world.restart();
     assert_has(&manager.becomes_ready(false), &["GitLab"]);
     assert_eq!(world.gitlab.job(id).status, Status::Running);
@@ -125,10 +125,10 @@ fn log_and_result_outlast_an_outage_and_a_restart_within_it() {
 #[test]
 fn lost_answers_double_no_line_and_no_result() {
     let world = World::new();
-    world.gitlab.fail(Endpoint::Trace, Fault::LoseAnswer, 2);
+    world.gitlab.fail(Endpoint::Trace, GitLabFault::LoseAnswer, 2);
     let manager = world.start(&format!("{LISTEN}{}", world.runner("shell")));
     let id = world.begin(world.held_job("job"));
-    world.gitlab.fail(Endpoint::Update, Fault::LoseAnswer, 1);
+    world.gitlab.fail(Endpoint::Update, GitLabFault::LoseAnswer, 1);
     world.release("job");
     let job = world.succeeded(id);
     assert_eq!([job.lines_equal_to("started"), job.lines_equal_to("released")], [1, 1]);
@@ -139,7 +139,7 @@ fn lost_answers_double_no_line_and_no_result() {
 fn an_unreadable_payload_fails_that_job_alone() {
     let world = World::new();
     let _manager = world.start(&world.pool(&[], "IdleTime = 600"));
-    let job = world.run(Job::new(["true"]).with(json!({ "steps": "none" })));
+    let job = world.run(FakeJob::new(["true"]).with(json!({ "steps": "none" })));
     assert_eq!(job.status, Status::Failed);
     assert_has(&job.log(), &["Job failed"]);
     world.passes_a_job();
@@ -149,7 +149,7 @@ fn an_unreadable_payload_fails_that_job_alone() {
 fn a_job_too_large_to_read_is_failed_with_the_limit() {
     let world = World::new();
     let _manager = world.start(&world.runner("shell"));
-    let job = world.run(Job::new(["true"]).variable_with("LARGE", &"x".repeat(25 << 20), &["file"]));
+    let job = world.run(FakeJob::new(["true"]).variable_with("LARGE", &"x".repeat(25 << 20), &["file"]));
     assert_eq!(job.status, Status::Failed);
     assert_has(&job.log(), &["24 MiB"]);
     world.passes_a_job();
@@ -159,9 +159,9 @@ fn a_job_too_large_to_read_is_failed_with_the_limit() {
 fn a_proxys_answers_end_no_job_and_reject_no_token() {
     let world = World::new();
     let manager = world.start(&format!("concurrent = 2\n{}", world.runner("shell")));
-    let id = world.begin(Job::new(["echo started", "for n in $(seq 20); do echo $n; sleep 0.2; done"]));
+    let id = world.begin(FakeJob::new(["echo started", "for n in $(seq 20); do echo $n; sleep 0.2; done"]));
     for endpoint in [Endpoint::Request, Endpoint::Trace, Endpoint::Update] {
-        [403, 200].into_iter().for_each(|status| world.gitlab.fail(endpoint, Fault::Status(status), 1));
+        [403, 200].into_iter().for_each(|status| world.gitlab.fail(endpoint, GitLabFault::Status(status), 1));
     }
     assert_eq!(world.succeeded(id).lines_equal_to("20"), 1);
     world.passes_a_job();

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     admin::{Api, exchange},
-    harness::{Job, World, wait_for},
+    harness::{FakeJob, World, wait_for},
     scene::assert_has,
 };
 
@@ -105,7 +105,7 @@ fn a_local_job_has_no_builder_and_bad_input_is_told_its_cause() {
         assert!(ran.code != 0 && ran.stderr.contains(cause), "{}", ran.stderr);
     }
     let _manager = world.start(&world.runner("shell"));
-    world.run(Job::new(["exit 3"]));
+    world.run(FakeJob::new(["exit 3"]));
     let job = &world.rows_of("history", 1)[0];
     assert_eq!((&job["builder"], &job["outcome"]), (&Value::Null, &json!("script")));
     assert_has(&world.output_of("cost"), &["No builder has run"]);

@@ -5,7 +5,7 @@ use std::{fs, process::Command, time::Duration};
 use chrono::TimeDelta;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use spotrunner_sandbox::compute::{Call, Fault, Vm};
+use spotrunner_sandbox::compute::{Call, CloudFault, Vm};
 
 use crate::{
     harness::{Manager, Ran, World, docker::output_of, wait_until},
@@ -113,7 +113,7 @@ fn ls_has_docker_machines_columns_filters_and_templates() {
     world.machine_refuses(&["ssh", &idle.name], "is not running");
     world.google.compute.preempt(&busy.name, Duration::ZERO);
     wait_until("it to show as gone", || world.machine_prints(&["status", &busy.name]) == "\n");
-    world.google.compute.fail(Call::Get, Fault::MissingPermission, 2);
+    world.google.compute.fail(Call::Get, CloudFault::MissingPermission, 2);
     assert_has(
         &world.machine_prints(&["ls", "-f", "{{.State}}: {{.Error}}"]),
         &["Error: Required 'compute.instances.get'"],
@@ -158,10 +158,10 @@ fn rm_works_on_a_stopped_managers_store_and_the_next_start_carries_on() {
     output_of(Command::new("chown").args(["-R", "nobody"]).arg(world.path("state")));
     world.machine_refuses(&["rm", "-y", &busy.name], "running a job");
 
-    world.google.compute.fail(Call::Delete, Fault::MissingPermission, 1);
+    world.google.compute.fail(Call::Delete, CloudFault::MissingPermission, 1);
     world.machine_refuses(&["rm", "-y", &idle.name], "compute.instances.delete");
     assert_has(&world.machine_prints(&["ls"]), &["being deleted"]);
-    world.google.compute.fail(Call::Delete, Fault::Unavailable, 1);
+    world.google.compute.fail(Call::Delete, CloudFault::Unavailable, 1);
     fs::write(world.path("answer"), "Y\r\n").unwrap();
     let answered =
         world.spotrunner(&["machine", "rm", &idle.name]).stdin(fs::File::open(world.path("answer")).unwrap()).output();
@@ -252,7 +252,7 @@ fn ssh_runs_a_command_on_the_pinned_host_and_on_no_other() {
         );
 
         manager.stop(Signal::SIGTERM);
-        world.google.compute.fail(Call::Get, Fault::Unavailable, 1);
+        world.google.compute.fail(Call::Get, CloudFault::Unavailable, 1);
         let mut piped = world.spotrunner(&["machine", "ssh", &vm.name, "-T", "cat"]);
         let piped = piped.stdin(fs::File::open(world.path("config.toml")).unwrap()).output().unwrap();
         assert_eq!(piped.stdout, fs::read(world.path("config.toml")).unwrap());

@@ -14,7 +14,7 @@ use std::{
 use nix::sys::signal::Signal;
 
 use crate::{
-    harness::{Job, PROGRAM, World, docker, wait_until},
+    harness::{FakeJob, PROGRAM, World, docker, wait_until},
     host::{Image, with_hosts},
     scene::{assert_has, machine},
 };
@@ -67,7 +67,7 @@ fn builders_on_a_shared_vpc_are_reached_through_a_jump_host_whose_key_is_pinned(
         };
         let manager = world.start_over_ssh(&SHARED_VPC, &keys("other_key.pub"));
         // The job is silent for longer than the jump host lets a connection idle.
-        let id = world.enqueue(Job::new(["echo started", "sleep 8", "until [ -e /released ]; do sleep 0.2; done"]));
+        let id = world.enqueue(FakeJob::new(["echo started", "sleep 8", "until [ -e /released ]; do sleep 0.2; done"]));
         manager.logs("has another key than jump_host_key");
         manager.stop(Signal::SIGTERM);
 
@@ -150,7 +150,7 @@ fn gitlab_and_google_are_reached_through_the_proxy_unless_no_proxy_names_them() 
         let mut command = world.command(Path::new(PROGRAM));
         command.envs([("HTTPS_PROXY", proxy.as_str()), ("HTTP_PROXY", &proxy), ("NO_PROXY", no_proxy)]);
         let _manager = world.spawn(command.arg("--rehearse").arg(world.path("vms")));
-        world.succeeded(world.enqueue(Job::new(["true"]).variable("GIT_STRATEGY", "none")));
+        world.succeeded(world.enqueue(FakeJob::new(["true"]).variable("GIT_STRATEGY", "none")));
         let was_proxied = |url: String| targets.lock().unwrap().contains(url.split_once("://").unwrap().1);
         assert_eq!([world.gitlab.url(), world.google.compute.url()].map(was_proxied), [no_proxy == "example.com"; 2]);
     }

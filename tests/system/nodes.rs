@@ -3,7 +3,7 @@
 use std::{fs, io::Write, path::Path, time::Duration};
 
 use crate::{
-    harness::{Job, PROGRAM, Status, docker, wait_until, wait_until_within},
+    harness::{FakeJob, PROGRAM, Status, docker, wait_until, wait_until_within},
     host::{Image, with_hosts},
     scene::assert_has,
 };
@@ -27,7 +27,7 @@ fn a_read_only_image_runs_its_own_scripts_is_set_up_and_gets_no_job_until_it_is_
                 echo "it's $https_proxy" >/run/asked
                 test -e /run/ready'''"#;
         let manager = world.start_over_ssh(&options, keys);
-        let id = world.enqueue(Job::new([
+        let id = world.enqueue(FakeJob::new([
             "echo started",
             "printf '#!/bin/sh\\necho built\\n' >tool",
             "chmod +x tool",
@@ -89,7 +89,7 @@ fn a_gpu_builder_waits_for_its_driver_and_hands_the_gpus_to_the_job() {
             world.pool(&options, &format!("IdleTime = 600\n{}gpus = \"all\"", docker::table_without_loading()));
         world.write_config(&config.replace(r#""google-preemptible", "#, ""));
         let manager = world.restart_over_ssh();
-        let id = world.enqueue(Job::new(["echo GPUs: $NVIDIA_VISIBLE_DEVICES"]));
+        let id = world.enqueue(FakeJob::new(["echo GPUs: $NVIDIA_VISIBLE_DEVICES"]));
         let vm = world.agent_starts_on(0);
         let accelerator = &vm.body["guestAccelerators"][0];
         assert_eq!(
@@ -124,7 +124,7 @@ fn arm_builders_get_the_agent_that_was_built_for_them_or_none_is_made() {
         let missing = format!("{} cannot be read", beside("spotrunner-agent-aarch64").display());
         let mut check = std::process::Command::new(beside("spotrunner"));
         assert_has(&docker::output_of(check.arg("check").arg("--config").arg(world.path("config.toml"))), &[&missing]);
-        let id = world.enqueue(Job::new(["true"]));
+        let id = world.enqueue(FakeJob::new(["true"]));
         let manager = world.spawn(&mut world.command(&beside("spotrunner")));
         assert_has(&manager.logs("The pool can make no VM"), &[&missing]);
         assert_eq!((world.google.compute.all_vms_ever().len(), world.gitlab.job(id).status), (0, Status::Pending));
@@ -151,7 +151,7 @@ fn slow_docker_is_really_installed_on_a_debian_root() {
             "engine-registry-mirror=https://mirror.invalid",
         ];
         let _manager = world.start_over_ssh(&options, "IdleTime = 600");
-        let id = world.enqueue(Job::new(["test -e /.dockerenv"]));
+        let id = world.enqueue(FakeJob::new(["test -e /.dockerenv"]));
         wait_until_within(Duration::from_secs(600), "the job to end", || world.gitlab.job(id).status.is_final());
         world.succeeded(id);
         let report = "test -e /run/own-script-ran; grep ^Install /var/log/apt/history.log; docker info";

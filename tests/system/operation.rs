@@ -10,7 +10,7 @@ use nix::{
 use serde_json::Value;
 
 use crate::{
-    harness::{Job, Status, World, wait_until},
+    harness::{FakeJob, Status, World, wait_until},
     scene::assert_has,
 };
 
@@ -62,7 +62,7 @@ fn quit_takes_no_more_jobs_and_waits_for_the_running_one() {
     let running = world.begin(world.held_job("job"));
     manager.signal(Signal::SIGQUIT);
     assert_has(&manager.becomes_ready(false), &["stopping"]);
-    let late = world.enqueue(Job::new(["true"]));
+    let late = world.enqueue(FakeJob::new(["true"]));
     world.release("job");
     assert!(manager.exit().success());
     assert_eq!([running, late].map(|id| world.gitlab.job(id).status), [Status::Success, Status::Pending]);
@@ -136,7 +136,7 @@ fn with_its_disk_full_the_manager_takes_no_job_and_loses_none() {
         let mut filler = fs::File::create(world.path("state/filler")).unwrap();
         while filler.write_all(&[0; 1 << 16]).is_ok() {}
         assert_has(&manager.becomes_ready(false), &["disk is full"]);
-        let queued = world.enqueue(Job::new(["true"]));
+        let queued = world.enqueue(FakeJob::new(["true"]));
         world.release("job");
         wait_until("the job to end", || world.path("ended").exists());
         assert_eq!(world.gitlab.job(queued).status, Status::Pending);
@@ -167,7 +167,7 @@ fn shell_jobs_run_as_the_user_that_the_flag_names() {
 
     let _manager = start("nobody");
     let script = ["echo \"$(id -un) $USER $(stat -c %U .git \"$NOTE\" | xargs)\"", "mkdir out; touch out/file"];
-    let job = Job::new(script).variable_with("NOTE", "text", &["file"]).artifacts(&["out"]).cache("key", &["out"]);
+    let job = FakeJob::new(script).variable_with("NOTE", "text", &["file"]).artifacts(&["out"]).cache("key", &["out"]);
     let job = world.succeeded(world.enqueue(job));
     assert_eq!(job.lines_equal_to("nobody nobody nobody nobody"), 1);
     assert_has(&job.log(), &["Created cache", "Uploaded artifacts.zip"]);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::{
-    harness::{Job, Status, TOKEN, World, wait_until},
+    harness::{FakeJob, Status, TOKEN, World, wait_until},
     scene::{LISTEN, assert_has, machine},
 };
 
@@ -46,7 +46,7 @@ fn builders_follow_their_token_when_namesakes_change_places_or_one_leaves() {
     world.gitlab.add_runner(OTHER);
     let (first, second) = (pool(&world, "ci", TOKEN), pool(&world, "ci", OTHER));
     let manager = world.start(&config(&[&first, &second]));
-    let builder_of = |token| world.vm_of(world.succeeded(world.enqueue(Job::new(["true"]).for_runner(token))).id);
+    let builder_of = |token| world.vm_of(world.succeeded(world.enqueue(FakeJob::new(["true"]).for_runner(token))).id);
     let builders = [TOKEN, OTHER].map(builder_of);
 
     world.write_config(&config(&[&second, &first]));

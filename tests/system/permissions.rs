@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::Value;
-use spotrunner_sandbox::compute::{Call, Fault, Power};
+use spotrunner_sandbox::compute::{Call, CloudFault, Power};
 
 use crate::harness::{World, docker::output_of, wait_until};
 
@@ -30,11 +30,11 @@ fn needs_exactly_the_listed_permissions(options: &[&str]) {
     let listed = world.listed_permissions(&["required", "optional"]);
     world.grant_only(&listed);
     // The host key is then looked for on the console too.
-    compute.fail(Call::GuestAttributes, Fault::MissingPermission, 1);
+    compute.fail(Call::GuestAttributes, CloudFault::MissingPermission, 1);
     let _manager = world.restart();
     let first = world.vm_of(world.passes_a_job());
 
-    compute.fail(Call::Delete, Fault::Unavailable, 3);
+    compute.fail(Call::Delete, CloudFault::Unavailable, 3);
     nix::sys::signal::kill(world.agent_of(&first), nix::sys::signal::SIGKILL).unwrap();
     wait_until("the VM to be halted", || compute.calls(Call::Stop) > 0);
     world.loses(&first);

@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use spotrunner_sandbox::compute::Call;
 
 use crate::{
-    harness::{Job, World, wait_until},
+    harness::{FakeJob, World, wait_until},
     scene::assert_has,
 };
 
@@ -27,7 +27,7 @@ fn a_burst_boots_its_builders_at_once_and_they_go_when_idle() {
 fn waiting_jobs_order_vms_side_by_side_up_to_max_growth_rate() {
     let world = World::new();
     world.google.compute.change(|conditions| conditions.boot_time = std::time::Duration::from_secs(3600));
-    world.gitlab.enqueue_all(vec![Job::new(["true"]); 4]).unwrap();
+    world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 4]).unwrap();
     let manager = world.start(&world.pool(&[], "MaxGrowthRate = 3"));
     wait_until("three VMs to be ordered", || world.google.compute.calls(Call::Wait) == 3);
     manager.stop(Signal::SIGTERM);
@@ -70,7 +70,7 @@ fn a_protected_job_never_follows_a_privileged_unprotected_one() {
     let config = world.pool(&[], "IdleTime = 600\n[runners.docker]\nprivileged = true");
     let _manager = world.start(&config.replace("[runners.machine]", "limit = 1\n[runners.machine]"));
     let tainted = world.vm_of(world.passes_a_job());
-    let protected = world.succeeded(world.enqueue(Job { protected: true, ..Job::new(["true"]) }));
+    let protected = world.succeeded(world.enqueue(FakeJob { protected: true, ..FakeJob::new(["true"]) }));
     assert_ne!(world.vm_of(protected.id).id, tainted.id);
     assert_eq!(world.google.compute.most_vms(), 1);
 }
@@ -80,7 +80,7 @@ fn caches_go_straight_to_the_bucket_under_gitlab_runners_names() {
     let world = World::new();
     let config = |cache| world.pool(&[], &format!("MaxBuilds = 1\n{}", world.bucket(cache)));
     let manager = world.start(&config("Shared = true\nPath = \"ci/caches\""));
-    let job = |line| Job::new([line]).cache("my deps", &["vendor"]);
+    let job = |line| FakeJob::new([line]).cache("my deps", &["vendor"]);
     world.succeeded(world.enqueue(job("mkdir vendor && echo kept >vendor/file")));
     assert_eq!(world.succeeded(world.enqueue(job("cat vendor/file"))).lines_equal_to("kept"), 1);
     // Each restore also looks under the key's hashed name.

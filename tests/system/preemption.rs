@@ -6,7 +6,7 @@ use nix::sys::signal::{Signal, kill};
 use spotrunner_sandbox::compute::Power;
 
 use crate::{
-    harness::{Endpoint, Fault, Job, Record, World, wait_until},
+    harness::{Endpoint, FakeJob, GitLabFault, Record, World, wait_until},
     scene::{ZONE, assert_has},
 };
 
@@ -63,7 +63,7 @@ fn before_its_script_starts_a_job_moves_unasked() {
     let _manager = world.start(&world.pool(&[], ""));
     let held = world.held_job("hook");
     let hooks = serde_json::json!({ "hooks": [{ "name": "pre_get_sources_script", "script": held.script[1..] }] });
-    let id = world.begin(Job::new(&held.script[..1]).with(hooks));
+    let id = world.begin(FakeJob::new(&held.script[..1]).with(hooks));
     let first = world.vm_of(id);
     world.google.compute.preempt(&first.name, NOTICE);
     world.loses(&first);
@@ -93,7 +93,7 @@ fn a_rerun_waits_for_the_old_vm_to_stop_and_happens_twice_at_most() {
 fn the_runner_can_opt_in_to_reruns_but_none_follows_an_upload() {
     let world = World::new();
     let _manager = world.start(&world.pool(&[], "[runners.spotrunner]\nrerun = \"always\""));
-    world.gitlab.fail(Endpoint::Upload, Fault::Status(503), usize::MAX);
+    world.gitlab.fail(Endpoint::Upload, GitLabFault::Status(503), usize::MAX);
     let id = world.begin(world.held_job("job").artifacts(&["README.md"]));
     world.google.compute.preempt(&world.vm_of(id).name, Duration::ZERO);
     wait_until("the second run", || world.gitlab.job(id).lines_equal_to("started") == 2);

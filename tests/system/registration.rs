@@ -12,7 +12,7 @@ use nix::{sys::signal, unistd::Pid};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Endpoint, Fault, GitLab, PROGRAM, TOKEN, World, wait_until},
+    harness::{Endpoint, GitLab, GitLabFault, PROGRAM, TOKEN, World, wait_until},
     scene::assert_has,
 };
 
@@ -207,7 +207,7 @@ fn a_failed_registration_leaves_the_file_and_gitlab_as_they_were() {
     fails(&["--executor=docker+machine", "--docker-image=a", "--machine-machine-driver=google"], "google-project");
     fails(&["--maximum-timeout=5"], "maximum_timeout needs to be at least 10 minutes");
     fails(&["--config=/proc/nowhere/config.toml"], "nothing was registered");
-    world.gitlab.fail(Endpoint::Runners, Fault::Status(500), 1);
+    world.gitlab.fail(Endpoint::Runners, GitLabFault::Status(500), 1);
     fails(&[], "500");
     world.gitlab.configure(|options| options.allows_registration = false);
     fails(&[], "turned registration tokens off");
@@ -218,7 +218,7 @@ fn a_registration_that_cannot_be_written_is_taken_back_and_an_interrupt_loses_no
     let world = World::new();
     let begin = || {
         world.write_config(&world.runner("shell"));
-        world.gitlab.fail(Endpoint::Runners, Fault::HoldAnswer, 1);
+        world.gitlab.fail(Endpoint::Runners, GitLabFault::HoldAnswer, 1);
         let child = world.shell_registration(&["-r", GitLab::REGISTRATION_TOKEN]).spawn().unwrap();
         wait_until("GitLab to make the runner", || world.gitlab.tokens().len() == 2);
         child
@@ -273,11 +273,11 @@ fn verify_fails_only_on_a_rejection_and_list_keeps_tokens_to_itself() {
     assert_has(&world.refuses("verify", &[]), &["is valid", "is not valid", "is alive"]);
     assert!(!world.does("verify", &["--name", "old"]).contains("is valid"));
     assert_has(&world.refuses("verify", &["--name", "absent"]), &["no runner matches"]);
-    world.gitlab.go_down(Fault::HangUp);
+    world.gitlab.go_down(GitLabFault::HangUp);
     assert_has(&world.does("verify", &["--delete"]), &["Verifying runner... failed"]);
     assert_eq!(world.runners().len(), 3);
     world.gitlab.heal();
-    world.gitlab.fail(Endpoint::Runners, Fault::Status(429), 1);
+    world.gitlab.fail(Endpoint::Runners, GitLabFault::Status(429), 1);
     assert!(!world.does("verify", &["--delete"]).contains("failed"));
     assert_eq!(world.config(), format!("check_interval = 1\nconcurrent = 0\n{}{old}", world.runner("shell")));
 }

@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use serde_json::Value;
 
 use crate::{
-    harness::{Job, Ran, TOKEN, World, wait_until},
+    harness::{FakeJob, Ran, TOKEN, World, wait_until},
     scene::{assert_has, machine},
 };
 
@@ -59,7 +59,7 @@ fn a_replay_of_the_daemons_own_jobs_makes_as_many_vms_and_waits_alike() {
     // These find warm builders.
     let made = world.google.compute.all_vms_ever().len();
     manager.has_builders("idle", made as u32);
-    ids.extend(world.gitlab.enqueue_all(vec![Job::new(["true"]); 2]).unwrap());
+    ids.extend(world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 2]).unwrap());
     wait_until("every job to be in the history", || json(&world, "history").as_array().unwrap().len() == ids.len());
 
     // The fake's own clock says how long each job was queued, and the history when it then had a builder.

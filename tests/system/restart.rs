@@ -6,11 +6,11 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 use spotrunner_sandbox::{
     compute::Call,
-    gitlab::{Endpoint, Fault},
+    gitlab::{Endpoint, GitLabFault},
 };
 
 use crate::{
-    harness::{Job, PROGRAM, Status, TOKEN, World, wait_until},
+    harness::{FakeJob, PROGRAM, Status, TOKEN, World, wait_until},
     scene::{LISTEN, assert_has, machine},
 };
 
@@ -20,7 +20,7 @@ fn a_log_stays_exact_through_kills_and_stops() {
     let mut manager = world.start(&world.pool(&[], ""));
     let hold = world.path("hold-job");
     let count = format!("n=0; while [ -e {hold:?} ]; do n=$((n + 1)); echo line $n; sleep 0.02; done; echo total $n");
-    let id = world.begin(Job::new([&world.held_job("job").script[..2], &[count]].concat()));
+    let id = world.begin(FakeJob::new([&world.held_job("job").script[..2], &[count]].concat()));
     for signal in [Signal::SIGKILL, Signal::SIGTERM, Signal::SIGKILL, Signal::SIGINT] {
         manager.stop(signal);
         let length = world.gitlab.job(id).trace.len();
@@ -60,9 +60,9 @@ fn a_job_that_ended_meanwhile_is_delivered_and_use_counts_survive() {
 #[test]
 fn a_vm_ordered_just_before_a_crash_is_not_leaked() {
     let world = World::new();
-    world.google.compute.fail(Call::Insert, spotrunner_sandbox::compute::Fault::LoseAnswer, usize::MAX);
+    world.google.compute.fail(Call::Insert, spotrunner_sandbox::compute::CloudFault::LoseAnswer, usize::MAX);
     let manager = world.start(&world.pool(&[], ""));
-    let id = world.enqueue(Job::new(["true"]));
+    let id = world.enqueue(FakeJob::new(["true"]));
     world.has_vms(1);
     manager.stop(Signal::SIGKILL);
     world.google.compute.heal();
@@ -157,8 +157,8 @@ fn builders_stay_through_a_rename_and_go_with_their_runner_after_their_job() {
 #[test]
 fn a_job_that_arrives_while_the_manager_is_stopping_is_run_by_the_next() {
     let world = World::new();
-    world.gitlab.fail(Endpoint::Request, Fault::HoldAnswer, 1);
-    let id = world.enqueue(Job::new(["echo passed"]));
+    world.gitlab.fail(Endpoint::Request, GitLabFault::HoldAnswer, 1);
+    let id = world.enqueue(FakeJob::new(["echo passed"]));
     let mut manager = world.start(&world.runner("shell"));
     wait_until("the job to be handed out", || world.gitlab.job(id).status.is_live());
     manager.signal(Signal::SIGTERM);
@@ -176,7 +176,7 @@ fn an_agent_enforces_the_timeout_with_no_manager() {
     let world = World::new();
     let manager = world.start(&world.pool(&[], ""));
     let script = [format!("sleep 600 & echo $! >{:?}", world.path("pid")), "echo started".into(), "wait".into()];
-    let id = world.begin(Job::new(script).with(json!({ "runner_info": { "timeout": 25 } })));
+    let id = world.begin(FakeJob::new(script).with(json!({ "runner_info": { "timeout": 25 } })));
     manager.stop(Signal::SIGKILL);
     let command = format!("/proc/{}/cmdline", fs::read_to_string(world.path("pid")).unwrap().trim());
     wait_until("the script to be ended", || fs::read(&command).unwrap_or_default().is_empty());

@@ -6,7 +6,7 @@ use chrono::{TimeDelta, Utc};
 use nix::sys::signal::Signal;
 
 use crate::{
-    harness::{Endpoint, Fault, Manager, PROGRAM, TOKEN, World, wait_for, wait_until},
+    harness::{Endpoint, GitLabFault, Manager, PROGRAM, TOKEN, World, wait_for, wait_until},
     scene::{LISTEN, assert_has},
 };
 
@@ -44,7 +44,7 @@ fn a_token_is_rotated_once_in_its_last_quarter_and_no_job_notices() {
     let running = world.begin(world.held_job("across"));
     assert_eq!(world.gitlab.calls(Endpoint::Runners), 0);
 
-    world.gitlab.fail(Endpoint::Runners, Fault::Status(500), 1);
+    world.gitlab.fail(Endpoint::Runners, GitLabFault::Status(500), 1);
     let due = world.ageing(24, "concurrent = 2");
     world.write_config(&due);
     manager.signal(Signal::SIGHUP);
@@ -110,7 +110,7 @@ fn a_token_from_a_variable_stays_out_of_the_file_and_reset_token_reaches_the_man
 #[test]
 fn a_stop_waits_for_the_token_that_is_on_its_way() {
     let world = World::new();
-    world.gitlab.fail(Endpoint::Runners, Fault::HoldAnswer, 1);
+    world.gitlab.fail(Endpoint::Runners, GitLabFault::HoldAnswer, 1);
     let mut manager = world.start(&world.ageing(1, ""));
     world.new_token();
     manager.signal(Signal::SIGTERM);

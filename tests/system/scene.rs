@@ -8,7 +8,7 @@ use std::{
 use nix::unistd::Pid;
 use spotrunner_sandbox::compute::{Power, Vm};
 
-use crate::harness::{Job, Manager, TOKEN, World, wait_for, wait_until};
+use crate::harness::{FakeJob, Manager, TOKEN, World, wait_for, wait_until};
 
 pub const ZONE: &str = "europe-north1-a";
 pub const LISTEN: &str = "listen_address = \"127.0.0.1:0\"\n";
@@ -30,11 +30,11 @@ impl World {
     }
 
     /// A job that counts its start, prints `started`, waits for [`Self::release`], and prints `released`.
-    pub fn held_job(&self, name: &str) -> Job {
+    pub fn held_job(&self, name: &str) -> FakeJob {
         let (hold, starts) = (self.path(format!("hold-{name}")), self.path("starts"));
         fs::write(&hold, "").unwrap();
         let wait = format!("while [ -e {hold:?} ]; do sleep 0.1; done");
-        Job::new([&format!("echo $CI_JOB_ID >>{starts:?}"), "echo started", &wait, "echo released"])
+        FakeJob::new([&format!("echo $CI_JOB_ID >>{starts:?}"), "echo started", &wait, "echo released"])
     }
 
     pub fn release(&self, name: &str) {
@@ -51,7 +51,7 @@ impl World {
 
     /// Enqueues a held job and waits until its script runs.
     #[track_caller]
-    pub fn begin(&self, job: Job) -> u64 {
+    pub fn begin(&self, job: FakeJob) -> u64 {
         let id = self.enqueue(job);
         self.prints(id, "started");
         id
@@ -59,7 +59,7 @@ impl World {
 
     #[track_caller]
     pub fn passes_a_job(&self) -> u64 {
-        let job = self.succeeded(self.enqueue(Job::new(["echo passed"])));
+        let job = self.succeeded(self.enqueue(FakeJob::new(["echo passed"])));
         assert_eq!(job.lines_equal_to("passed"), 1);
         job.id
     }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use spotrunner_sandbox::compute::{Call, Vm};
 
 use crate::{
-    harness::{Job, Status, World},
+    harness::{FakeJob, Status, World},
     scene::{ZONE, assert_has},
 };
 
@@ -105,7 +105,7 @@ fn a_template_that_is_missing_or_would_leak_disks_makes_no_vm_and_takes_no_job()
     let compute = &world.google.compute;
     let config = with_template(&world, template(), &[], "");
     compute.change(|conditions| conditions.templates.clear());
-    let job = world.enqueue(Job::new(["true"]));
+    let job = world.enqueue(FakeJob::new(["true"]));
     let manager = world.start(&config);
     manager.logs("instanceTemplates/builder does not exist. Correct instance_template");
     let mut leaking = template();
@@ -168,7 +168,7 @@ fn a_reserved_address_and_the_vms_own_name_go_to_one_builder_at_a_time() {
     let keys = r#"IdleTime = 600
         MachineOptionsWithName = ["google-label=vm:%s", "google-metadata=motd=100%% %s"]"#;
     let _manager = world.start(&world.pool(&options, keys));
-    let jobs = world.gitlab.enqueue_all(vec![Job::new(["true"]); 2]).unwrap();
+    let jobs = world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 2]).unwrap();
     jobs.into_iter().for_each(|id| drop(world.succeeded(id)));
     let vm = world.has_vms(1).remove(0);
     assert_eq!((compute.calls(Call::Insert), vm.reserved_address()), (1, Some("127.0.0.9")));

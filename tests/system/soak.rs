@@ -10,7 +10,7 @@ use std::{
 use nix::sys::signal::Signal;
 use spotrunner_sandbox::compute::Power;
 
-use crate::harness::{Job, Record, Status, World, wait_until, wait_until_within};
+use crate::harness::{FakeJob, Record, Status, World, wait_until, wait_until_within};
 
 const LINES: u32 = 20;
 /// A run in which no job ends for this long has hung.
@@ -45,7 +45,7 @@ fn terms(count: usize) {
     compute.change(|conditions| conditions.boot_time = Duration::from_millis(500));
     gitlab.add_runner("glrt-local");
     let script = [&format!("echo $CI_JOB_ID >>{:?}", world.path("starts")), "sleep 0.5", "seq 50000 >numbers"];
-    let job = Job::new(script).artifacts(&["numbers"]);
+    let job = FakeJob::new(script).artifacts(&["numbers"]);
     let config = world.pool(&[], "IdleTime = 2\nMaxBuilds = 2").replace("concurrent = 4", "concurrent = 8");
     let mut manager = world.start(&(config + &world.runner_as("local", "glrt-local", "shell") + "limit = 2\n"));
     let (mut random, mut met) = (fastrand::Rng::with_seed(2), BTreeMap::<&str, usize>::new());
@@ -87,7 +87,7 @@ fn soak(count: usize) {
         format!("for n in $(seq {LINES}); do echo line $n; sleep 0.05; done"),
     ];
     let job = |number: usize| {
-        Job::new(&script).variable("SPOTRUNNER_RERUN", if number.is_multiple_of(2) { "always" } else { "never" })
+        FakeJob::new(&script).variable("SPOTRUNNER_RERUN", if number.is_multiple_of(2) { "always" } else { "never" })
     };
     gitlab.enqueue_all((0..count).map(job)).unwrap();
     let config = world.pool(&[], "IdleTime = 2").replace("concurrent = 4", "concurrent = 8");

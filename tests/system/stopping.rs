@@ -4,13 +4,13 @@ use std::{os::unix::process::ExitStatusExt, thread::sleep, time::Duration};
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Endpoint, Fault, Job, Status, World, wait_until};
+use crate::harness::{Endpoint, FakeJob, GitLabFault, Status, World, wait_until};
 
 #[test]
 fn terms_leave_waiting_jobs_waiting() {
     let world = World::new();
     world.google.compute.change(|conditions| conditions.boot_time = Duration::from_secs(3600));
-    let ids = world.gitlab.enqueue_all(vec![Job::new(["true"]); 4]).unwrap();
+    let ids = world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 4]).unwrap();
     let mut manager = world.start(&world.pool(&[], ""));
     wait_until("all to wait", || world.gitlab.count(|job| job.log().contains("Waiting for a builder")) == 4);
     for _ in 0..12 {
@@ -29,7 +29,7 @@ fn a_term_in_the_first_milliseconds_is_obeyed_and_harms_no_job() {
     world.gitlab.configure(|options| options.long_poll = Duration::ZERO);
     let manager = world.start(&format!("concurrent = 2\n{}", world.runner("shell")));
     let running = world.begin(world.held_job("job"));
-    world.gitlab.fail(Endpoint::Request, Fault::HoldAnswer, 1);
+    world.gitlab.fail(Endpoint::Request, GitLabFault::HoldAnswer, 1);
     let unstarted = world.enqueue(world.held_job("job"));
     wait_until("the second job to be handed out", || world.gitlab.job(unstarted).status.is_live());
     manager.signal(Signal::SIGTERM);
@@ -55,8 +55,8 @@ fn a_term_in_the_first_milliseconds_is_obeyed_and_harms_no_job() {
 #[test]
 fn quit_runs_the_job_that_an_open_request_brings() {
     let world = World::new();
-    world.gitlab.fail(Endpoint::Request, Fault::HoldAnswer, 1);
-    let id = world.enqueue(Job::new(["true"]));
+    world.gitlab.fail(Endpoint::Request, GitLabFault::HoldAnswer, 1);
+    let id = world.enqueue(FakeJob::new(["true"]));
     let mut manager = world.start(&world.runner("shell"));
     wait_until("the job to be handed out", || world.gitlab.job(id).status.is_live());
     manager.signal(Signal::SIGQUIT);

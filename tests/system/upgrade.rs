@@ -9,14 +9,14 @@ use serde_json::Value;
 
 use crate::{
     admin::Api,
-    harness::{Job, Status, World},
+    harness::{FakeJob, Status, World},
     scene::assert_has,
 };
 
 #[test]
 fn a_folder_of_format_1_opens_whole() {
     let (world, old) = (World::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/system/format-1"));
-    world.gitlab.enqueue_all(vec![Job::new(["true"]); 3]).unwrap();
+    world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 3]).unwrap();
     world.gitlab.force_cancel(1);
     fs::create_dir_all(world.path("state/jobs")).unwrap();
     fs::copy(old.join("state.db"), world.path("state/state.db")).unwrap();

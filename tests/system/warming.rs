@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     harness::{
-        Job,
+        FakeJob,
         docker::TOOLS,
         registry::{PASSWORD, Registry, USER},
         wait_until,
@@ -40,13 +40,13 @@ fn a_new_builder_pulls_the_images_that_need_no_jobs_credentials() {
         let images = json!({"image": {"name": own}, "services": [service], "credentials": [from_gitlab]});
         for _ in 0..2 {
             manager.has_builders("idle", 1);
-            world.succeeded(world.enqueue(Job::new(["true"]).with(images.clone())));
+            world.succeeded(world.enqueue(FakeJob::new(["true"]).with(images.clone())));
         }
         let second = world.agent_starts_on(1);
         let agent_log = || world.on_host(&second, "cat /var/lib/google/spotrunner/state/agent.log");
         wait_until("the shared image to be pulled", || agent_log().contains(&format!("for {shared} with digest")));
         assert!(!agent_log().contains(&own), "{}", agent_log());
-        let job = world.succeeded(world.enqueue(Job::new(["true"]).with(json!({"image": {"name": shared}}))));
+        let job = world.succeeded(world.enqueue(FakeJob::new(["true"]).with(json!({"image": {"name": shared}}))));
         assert!(job.log().contains(&second.name) && !job.log().contains("Pulling"), "{}", job.log());
     });
 }

@@ -2,7 +2,8 @@
 
 use spotrunner_job::{Failure, Outcome, Refusal};
 
-use crate::task::DISK_ADVICE;
+pub const DISK_ADVICE: &str =
+    "The builder ran out of disk space. Make the job write less, or give builders a larger disk (`google-disk-size`).";
 
 #[derive(Clone, Debug)]
 pub struct Fault {

@@ -9,6 +9,7 @@ mod fault;
 mod host;
 pub mod log;
 pub mod name_service;
+mod process;
 mod program;
 mod script;
 mod stages;

@@ -5,6 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use spotrunner_cloud::Bucket;
 use spotrunner_gitlab::Server;
 use spotrunner_job::{JobSettings, Secret};
+use spotrunner_pool::RunnerId;
 use spotrunner_status::Accounting;
 
 use crate::{Pool, TokenLife};
@@ -47,7 +48,7 @@ pub enum LogFormat {
 #[derive(Clone, Debug)]
 pub struct Runner {
     /// The name's slug, with `-2`, `-3` for repeats. Valid as a label's value, and only a label.
-    pub id: String,
+    pub id: RunnerId,
     pub name: String,
     pub server: Server,
     pub token: Secret,

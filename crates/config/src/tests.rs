@@ -169,7 +169,7 @@ fn a_tokens_dates_are_read_in_each_form() {
 #[test]
 fn five_hundred_pools_load() {
     let one = pool_file(&["google-zone=us-east1-b"], "OffPeakPeriods = [\"* * 0-7 * * * *\"]\n");
-    assert_eq!(read(&one.repeat(500)).unwrap().settings.runners[499].id, "runner-500");
+    assert_eq!(read(&one.repeat(500)).unwrap().settings.runners[499].id.as_str(), "runner-500");
 }
 
 #[test]
@@ -204,7 +204,7 @@ fn ids_are_slugs_that_never_collide() {
     let names = ["My Runner 🚀", "my-runner-2", "my runner", "🚀"];
     let text = names.map(|name| format!("{RUNNER}executor = \"shell\"\nname = \"{name}\"\n")).concat();
     let ids: Vec<_> = read(&text).unwrap().settings.runners.into_iter().map(|runner| runner.id).collect();
-    assert_eq!(ids, ["my-runner", "my-runner-2", "my-runner-3", "runner"]);
+    assert_eq!(ids, ["my-runner", "my-runner-2", "my-runner-3", "runner"].map(Into::into));
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn check_keys(variables: &[Variable], keys: &[&str]) {
     let payload = json!({"variables": variables, "cache": [{"key": key, "fallback_keys": fallbacks, "paths": ["p"]}]});
     let assignment = Assignment { payload: payload.to_string().into(), ..Assignment::default() };
     let Ok(job) = Job::new(&assignment) else { return };
-    let objects = assignment.cache_keys();
+    let objects = job.cache_keys();
     assert!(objects.values().filter(|saves| **saves).count() <= 1, "only its own key may be saved");
     let written: Vec<_> = keys.iter().map(|key| cleaned_to_a_fixed_point(&job.variables.expand(key))).collect();
     for object in objects.keys() {

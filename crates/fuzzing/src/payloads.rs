@@ -16,7 +16,7 @@ pub fn check(input: &[u8]) {
     let (payload, is_planted) = with_secret(&text).map_or((text.into(), false), |payload| (payload, true));
     let docker = DockerSettings { volumes: vec!["/host:$MOUNT".into()], ..DockerSettings::default() };
     let settings = JobSettings { docker: input.len().is_multiple_of(2).then_some(docker), ..JobSettings::default() };
-    let verdict = job_setup::screen(&payload, &settings);
+    let (verdict, _) = job_setup::screen(&payload, &settings);
     let mut budget = Budget::for_text_of(2 * payload.len());
     let assignment = Assignment { payload: payload.into(), settings, ..Assignment::default() };
     let mut said = Vec::new();

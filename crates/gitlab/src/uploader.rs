@@ -46,7 +46,7 @@ pub trait LogSource: Sync {
 pub struct Uploader<'a> {
     gitlab: Arc<dyn GitLab>,
     job: JobAddress,
-    feed: &'a UploaderHandle,
+    handle: &'a UploaderHandle,
     contact: watch::Sender<Contact>,
 }
 
@@ -77,7 +77,7 @@ enum Flow {
 struct Over;
 
 impl<'a> Uploader<'a> {
-    pub fn new(gitlab: Arc<dyn GitLab>, job: JobAddress, feed: &'a UploaderHandle) -> Self {
+    pub fn new(gitlab: Arc<dyn GitLab>, job: JobAddress, handle: &'a UploaderHandle) -> Self {
         let contact = Contact {
             last_heard: Instant::now(),
             interval: FIRST_INTERVAL,
@@ -85,7 +85,7 @@ impl<'a> Uploader<'a> {
             is_patching: false,
             is_failing: false,
         };
-        Self { gitlab, job, feed, contact: watch::Sender::new(contact) }
+        Self { gitlab, job, handle, contact: watch::Sender::new(contact) }
     }
 
     /// Returns when GitLab has the final state, or wants nothing more.
@@ -101,12 +101,12 @@ impl<'a> Uploader<'a> {
                 Ok(None)
             }
         };
-        if let (Ok(sent), Some(ending)) = (sent, self.feed.ending.get()) {
+        if let (Ok(sent), Some(ending)) = (sent, self.handle.ending.get()) {
             let is_same = ending.is_log_intact && sent == Some(log.bytes());
             let summary = is_same.then(|| LogSummary { checksum: log.checksum(), bytes: log.bytes() });
             self.send_result(&ending.outcome, known_failure_reasons, summary, backoff).await;
         }
-        self.feed.over.cancel();
+        self.handle.over.cancel();
     }
 
     /// Returns when GitLab wants nothing more.
@@ -114,9 +114,9 @@ impl<'a> Uploader<'a> {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10), random);
         loop {
             let Contact { last_heard, log, .. } = self.contact();
-            let is_in_doubt = self.feed.awaits_confirmation() || matches!(log, Flow::Failing { .. });
+            let is_in_doubt = self.handle.awaits_confirmation() || matches!(log, Flow::Failing { .. });
             if !is_in_doubt && last_heard.elapsed() < KEEP_ALIVE {
-                let _ = timeout(KEEP_ALIVE - last_heard.elapsed().min(KEEP_ALIVE), self.feed.doubt.notified()).await;
+                let _ = timeout(KEEP_ALIVE - last_heard.elapsed().min(KEEP_ALIVE), self.handle.doubt.notified()).await;
                 continue;
             }
             let heeded = match self.ask_how_it_stands().await {
@@ -134,7 +134,7 @@ impl<'a> Uploader<'a> {
         let (mut sent, mut furthest, mut most, mut was_redirected) = (0, 0, LARGEST_PATCH, false);
         loop {
             // Read before the log's length, so that a final state never overtakes the last lines.
-            let has_ended = self.feed.ended.is_cancelled();
+            let has_ended = self.handle.ended.is_cancelled();
             let size = log.bytes().saturating_sub(sent).min(most);
             if size == 0 && has_ended {
                 return Ok(sent);
@@ -179,7 +179,7 @@ impl<'a> Uploader<'a> {
                 // GitLab had it all, and only the answer was lost.
                 self.contact.send_modify(|contact| contact.log = Flow::Flowing);
             }
-            let _ = timeout(self.contact().interval.min(KEEP_ALIVE), self.feed.urgent.notified()).await;
+            let _ = timeout(self.contact().interval.min(KEEP_ALIVE), self.handle.urgent.notified()).await;
         }
     }
 
@@ -197,13 +197,13 @@ impl<'a> Uploader<'a> {
         let patience = if is_outage { OUTAGE_PATIENCE } else { REFUSAL_PATIENCE };
         if !matches!(self.contact().log, Flow::Blocked { .. }) {
             self.contact.send_modify(|contact| contact.log = Flow::Failing { patience });
-            self.feed.doubt.notify_one();
+            self.handle.doubt.notify_one();
         }
     }
 
     /// Returns once the job has ended, and its log has been blocked for too long.
     async fn await_blocked_log(&self) {
-        self.feed.ended.cancelled().await;
+        self.handle.ended.cancelled().await;
         let mut contact = self.contact.subscribe();
         loop {
             let blocked = contact.wait_for(|contact| matches!(contact.log, Flow::Blocked { .. })).await;
@@ -268,9 +268,9 @@ impl<'a> Uploader<'a> {
             }
         });
         if canceling {
-            self.feed.canceling.cancel();
+            self.handle.canceling.cancel();
         }
-        self.feed.confirm();
+        self.handle.confirm();
         Ok(())
     }
 

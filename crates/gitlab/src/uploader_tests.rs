@@ -108,15 +108,15 @@ impl GitLab for Behind {
 
 /// Of a job that prints all at once, and ends after so many seconds.
 async fn deliver(seconds: u64, proxy: Proxy) -> Seen {
-    let (gitlab, feed) =
+    let (gitlab, handle) =
         (Arc::new(Behind { proxy, began: Instant::now(), seen: Mutex::default() }), UploaderHandle::default());
     let (server, token, caller) = Default::default();
     let uploader =
-        Uploader::new(gitlab.clone(), JobAddress { server, id: 1, token, debug_trace: false, caller }, &feed);
+        Uploader::new(gitlab.clone(), JobAddress { server, id: 1, token, debug_trace: false, caller }, &handle);
     let job = async {
         sleep(Duration::from_secs(seconds)).await;
-        assert!(!feed.over.is_cancelled(), "the job was ended");
-        feed.finish(Outcome::Success, true);
+        assert!(!handle.over.is_cancelled(), "the job was ended");
+        handle.finish(Outcome::Success, true);
     };
     tokio::join!(uploader.run(&Printed, &[], fastrand::Rng::with_seed(1)), job);
     std::mem::take(&mut gitlab.seen.lock().unwrap())

@@ -3,10 +3,7 @@
 use std::{
     fs::{self, File, Permissions},
     io,
-    os::{
-        fd::AsRawFd,
-        unix::{fs::PermissionsExt, net::UnixListener},
-    },
+    os::unix::{fs::PermissionsExt, net::UnixListener},
     path::{Path, PathBuf},
 };
 
@@ -22,7 +19,7 @@ impl ShortPath {
 
     /// Valid while `self` lives.
     pub fn get(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/{NAME}", self.0.as_raw_fd()).into()
+        spotrunner_files::socket_path(&self.0, NAME)
     }
 }
 

@@ -1,11 +1,6 @@
 //! The admin token, and the key derived from it that opens only the page.
 
-use std::{
-    fs::File,
-    io::{Read, Write},
-    path::Path,
-    sync::RwLock,
-};
+use std::{fs::File, io::Read, path::Path, sync::RwLock};
 
 use anyhow::{Context, ensure};
 use aws_lc_rs::{hmac, rand};
@@ -35,7 +30,7 @@ impl AdminToken {
         }
         let path = state_folder.join(Self::DEFAULT_FILE);
         if !path.exists() {
-            make(&path, state_folder).with_context(|| format!("cannot write {}", path.display()))?;
+            make(&path).with_context(|| format!("cannot write {}", path.display()))?;
         }
         Self::read(&path)
     }
@@ -74,13 +69,8 @@ fn key(token: &str) -> hmac::Key {
     hmac::Key::new(hmac::HMAC_SHA256, aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, token.as_bytes()).as_ref())
 }
 
-fn make(path: &Path, folder: &Path) -> anyhow::Result<()> {
+fn make(path: &Path) -> anyhow::Result<()> {
     let mut random = [0; 32];
     rand::fill(&mut random).ok().context("the system gives no random numbers")?;
-    // A temporary file has mode 0600.
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    writeln!(draft, "{}", hex::encode(random))?;
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
-    Ok(())
+    Ok(spotrunner_files::write_secret(path, format!("{}\n", hex::encode(random)).as_bytes())?)
 }

@@ -10,6 +10,8 @@ mod secrets;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use futures::future::join_all;
 use serde_json::Value;
 pub use spotrunner_job::Refusal;
@@ -31,27 +33,32 @@ pub fn features(settings: &JobSettings) -> Value {
     always.chain(DOCKER_FEATURES.split_whitespace().map(|name| (name, docker))).chain([("shared", !docker)]).collect()
 }
 
-pub fn screen(payload: &str, settings: &JobSettings) -> Result<(), Refusal> {
-    let job = Job::new(&bare_assignment(payload, settings))?;
-    screening::check(&job).map_err(|refusal| job.redactor().mask_refusal(refusal))
-}
-
-pub fn log_style(payload: &str, settings: &JobSettings) -> LogStyle {
-    match Job::new(&bare_assignment(payload, settings)) {
-        Ok(job) => LogStyle {
-            timestamps: job.flag("FF_TIMESTAMPS"),
-            debug_trace: job.debugs("CI_DEBUG_TRACE") || job.debugs("CI_DEBUG_SERVICES"),
-        },
-        Err(_) => {
-            LogStyle { timestamps: settings.feature_flags.get("FF_TIMESTAMPS") != Some(&false), debug_trace: false }
+/// Whether the job can run at all, and how its log looks either way.
+pub fn screen(payload: &str, settings: &JobSettings) -> (Result<(), Refusal>, LogStyle) {
+    match Job::new(&Assignment { payload: payload.into(), settings: settings.clone(), ..Assignment::default() }) {
+        Ok(job) => {
+            let debug_trace = job.debugs("CI_DEBUG_TRACE") || job.debugs("CI_DEBUG_SERVICES");
+            let verdict = screening::check(&job).map_err(|refusal| job.redactor().mask_refusal(refusal));
+            (verdict, LogStyle { timestamps: job.flag("FF_TIMESTAMPS"), debug_trace })
+        }
+        Err(refusal) => {
+            let timestamps = settings.feature_flags.get("FF_TIMESTAMPS") != Some(&false);
+            (Err(refusal), LogStyle { timestamps, debug_trace: false })
         }
     }
 }
 
-/// Adds all that only the manager can provide. Safe to repeat.
-///
-/// Returns the job's images that a builder could have pulled without it, unless their names hold a secret.
-pub async fn complete(assignment: &mut Assignment) -> Result<Vec<String>, Refusal> {
+/// What the manager needs to know of a job that it has completed.
+#[derive(Debug)]
+pub struct Needs {
+    /// Those that a builder could have pulled without the job, unless their names hold a secret.
+    pub images: Vec<String>,
+    /// Each with whether the job may save it.
+    pub cache_keys: BTreeMap<String, bool>,
+}
+
+/// Adds all that only the manager can provide, but for the cache's URLs. Safe to repeat.
+pub async fn complete(assignment: &mut Assignment) -> Result<Needs, Refusal> {
     assignment.secrets.clear();
     assignment.warnings.clear();
     let mut job = Job::new(assignment)?;
@@ -65,17 +72,18 @@ pub async fn complete(assignment: &mut Assignment) -> Result<Vec<String>, Refusa
             && !redactor.finds_in(&image.name)
             && assignment.registry_logins.get(&image.name).is_none_or(|login| logins::is_the_runners(login, &job))
     };
-    Ok(job.images().into_iter().filter(is_for_anyone).map(|image| image.name).collect())
+    let images = job.images().into_iter().filter(is_for_anyone).map(|image| image.name).collect();
+    Ok(Needs { images, cache_keys: job.cache_keys() })
 }
 
 async fn add_to(assignment: &mut Assignment, job: &mut Job) -> Result<(), Refusal> {
     screening::check(job)?;
     if !job.payload.secrets.is_empty() {
         secrets::resolve(job, &secrets::Endpoints::of_google(), assignment).await?;
-        *job = Job::new(assignment)?;
+        *job = Job::with_payload(job.payload.clone(), assignment)?;
         screening::check(job)?;
     }
-    if job.seat.gitlab_url.starts_with("https:") {
+    if job.identity.gitlab_url.starts_with("https:") {
         assignment.manager_roots = local_roots();
     }
     if let Some(docker) = &job.settings.docker {
@@ -101,8 +109,4 @@ pub async fn preparation(settings: &JobSettings, engine: &EngineSettings) -> Pre
         None => None,
     };
     Preparation { docker: settings.docker.clone(), engine: engine.clone(), helper_login, ..Preparation::default() }
-}
-
-fn bare_assignment(payload: &str, settings: &JobSettings) -> Assignment {
-    Assignment { payload: payload.into(), settings: settings.clone(), ..Assignment::default() }
 }

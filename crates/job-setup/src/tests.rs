@@ -9,6 +9,10 @@ use super::*;
 
 const SECRET: &str = r#"S3cr3t//"q\../Value-0123456789"#;
 
+fn bare_assignment(payload: &str, settings: &JobSettings) -> Assignment {
+    Assignment { payload: payload.into(), settings: settings.clone(), ..Assignment::default() }
+}
+
 fn settings() -> JobSettings {
     let docker = DockerSettings {
         volumes: vec!["/host:/mnt/$MOUNT".into()],
@@ -31,12 +35,12 @@ fn payload(mut job: Value, variables: &[(&str, &str)]) -> String {
 }
 
 fn refusal(job: Value, variables: &[(&str, &str)]) -> String {
-    screen(&payload(job, variables), &settings()).expect_err("the job is refused").message
+    screen(&payload(job, variables), &settings()).0.expect_err("the job is refused").message
 }
 
 async fn completed(job: Value, variables: &[(&str, &str)]) -> (Result<Vec<String>, Refusal>, Assignment) {
     let mut assignment = bare_assignment(&payload(job, variables), &settings());
-    (complete(&mut assignment).await, assignment)
+    (complete(&mut assignment).await.map(|needs| needs.images), assignment)
 }
 
 fn numbered(count: usize, entry: impl Fn(String) -> Value) -> Vec<Value> {
@@ -89,7 +93,7 @@ fn one_budget_serves_the_whole_job_and_grows_with_it() {
     let (variables, steps) = (files_of_b(25), json!([{"name": "release", "script": vec!["$B"; 25]}]));
     let large = json!({"variables": [{"key": "F", "value": "y".repeat(5 << 20), "file": true}]});
     for job in [json!({"variables": variables}), json!({"steps": steps}), large] {
-        assert_eq!(screen(&payload(job, &[]), &settings()), Ok(()));
+        assert_eq!(screen(&payload(job, &[]), &settings()).0, Ok(()));
     }
     assert!(refusal(json!({"variables": variables, "steps": steps}), &[]).contains("expansion budget"));
 }

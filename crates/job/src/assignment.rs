@@ -48,7 +48,8 @@ pub struct Assignment {
     /// GitLab's answer to the job request, as received.
     pub payload: Secret,
     pub settings: JobSettings,
-    pub seat: RunnerIdentity,
+    #[serde(rename = "seat")]
+    pub identity: RunnerIdentity,
     pub tls: TlsPem,
     pub log_style: LogStyle,
     /// What remains of the job's timeout. A span, since the two clocks may differ.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use sha2::{Digest, Sha256};
 
-use crate::{Assignment, Job, Redactor, Refusal, lexical_path::rooted, payload::Cache, quoted};
+use crate::{Job, Redactor, Refusal, lexical_path::rooted, payload::Cache, quoted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheKey {
@@ -90,12 +90,11 @@ impl Job {
     }
 }
 
-impl Assignment {
+impl Job {
     /// Each object that the job may read, by its name after `project/<id>/`, and whether the job may save it.
     pub fn cache_keys(&self) -> BTreeMap<String, bool> {
         let mut keys = BTreeMap::new();
-        let Ok(job) = Job::new(self) else { return keys };
-        for plan in job.caches().unwrap_or_default() {
+        for plan in self.caches().unwrap_or_default() {
             let Some(own) = &plan.key else { continue };
             *keys.entry(own.object.clone()).or_default() |= plan.saves;
             for key in [own].into_iter().chain(&plan.fallbacks).filter(|_| plan.restores) {
@@ -141,7 +140,8 @@ mod tests {
         let variables: Vec<_> = variables.iter().map(|(key, value)| json!({"key": key, "value": value})).collect();
         let payload =
             json!({"job_info": {"name": "unit"}, "git_info": {"ref": "main"}, "cache": cache, "variables": variables});
-        Assignment { payload: payload.to_string().into(), ..Assignment::default() }.cache_keys().into_iter().collect()
+        let assignment = crate::Assignment { payload: payload.to_string().into(), ..Default::default() };
+        Job::new(&assignment).map(|job| job.cache_keys()).unwrap_or_default().into_iter().collect()
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub use cache_plan::{CacheKey, CachePlan};
 pub use duration::parse_duration;
 pub use flags::{feature_flags, is_heeded};
 pub use image_name::{ImageName, registry_scope};
-pub use log_style::{LogStyle, Tone};
+pub use log_style::{LogStyle, Tone, colour};
 pub use outcome::{Failure, Outcome};
 pub use payload::Payload;
 pub use redaction::{Redactor, is_quotable, quoted};

@@ -10,6 +10,12 @@ use crate::{Refusal, Secret, Variable};
 
 /// Once read, a value takes up to 300 times the room of its text. A variable is about six values.
 pub(crate) const DEFAULT_TIMEOUT_SECONDS: u64 = 7200;
+pub(crate) const PROTECTED_VARIABLE: &str = "CI_COMMIT_REF_PROTECTED";
+
+/// An older GitLab tells only by the variable. Its first definition is GitLab's own; a later one is the job author's.
+pub(crate) fn is_protected(by_git_info: Option<bool>, first_definition: Option<&str>) -> bool {
+    by_git_info.or_else(|| crate::parse_boolean(first_definition?)).unwrap_or(false)
+}
 const MOST_VALUES: usize = 100_000;
 /// serde_json's own limit.
 const DEEPEST_NESTING: usize = 127;

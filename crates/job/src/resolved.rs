@@ -6,8 +6,7 @@ use crate::{
     Assignment, Budget, DockerSettings, JobSettings, Payload, Redactor, Refusal, RunnerIdentity, Variable, Variables,
     VolumeSpec, feature_flags,
     lexical_path::{absolute, rooted, within},
-    parse_boolean,
-    payload::Image,
+    payload::{Image, PROTECTED_VARIABLE, is_protected},
 };
 
 /// The gitlab-runner release whose behaviour jobs get, and whose helper image is the default.
@@ -20,7 +19,7 @@ const LONGEST_FOLDER: usize = libc::PATH_MAX as usize;
 pub struct Job {
     pub payload: Payload,
     pub settings: JobSettings,
-    pub seat: RunnerIdentity,
+    pub identity: RunnerIdentity,
     pub variables: Variables,
     pub folders: Folders,
     /// The runner's and then the job's, with names, aliases and variables expanded. None for the shell executor.
@@ -50,10 +49,15 @@ pub enum GitStrategy {
 impl Job {
     /// Refuses a job that is past a limit, so that nothing done with one later needs a limit of its own.
     pub fn new(assignment: &Assignment) -> Result<Self, Refusal> {
+        Self::with_payload(Payload::read(assignment.payload.expose())?, assignment)
+    }
+
+    /// For an assignment whose payload has been parsed already.
+    pub fn with_payload(payload: Payload, assignment: &Assignment) -> Result<Self, Refusal> {
         let mut job = Self {
-            payload: Payload::read(assignment.payload.expose())?,
+            payload,
             settings: assignment.settings.clone(),
-            seat: assignment.seat.clone(),
+            identity: assignment.identity.clone(),
             variables: Variables::default(),
             folders: Folders::default(),
             services: Vec::new(),
@@ -130,17 +134,20 @@ impl Job {
     }
 
     pub fn is_protected(&self) -> bool {
-        // The first definition is GitLab's own; a later one would be the job author's.
-        let by_variable = self.payload.variables.iter().find(|variable| variable.key == "CI_COMMIT_REF_PROTECTED");
-        let by_variable = by_variable.and_then(|variable| parse_boolean(variable.value.expose()));
-        self.payload.git_info.protected.or(by_variable).unwrap_or(false)
+        let variable = self.payload.variables.iter().find(|variable| variable.key == PROTECTED_VARIABLE);
+        is_protected(self.payload.git_info.protected, variable.map(|variable| variable.value.expose()))
     }
 
     /// Unique among the jobs that share a Docker engine.
     pub fn unique_name(&self) -> String {
         let plain = |text: &str| text.chars().filter(char::is_ascii_alphanumeric).take(12).collect::<String>();
-        format!("spotrunner-{}-{}-{}", plain(&self.seat.manager_id), plain(&self.seat.short_token), self.payload.id)
-            .to_lowercase()
+        format!(
+            "spotrunner-{}-{}-{}",
+            plain(&self.identity.manager_id),
+            plain(&self.identity.short_token),
+            self.payload.id
+        )
+        .to_lowercase()
     }
 
     /// The services' and its own; none for the shell executor.
@@ -163,7 +170,7 @@ impl Job {
 
     fn top_folder(&self, configured: &Option<String>, name: &str) -> String {
         let base =
-            if self.settings.docker.is_some() { "/".into() } else { self.seat.working_directory.to_string_lossy() };
+            if self.settings.docker.is_some() { "/".into() } else { self.identity.working_directory.to_string_lossy() };
         absolute(&base, configured.as_deref().unwrap_or(name))
     }
 
@@ -175,7 +182,7 @@ impl Job {
         let suffix = if self.git_strategy() == GitStrategy::Empty { "-empty" } else { "" };
         let project = match self.variables.get("GIT_CLONE_PATH") {
             "" if self.shares_builds_folder() => {
-                format!("{builds}/{}/{}{path}{suffix}", self.seat.short_token, self.seat.concurrent_project_id)
+                format!("{builds}/{}/{}{path}{suffix}", self.identity.short_token, self.identity.concurrent_project_id)
             }
             "" => format!("{builds}{path}{suffix}"),
             wanted => self.custom_folder(wanted)?,
@@ -223,14 +230,14 @@ impl Job {
         if !payload.image.name.is_empty() {
             list.push(Variable::public("CI_JOB_IMAGE", &payload.image.name));
         }
-        list.push(literal("CI_RUNNER_SHORT_TOKEN", &self.seat.short_token));
+        list.push(literal("CI_RUNNER_SHORT_TOKEN", &self.identity.short_token));
         list.extend(self.settings.environment.iter().map(|(key, value)| Variable::public(key, value)));
         let timeout = payload.timeout_seconds();
         list.extend([
             literal("CI_BUILDS_DIR", &folders.builds),
             literal("CI_PROJECT_DIR", &folders.project),
-            Variable::literal("CI_CONCURRENT_ID", self.seat.concurrent_id),
-            Variable::literal("CI_CONCURRENT_PROJECT_ID", self.seat.concurrent_project_id),
+            Variable::literal("CI_CONCURRENT_ID", self.identity.concurrent_id),
+            Variable::literal("CI_CONCURRENT_PROJECT_ID", self.identity.concurrent_project_id),
             literal("CI_SERVER", "yes"),
             literal("CI_JOB_STATUS", "running"),
             Variable::literal("CI_JOB_TIMEOUT", timeout),

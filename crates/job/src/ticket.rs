@@ -8,14 +8,17 @@ use serde::{
 };
 use serde_json::{Map, Value, value::RawValue};
 
-use crate::{Secret, payload::DEFAULT_TIMEOUT_SECONDS};
+use crate::{
+    Secret,
+    payload::{DEFAULT_TIMEOUT_SECONDS, PROTECTED_VARIABLE, is_protected},
+};
 
 /// Compute Engine ends a VM after at most 120 days, and GitLab caps timeouts at a month.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(100 * 86_400);
 const LONGEST_NAME: usize = 255;
 /// The fields that a ticket is made from. A job's author has no say in their size.
 const FIELDS: [&str; 6] = ["id", "token", "job_info", "git_info", "runner_info", "features"];
-const VARIABLES: [&str; 2] = ["CI_COMMIT_REF_PROTECTED", "SPOTRUNNER_RERUN"];
+const VARIABLES: [&str; 2] = [PROTECTED_VARIABLE, "SPOTRUNNER_RERUN"];
 /// As a tree, JSON takes many times the memory of its text.
 const LARGEST_VARIABLE: usize = 1024;
 
@@ -62,12 +65,7 @@ impl Ticket {
         let json = Value::Object(fields);
         let list = |pointer: &str| json.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
         let variable = |key: &str| list("/variables").rfind(|entry| entry["key"] == key)?["value"].as_str();
-        // The first definition is GitLab's own; a later one would be the job author's.
-        let protected_by_variable = || {
-            list("/variables")
-                .find(|entry| entry["key"] == "CI_COMMIT_REF_PROTECTED")
-                .is_some_and(|v| v["value"] == "true")
-        };
+        let protection = list("/variables").find(|entry| entry["key"] == PROTECTED_VARIABLE);
         let timeout = json["runner_info"]["timeout"].as_u64().filter(|seconds| *seconds > 0);
         let text =
             |value: &Value, longest| value.as_str().unwrap_or_default().chars().take(longest).collect::<String>();
@@ -85,7 +83,10 @@ impl Ticket {
             id: json["id"].as_u64()?,
             token: json["token"].as_str()?.into(),
             project_id: json["job_info"]["project_id"].as_u64().unwrap_or(0),
-            protected: json["git_info"]["protected"].as_bool().unwrap_or_else(protected_by_variable),
+            protected: is_protected(
+                json["git_info"]["protected"].as_bool(),
+                protection.and_then(|it| it["value"].as_str()),
+            ),
             timeout: timeout
                 .map_or(Duration::from_secs(DEFAULT_TIMEOUT_SECONDS), Duration::from_secs)
                 .min(LONGEST_TIMEOUT),

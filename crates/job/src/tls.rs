@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use anyhow::{Context, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
+use pem::{EncodeConfig, LineEnding, Pem};
 use reqwest::{Certificate, ClientBuilder, Identity};
 use webpki_root_certs::TLS_SERVER_ROOT_CERTS;
 
@@ -39,13 +39,13 @@ impl TlsPem {
 
 /// The roots that this machine trusts and a builder would not, as PEM.
 pub fn local_roots() -> String {
-    LOCAL_ROOTS.iter().map(|root| pem(root)).collect()
+    LOCAL_ROOTS.iter().map(|root| as_pem(root)).collect()
 }
 
 impl Assignment {
     /// The variables that name the files of [`Self::tls_files`].
     pub fn tls_file_names(&self) -> Vec<&'static str> {
-        let secure = self.seat.gitlab_url.starts_with("https:") || self.tls.ca.is_some();
+        let secure = self.identity.gitlab_url.starts_with("https:") || self.tls.ca.is_some();
         let identity = self.tls.certificate.is_some() && self.tls.key.is_some();
         let files = [(CA_FILE, secure), (CERTIFICATE_FILE, identity), (KEY_FILE, identity)];
         files.into_iter().filter(|(_, exists)| *exists).map(|(name, _)| name).collect()
@@ -55,7 +55,7 @@ impl Assignment {
     pub fn tls_files(&self) -> Vec<(&'static str, String)> {
         let content = |name| match name {
             CA_FILE => {
-                let built_in: String = TLS_SERVER_ROOT_CERTS.iter().map(|root| pem(root)).collect();
+                let built_in: String = TLS_SERVER_ROOT_CERTS.iter().map(|root| as_pem(root)).collect();
                 self.builder_tls().ca.unwrap_or_default() + &built_in
             }
             CERTIFICATE_FILE => self.tls.certificate.clone().unwrap_or_default(),
@@ -71,7 +71,6 @@ impl Assignment {
     }
 }
 
-fn pem(der: &[u8]) -> String {
-    let lines: String = der.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk) + "\n").collect();
-    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+fn as_pem(der: &[u8]) -> String {
+    pem::encode_config(&Pem::new("CERTIFICATE", der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }

@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File},
-    os::fd::AsRawFd,
     path::PathBuf,
     process::Stdio,
     time::Duration,
@@ -44,10 +43,9 @@ impl Link for LocalLink {
     }
 
     async fn open(&self) -> Result<Box<dyn Stream>, LinkError> {
-        // The folder's path may be longer than a socket's may be.
         let connect = async {
             let folder = File::open(&self.folder)?;
-            UnixStream::connect(format!("/proc/self/fd/{}/agent.sock", folder.as_raw_fd())).await
+            UnixStream::connect(spotrunner_files::socket_path(&folder, "agent.sock")).await
         };
         match connect.await {
             Ok(stream) => Ok(Box::new(stream)),

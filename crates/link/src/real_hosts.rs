@@ -1,8 +1,7 @@
 //! The hosts of a running manager: VMs over SSH, and its own.
 
 use std::{
-    fs,
-    io::{self, Write},
+    fs, io,
     net::{IpAddr, UdpSocket},
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
@@ -143,10 +142,8 @@ fn identity(path: &Path) -> anyhow::Result<PrivateKey> {
     if !path.exists() {
         let mut seed = [0; 32];
         aws_lc_rs::rand::fill(&mut seed).map_err(|_| anyhow!("the system gives no random numbers"))?;
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
-        draft.write_all(PrivateKey::from(Ed25519Keypair::from_seed(&seed)).to_openssh(LineEnding::LF)?.as_bytes())?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
+        let key = PrivateKey::from(Ed25519Keypair::from_seed(&seed)).to_openssh(LineEnding::LF)?;
+        spotrunner_files::write_secret(path, key.as_bytes())?;
     }
     Ok(PrivateKey::from_openssh(fs::read(path)?)?)
 }

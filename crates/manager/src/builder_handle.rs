@@ -15,7 +15,7 @@ pub struct BuilderHandle {
     lost: CancellationToken,
     pub stored: CancellationToken,
     pub release: Notify,
-    /// Unknown if its job was gone before this process began.
+    /// Unknown only if the record is of the first release, or has fallen behind.
     released_run: Mutex<Option<RunId>>,
     pub pull_list: watch::Sender<Option<Arc<PullList>>>,
 }

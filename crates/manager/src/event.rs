@@ -6,7 +6,7 @@ use spotrunner_cloud::{Shape, Survey};
 use spotrunner_config::Runner;
 use spotrunner_gitlab::ApiError;
 use spotrunner_link::Link;
-use spotrunner_pool::{Placement, Removal};
+use spotrunner_pool::{BuilderName, Placement, Removal, RunnerId};
 use spotrunner_protocol::Access;
 use spotrunner_store::{BootPhase, BuilderEnd, JobKey, Setback, Slot};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -14,9 +14,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::{builder_handle::BuilderHandle, taken_job::TakenJob};
 
 pub enum Event {
-    Polled { request: u64, answer: Polled },
-    Surveyed { runner: String, shape: Box<Shape>, survey: Result<Arc<Survey>, String> },
-    Builder { name: String, news: BuilderNews },
+    Polled { request: JobKey, answer: Polled },
+    Surveyed { runner: RunnerId, shape: Box<Shape>, survey: Result<Arc<Survey>, String> },
+    Builder { name: BuilderName, news: BuilderNews },
     Job { key: JobKey, news: JobNews },
 }
 
@@ -67,7 +67,7 @@ pub struct HostRequest {
     /// An earlier attempt's script may still be running.
     pub is_rerun: bool,
     /// The builder on which it has failed before its script.
-    pub avoids: Option<String>,
+    pub avoids: Option<BuilderName>,
     pub reply: oneshot::Sender<Offered>,
     pub why_waiting: watch::Sender<Option<Wait>>,
 }
@@ -106,7 +106,7 @@ pub enum Offered {
 }
 
 pub struct Lease {
-    pub name: String,
+    pub name: BuilderName,
     pub project: String,
     pub placement: Placement,
     pub is_warm: bool,

@@ -125,7 +125,7 @@ async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: J
     }
     info!(
         runner = runner.short_token,
-        pool = runner.id,
+        pool = runner.id.as_str(),
         job = ticket.id,
         project = ticket.project_id,
         "Checking for jobs... received"

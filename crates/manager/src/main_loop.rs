@@ -124,7 +124,7 @@ impl Manager {
         }
         self.overrides = Overrides::recall(&self.services)?;
         for id in self.runners.ids().filter(|id| self.overrides.drain_of(id).is_some()) {
-            info!(pool = id, "Still drained, until `spotrunner resume`");
+            info!(pool = id.as_str(), "Still drained, until `spotrunner resume`");
         }
         self.activity.recall(&self.services);
         let is_behind = self.jobs.resume(&self.runners, &mut self.tasks).await?;
@@ -237,7 +237,7 @@ impl Manager {
         self.tasks.reap();
         assert!(!self.services.reader.is_stuck(), "the reading of a job does not end");
         self.disk_has_room = self.services.check_disk();
-        self.runners.drop_finished(|id| self.jobs.iter().any(|job| job.runner_id == id));
+        self.runners.drop_finished(|id| self.jobs.iter().any(|job| job.runner_id == *id));
         self.builders.watch_for_blackout();
         self.overrides.expire(self.services.now(), |name| self.builders.get(name).is_some());
         self.activity.sample(&self.services, &self.jobs, &self.builders);

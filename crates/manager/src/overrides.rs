@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use spotrunner_pool::{BuilderName, RunnerId};
 use spotrunner_status::Override;
 use spotrunner_store::{StoreError, Table};
 use tracing::info;
@@ -17,14 +18,14 @@ const KEY: &str = "overrides";
 pub struct Overrides {
     pub drained_since: Option<DateTime<Utc>>,
     /// Those of a pool that has left the config are kept, should it come back.
-    pub drained_pools: BTreeMap<String, DateTime<Utc>>,
-    pub drained_builders: BTreeSet<String>,
-    pub scales: BTreeMap<String, Override>,
+    pub drained_pools: BTreeMap<RunnerId, DateTime<Utc>>,
+    pub drained_builders: BTreeSet<BuilderName>,
+    pub scales: BTreeMap<RunnerId, Override>,
 }
 
 impl Overrides {
     /// When the pool's own drain, or the manager's, began.
-    pub fn drain_of(&self, pool: &str) -> Option<DateTime<Utc>> {
+    pub fn drain_of(&self, pool: &RunnerId) -> Option<DateTime<Utc>> {
         self.drained_pools.get(pool).copied().or(self.drained_since)
     }
 
@@ -45,10 +46,10 @@ impl Overrides {
     }
 
     /// The stored copy catches up with the next change; until then a restart drops these again.
-    pub fn expire(&mut self, now: DateTime<Utc>, has_builder: impl Fn(&str) -> bool) {
+    pub fn expire(&mut self, now: DateTime<Utc>, has_builder: impl Fn(&BuilderName) -> bool) {
         self.drained_builders.retain(|name| has_builder(name));
         for (pool, _) in self.scales.extract_if(.., |_, scale| scale.expires_at.is_some_and(|end| end <= now)) {
-            info!(pool, "The override of the idle count has expired");
+            info!(pool = pool.as_str(), "The override of the idle count has expired");
         }
     }
 }

@@ -39,7 +39,7 @@ const USUAL_BYTES: u64 = 256 * 1024;
 pub struct Reader {
     runtime: Handle,
     mark: Arc<Mutex<Mark>>,
-    crashes: Vec<JobKey>,
+    crashes: Vec<u64>,
     room: Semaphore,
 }
 
@@ -61,10 +61,10 @@ impl Reader {
     pub fn on(runtime: Handle, state_folder: &Path) -> Self {
         let path = state_folder.join(FILE);
         let bytes = fs::read(&path).unwrap_or_default();
-        let entries = bytes.as_chunks().0.iter().map(|entry| JobKey::from_le_bytes(*entry));
+        let entries = bytes.as_chunks().0.iter().map(|entry| u64::from_le_bytes(*entry));
         let crashes: Vec<_> = entries.filter(|key| *key != 0).take(CRASHES_KEPT).collect();
         let file = OpenOptions::new().write(true).create(true).truncate(false).open(path).ok();
-        let bytes: Vec<_> = [0].iter().chain(&crashes).flat_map(|key: &JobKey| key.to_le_bytes()).collect();
+        let bytes: Vec<_> = [0].iter().chain(&crashes).flat_map(|key: &u64| key.to_le_bytes()).collect();
         let file = file.filter(|file| file.write_all_at(&bytes, 0).is_ok());
         Self {
             runtime,
@@ -76,7 +76,7 @@ impl Reader {
 
     /// How many earlier processes died while they read this job.
     pub(crate) fn crashes_of(&self, job: JobKey) -> usize {
-        self.crashes.iter().filter(|key| **key == job).count()
+        self.crashes.iter().filter(|key| **key == job.0).count()
     }
 
     /// A panic of the work becomes the caller's. Other jobs are read while it waits.
@@ -89,7 +89,7 @@ impl Reader {
         let marked = async move {
             let mut work = pin!(contain(work));
             poll_fn(|context| {
-                lock(&mark).set(job);
+                lock(&mark).set(job.0);
                 let step = work.as_mut().poll(context);
                 lock(&mark).set(0);
                 step
@@ -122,7 +122,7 @@ impl Reader {
 }
 
 impl Mark {
-    fn set(&mut self, job: JobKey) {
+    fn set(&mut self, job: u64) {
         self.since = (job != 0).then(Instant::now);
         if let Some(file) = &self.file {
             let _ = file.write_all_at(&job.to_le_bytes(), 0);
@@ -144,16 +144,16 @@ mod tests {
         let (path, start) = (folder.path().join(FILE), || Reader::on(Handle::current(), folder.path()));
         for deaths in 0..3 {
             let reader = start();
-            assert_eq!([reader.crashes_of(7), reader.crashes_of(8)], [deaths, 0]);
+            assert_eq!([reader.crashes_of(JobKey(7)), reader.crashes_of(JobKey(8))], [deaths, 0]);
             let file = path.clone();
-            let at_death = reader.read(7, async move { fs::read(file).unwrap() }).await;
+            let at_death = reader.read(JobKey(7), async move { fs::read(file).unwrap() }).await;
             fs::write(&path, at_death).unwrap();
         }
         let reader = start();
-        reader.read(7, async {}).await;
-        let waiting = tokio::time::timeout(Duration::from_millis(1), reader.read(8, pending::<()>())).await;
+        reader.read(JobKey(7), async {}).await;
+        let waiting = tokio::time::timeout(Duration::from_millis(1), reader.read(JobKey(8), pending::<()>())).await;
         assert!(waiting.is_err());
-        assert_eq!([start().crashes_of(7), start().crashes_of(8)], [3, 0]);
+        assert_eq!([start().crashes_of(JobKey(7)), start().crashes_of(JobKey(8))], [3, 0]);
     }
 
     #[tokio::test]
@@ -173,10 +173,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let reader = Reader::on_own_thread(folder.path()).unwrap();
         let ((began, has_begun), (go, may_go)) = (tokio::sync::oneshot::channel(), std::sync::mpsc::channel());
-        let blocking = reader.read(1, async move { began.send(()).map(|()| may_go.recv()) });
+        let blocking = reader.read(JobKey(1), async move { began.send(()).map(|()| may_go.recv()) });
         let (read, sent) = tokio::join!(blocking, async { has_begun.await.map(|()| go.send(5)) });
         assert_eq!((read, sent), (Ok(Ok(5)), Ok(Ok(()))));
-        assert!(contain(reader.read(2, async { panic!("planted") })).await.is_err());
-        assert_eq!(reader.read(3, async { 6 }).await, 6);
+        assert!(contain(reader.read(JobKey(2), async { panic!("planted") })).await.is_err());
+        assert_eq!(reader.read(JobKey(3), async { 6 }).await, 6);
     }
 }

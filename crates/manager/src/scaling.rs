@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use spotrunner_config::Pool;
-use spotrunner_pool::{self as pool, Hold, Mode, Plan, Policy, Shortfall, Situation, State, Step, WaitingJob};
+use spotrunner_pool::{
+    self as pool, BuilderName, Hold, Mode, Plan, Policy, RunnerId, Shortfall, Situation, State, Step, WaitingJob,
+};
 use spotrunner_store::{BuilderEnd, BuilderRecord, EndKind, JobKey};
 use tracing::{info, warn};
 
@@ -43,13 +45,13 @@ impl Scaling<'_> {
         }
     }
 
-    fn scale_pool(&mut self, id: &str, placeable: &[JobKey]) {
+    fn scale_pool(&mut self, id: &RunnerId, placeable: &[JobKey]) {
         let Some(runner) = self.runners.get(id) else { return };
         let config = runner.config.clone();
         let Some(pool) = &config.pool else { return };
         let (shape, image) = (runner.shape.clone(), runner.image().map(String::from));
-        let members: Vec<_> = self.builders.iter().filter(|builder| builder.record.pool == id).collect();
-        let is_its_own = |key: &JobKey| self.jobs.get(*key).is_some_and(|job| job.runner_id == id);
+        let members: Vec<_> = self.builders.iter().filter(|builder| builder.record.pool == *id).collect();
+        let is_its_own = |key: &JobKey| self.jobs.get(*key).is_some_and(|job| job.runner_id == *id);
         let keys: Vec<_> = placeable.iter().copied().filter(is_its_own).collect();
         let plan = self.plan(runner, pool, &members, &keys);
         let names: Vec<_> =
@@ -68,7 +70,7 @@ impl Scaling<'_> {
                     let blank = self.services.new_builder(&config, pool, placement, life);
                     let record = BuilderRecord { shape: shape.clone(), image: image.clone(), replaces, ..blank };
                     if let Some(record) = self.builders.order(record, self.runners, self.tasks) {
-                        info!(builder = record.name, pool = id, placement = %record.placement, replaces = record.replaces, reason = %why, "Creating machine");
+                        info!(builder = record.name.as_str(), pool = id.as_str(), placement = %record.placement, replaces = record.replaces.as_deref(), reason = %why, "Creating machine");
                     }
                 }
                 Step::Delete { builder, why } => self.delete(&names[builder], &why.to_string()),
@@ -110,19 +112,19 @@ impl Scaling<'_> {
         })
     }
 
-    fn delete(&mut self, name: &str, why: &str) {
-        let pool = self.builders.get(name).map(|builder| &builder.record.pool);
-        info!(builder = name, pool, reason = why, "Removing machine");
+    fn delete(&mut self, name: &BuilderName, why: &str) {
+        let pool = self.builders.get(name).map(|builder| builder.record.pool.as_str());
+        info!(builder = name.as_str(), pool, reason = why, "Removing machine");
         let end = BuilderEnd::new(EndKind::Retired, format!("was retired: {why}"), self.services.now());
         self.builders.end(name, end, self.runners);
     }
 
     /// Tells the operator and the waiting jobs what holds the pool back.
-    fn note_hold(&mut self, id: &str, room: u32, hold: Option<Hold>, waiting: &[JobKey]) {
+    fn note_hold(&mut self, id: &RunnerId, room: u32, hold: Option<Hold>, waiting: &[JobKey]) {
         let Some(runner) = self.runners.get_mut(id) else { return };
         let fault = hold.as_ref().filter(|hold| hold.is_fault() && **hold != Hold::Surveying);
         if let Some(hold) = fault.filter(|hold| runner.hold.as_ref() != Some(hold)) {
-            warn!(pool = id, reason = %hold, "Leaving jobs in GitLab's queue unless a builder is ready");
+            warn!(pool = id.as_str(), reason = %hold, "Leaving jobs in GitLab's queue unless a builder is ready");
         }
         for request in waiting.iter().filter_map(|key| self.jobs.get(*key)?.request()) {
             request.explain(Wait::Builder(fault.map(Hold::to_string)));

@@ -2,6 +2,7 @@
 
 mod capacity;
 mod fleet;
+mod ids;
 mod maintenance;
 mod period;
 mod planner;
@@ -14,6 +15,7 @@ mod tests;
 
 pub use capacity::Hold;
 pub use fleet::{Builder, Removal, Replacement, State, WIND_DOWN, WaitingJob};
+pub use ids::{BuilderName, RunnerId};
 pub use maintenance::Maintenance;
 pub use period::{Period, PeriodError};
 pub use planner::{Mode, Situation, plan};

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 
-pub(crate) struct Faults<Call, Fault> {
-    lined_up: Vec<(Call, Fault, usize)>,
+pub(crate) struct Faults<Call, GitLabFault> {
+    lined_up: Vec<(Call, GitLabFault, usize)>,
     calls: BTreeMap<Call, usize>,
 }
 
-impl<Call, Fault> Default for Faults<Call, Fault> {
+impl<Call, GitLabFault> Default for Faults<Call, GitLabFault> {
     fn default() -> Self {
         Self { lined_up: Vec::new(), calls: BTreeMap::new() }
     }
 }
 
-impl<Call: Copy + Ord, Fault: Clone> Faults<Call, Fault> {
-    pub fn line_up(&mut self, call: Call, fault: Fault, times: usize) {
+impl<Call: Copy + Ord, GitLabFault: Clone> Faults<Call, GitLabFault> {
+    pub fn line_up(&mut self, call: Call, fault: GitLabFault, times: usize) {
         self.lined_up.push((call, fault, times));
     }
 
@@ -23,7 +23,7 @@ impl<Call: Copy + Ord, Fault: Clone> Faults<Call, Fault> {
     }
 
     /// Counts the call, and gives the fault that it meets.
-    pub fn meet(&mut self, call: Call) -> Option<Fault> {
+    pub fn meet(&mut self, call: Call) -> Option<GitLabFault> {
         *self.calls.entry(call).or_default() += 1;
         let (_, fault, times) = self.lined_up.iter_mut().find(|(wanted, _, times)| *wanted == call && *times > 0)?;
         *times -= 1;

@@ -3,6 +3,7 @@
 mod damage;
 mod history;
 mod job_files;
+mod job_key;
 mod job_log;
 mod job_record;
 mod records;
@@ -21,6 +22,7 @@ use std::{
 use chrono::{DateTime, Utc};
 use history::HistoryWriter;
 pub use history::{BuilderEntry, History, JobEntry};
+pub use job_key::JobKey;
 pub use job_log::JobLog;
 pub use job_record::{Condition, StoredJob};
 use nix::{

@@ -6,24 +6,21 @@ use std::{collections::BTreeMap, time::Duration};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use spotrunner_job::{LogStyle, Outcome, Refusal, Secret};
-use spotrunner_pool::Placement;
+use spotrunner_pool::{BuilderName, Placement, RunnerId};
 use spotrunner_protocol::Access;
 use spotrunner_status::Diagnosis;
 use uuid::Uuid;
 
-use crate::{JobEntry, JobLog};
-
-/// Names a job within this store. GitLab's id will not do: two GitLabs may give out the same one.
-pub type JobKey = u64;
+use crate::{JobEntry, JobKey, JobLog};
 
 /// Written before the cloud is asked for the VM, and removed once the cloud says that it is gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BuilderRecord {
-    pub name: String,
-    /// Its runner's id, which is only a label.
-    pub pool: String,
+    pub name: BuilderName,
+    pub pool: RunnerId,
     /// A hash of its runner's token.
     pub token_fingerprint: Option<String>,
+    /// Google's.
     pub project: String,
     pub placement: Placement,
     /// Makes the create call safe to repeat.
@@ -37,15 +34,18 @@ pub struct BuilderRecord {
     /// The image that its family stood for when it was made.
     pub image: Option<String>,
     /// The builder whose place it takes.
-    pub replaces: Option<String>,
+    pub replaces: Option<BuilderName>,
     /// Known from the moment that the builder is ready.
     pub access: Option<Access>,
     pub idle_since: DateTime<Utc>,
     pub uses: u32,
+    /// GitLab's id.
     pub last_project: Option<u64>,
     pub tainted: bool,
     /// The attempt that it runs, or has yet to clean up after.
     pub claim: Option<Claim>,
+    /// GitLab's id for the job of `claim`, by which the agent knows it.
+    pub claimed_job_id: Option<u64>,
     /// Why it gets no more jobs.
     pub unfit: Option<String>,
     /// Set once it is to be deleted.
@@ -130,7 +130,7 @@ pub enum EndKind {
 /// The first line of a payload file: all that is needed to carry on if the runner leaves the config.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Receipt<Server> {
-    pub runner: String,
+    pub runner: RunnerId,
     /// A hash of the runner's token, by which the runner is found again.
     pub token_fingerprint: String,
     pub executor: Option<String>,
@@ -191,7 +191,7 @@ impl JobRecord {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setback {
-    pub builder: String,
+    pub builder: BuilderName,
     pub cause: String,
 }
 
@@ -199,7 +199,7 @@ pub struct Setback {
 #[serde(rename_all = "snake_case")]
 pub enum JobHost {
     Vm {
-        name: String,
+        name: BuilderName,
         zone: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         project: Option<String>,

@@ -76,20 +76,20 @@ fn two_managers_cannot_share_a_folder() {
 fn a_payload_is_private_and_goes_with_its_job() {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::open(folder.path(), FaultHook::default()).unwrap();
-    store.put_payload(1, &receipt(), &"{\n\"token\": 1}".into()).unwrap();
-    store.job_log(1).unwrap().append(b"line").unwrap();
+    store.put_payload(JobKey(1), &receipt(), &"{\n\"token\": 1}".into()).unwrap();
+    store.job_log(JobKey(1)).unwrap().append(b"line").unwrap();
     // What a crash in the middle of removing a job leaves.
-    store.job_log(2).unwrap();
+    store.job_log(JobKey(2)).unwrap();
     store.put(Table::Jobs, "2", &JobRecord::default()).unwrap();
 
-    assert_eq!(store.job_keys().unwrap(), [1, 2].into());
-    store.remove_job(2, None).unwrap();
-    assert_eq!(store.payload::<()>(1, u64::MAX).unwrap().1.expose(), "{\n\"token\": 1}");
-    let log = store.job_log(1).unwrap();
+    assert_eq!(store.job_keys().unwrap(), [1, 2].map(JobKey).into());
+    store.remove_job(JobKey(2), None).unwrap();
+    assert_eq!(store.payload::<()>(JobKey(1), u64::MAX).unwrap().1.expose(), "{\n\"token\": 1}");
+    let log = store.job_log(JobKey(1)).unwrap();
     assert_eq!((log.len(), log.checksum(), log.is_mid_line()), (4, crc32fast::hash(b"line"), true));
     let files = || fs::read_dir(folder.path().join("jobs")).unwrap().map(|entry| entry.unwrap().metadata().unwrap());
     assert_eq!(files().map(|file| file.permissions().mode() & 0o777).collect::<Vec<_>>(), [0o600; 3]);
-    store.remove_job(1, None).unwrap();
+    store.remove_job(JobKey(1), None).unwrap();
     assert_eq!((files().count(), store.keys(Table::Jobs).unwrap().len()), (0, 0));
 }
 
@@ -98,7 +98,7 @@ fn a_folder_in_a_files_place_is_set_aside_and_a_file_in_a_folders_is_named() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::create_dir_all(folder.path().join("jobs/7.log/inner")).unwrap();
     let store = Store::open(folder.path(), FaultHook::default()).unwrap();
-    store.job_log(7).unwrap().append(b"line").unwrap();
+    store.job_log(JobKey(7)).unwrap().append(b"line").unwrap();
     store.check_space().unwrap();
     std::fs::write(folder.path().join("agents"), "").unwrap();
     assert!(store.check_space().unwrap_err().to_string().ends_with("agents must be a folder. Move that file away"));

@@ -28,7 +28,7 @@ impl Scenario {
     pub fn new(name: String, settings: Settings) -> anyhow::Result<Self> {
         let pool = |runner: &Runner| {
             Some(PoolSetup {
-                id: runner.id.clone(),
+                id: runner.id.to_string(),
                 name: runner.name.clone(),
                 policy: runner.pool.as_ref()?.policy.clone(),
                 most_jobs: runner.limit,

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{exchange, free_address};
 use crate::{
-    harness::{Job, Manager, World, wait_for, wait_until},
+    harness::{FakeJob, Manager, World, wait_for, wait_until},
     scene::{ZONE, assert_has},
 };
 
@@ -81,14 +81,14 @@ fn a_real_scrape_has_gitlab_runners_series_and_all_that_the_dashboard_and_alerts
     let prometheus = Prometheus::scraping(&world, &manager.address());
     prometheus.finds("spotrunner_ready == 1");
 
-    let cached = |job: Job| job.cache("key", &["out"]);
+    let cached = |job: FakeJob| job.cache("key", &["out"]);
     let queue = json!({ "job_info": { "queue_size": 7, "queue_depth": 2, "project_jobs_running_on_instance_runners_count": "5+" } });
-    let first = world.succeeded(world.enqueue(cached(Job::new(["mkdir out; seq 9999 >out/file"])))).id;
+    let first = world.succeeded(world.enqueue(cached(FakeJob::new(["mkdir out; seq 9999 >out/file"])))).id;
     manager.has_builders("idle", 1);
     world.google.compute.preempt(&world.vm_of(first).name, Duration::ZERO);
     // Until the manager has heard, it would give the next job to the VM that is gone.
     prometheus.finds("gitlab_runner_autoscaling_actions_total{action='removed'} == 1");
-    world.run(Job::new(["false"]));
+    world.run(FakeJob::new(["false"]));
     let held = world.begin(cached(world.held_job("job")).with(queue));
     let running = prometheus.finds(r#"gitlab_runner_jobs{state="running", stage="step_script"} == 1"#)["metric"].take();
     assert_eq!((&running["runner_name"], &running["runner"]), (&json!("test \"one\"\n"), &json!("firstRunn")));

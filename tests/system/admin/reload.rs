@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Api, operator};
 use crate::{
-    harness::{Job, PROGRAM, World},
+    harness::{FakeJob, PROGRAM, World},
     scene::{LISTEN, assert_has},
 };
 
@@ -47,7 +47,7 @@ fn run_takes_the_flags_of_gitlab_runners_units() {
     command.args(["--log-format", "json", "-l", "warning", "run", "--config", "../config.toml", "--working-directory"]);
     command.arg(world.path("home")).args(["--service", "gitlab-runner", "--syslog", "--listen-address", "127.0.0.1:0"]);
     let manager = world.spawn(&mut command);
-    let job = world.run(Job::new(["pwd", "false"]));
+    let job = world.run(FakeJob::new(["pwd", "false"]));
     assert_has(&job.log(), &[world.path("home/builds").to_str().unwrap()]);
     assert_eq!(serde_json::from_str::<Value>(&manager.logs("Job failed")).unwrap()["level"], "warning");
     assert!(!manager.log().contains("Job placed"));

@@ -2,11 +2,11 @@
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use spotrunner_sandbox::compute::{Call, Fault};
+use spotrunner_sandbox::compute::{Call, CloudFault};
 
 use super::Api;
 use crate::{
-    harness::{Job, Status, TOKEN, World, wait_until},
+    harness::{FakeJob, Status, TOKEN, World, wait_until},
     scene::{LISTEN, ZONE, assert_has, machine},
 };
 
@@ -57,7 +57,7 @@ fn a_drain_spares_running_jobs_outlasts_a_crash_and_is_undone() {
     assert_eq!(world.has_vms(1)[0].id, world.vm_of(running).id);
 
     manager.stop(Signal::SIGKILL);
-    let queued = world.enqueue(Job::new(["true"]));
+    let queued = world.enqueue(FakeJob::new(["true"]));
     let manager = world.restart();
     let api = Api::of(&world, &manager);
     assert_eq!(api.get("/status")["drain"], drain);
@@ -83,8 +83,8 @@ fn a_drained_pool_leaves_the_others_working() {
     manager.has_builders("idle", 1);
     api.ok("POST /pools/test/drain", "");
     api.until("/pools/test", |pool| pool["drain"]["state"] == "drained");
-    let queued = world.enqueue(Job::new(["true"]).for_runner(TOKEN));
-    world.succeeded(world.enqueue(Job::new(["true"]).for_runner(other)));
+    let queued = world.enqueue(FakeJob::new(["true"]).for_runner(TOKEN));
+    world.succeeded(world.enqueue(FakeJob::new(["true"]).for_runner(other)));
     assert_eq!((world.gitlab.job(queued).status, manager.get("/readyz").0), (Status::Pending, 200));
 
     api.ok("POST /pools/local/drain", "");
@@ -170,14 +170,14 @@ fn faults_stand_as_problems_until_they_end() {
     let world = World::new();
     let manager = world.start(&world.pool(&[], ""));
     let api = Api::of(&world, &manager);
-    world.google.compute.fail(Call::Delete, Fault::MissingPermission, usize::MAX);
+    world.google.compute.fail(Call::Delete, CloudFault::MissingPermission, usize::MAX);
     let vm = world.vm_of(world.passes_a_job());
     let command = format!("gcloud compute instances delete {} --project builds --zone {ZONE}", vm.name);
     assert_has(api.problem("delete_stuck")["fix"].as_str().unwrap(), &[&command]);
     assert!(manager.metric("oldest_delete_seconds", "test") > 0.0);
     world.google.compute.heal();
 
-    world.gitlab.go_down(crate::harness::Fault::Status(502));
+    world.gitlab.go_down(crate::harness::GitLabFault::Status(502));
     assert_has(api.problem("gitlab")["message"].as_str().unwrap(), &["502"]);
     assert_eq!(manager.metric("problems", "gitlab"), 1.0);
     world.gitlab.heal();

@@ -15,7 +15,7 @@ use std::{
 use nix::sched::{CloneFlags, unshare};
 
 use super::{TOOLS, in_project, packages};
-use crate::harness::{Job, World, docker::output_of, wait_for, wait_until};
+use crate::harness::{FakeJob, World, docker::output_of, wait_for, wait_until};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub const CONFIG: &str = "/etc/gitlab-runner/config.toml";
@@ -38,8 +38,8 @@ pub fn in_private_network(test: impl FnOnce(&World) + Send + 'static) {
 }
 
 /// For the shell executor. Runs until the machine has `/run/released`.
-pub fn held_job() -> Job {
-    Job::new(["echo started", "until [ -e /run/released ]; do sleep 0.1; done", "echo released"])
+pub fn held_job() -> FakeJob {
+    FakeJob::new(["echo started", "until [ -e /run/released ]; do sleep 0.1; done", "echo released"])
 }
 
 impl<'a> Machine<'a> {

@@ -12,7 +12,7 @@ use super::{
     packages::{begin_on_builder, pool},
 };
 use crate::{
-    harness::{Job, Status, TOKEN, World, wait_until},
+    harness::{FakeJob, Status, TOKEN, World, wait_until},
     host::{Image, with_hosts},
     scene::assert_has,
 };
@@ -171,7 +171,7 @@ fn a_pool_moves_over_and_back_in_mid_job_despite_interruptions() {
         machine.run(&format!("{as_the_service} cat /root/.docker/config.json"));
         machine.refuses(&format!("{as_the_service} ls /root/private"));
         machine.refuses(&format!("{as_the_service} touch {CONFIG}"));
-        world.succeeded(world.enqueue(Job::new(["echo kept >cached"]).cache("key", &["cached"])));
+        world.succeeded(world.enqueue(FakeJob::new(["echo kept >cached"]).cache("key", &["cached"])));
         assert_eq!(world.google.storage.objects().len(), 1);
         assert_eq!(world.gitlab.runner(TOKEN).last_request["system_id"], "s_0123456789ab");
 
@@ -192,7 +192,7 @@ fn shell_runner_moves_over_and_back(world: &World, machine: &Machine<'_>) {
     machine.start_old_and_install_ours();
     let before = machine.run(SNAPSHOT);
     machine.move_over_in_mid_job(world);
-    let place = world.succeeded(world.enqueue(Job::new(["echo $(id -un) in $PWD", "cat /proc/self/cgroup"]))).log();
+    let place = world.succeeded(world.enqueue(FakeJob::new(["echo $(id -un) in $PWD", "cat /proc/self/cgroup"]))).log();
     assert_has(&place, &["gitlab-runner in /home/gitlab-runner/builds/", "spotrunner.service"]);
     let id = world.begin(held_job());
     machine.move_back_in_mid_job(world, id, || drop(machine.run("touch /run/released")));

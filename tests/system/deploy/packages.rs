@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     harness::{
-        Job, PROGRAM, TOKEN, World,
+        FakeJob, PROGRAM, TOKEN, World,
         docker::{self, output_of},
         wait_until,
     },
@@ -49,7 +49,7 @@ pub fn pool(world: &World) -> String {
 
 /// Starts a job on a test host, and gives what lets it end.
 pub fn begin_on_builder(world: &World) -> (u64, impl FnOnce()) {
-    let id = world.begin(Job::new(["echo started", "until [ -e /released ]; do sleep 0.2; done"]));
+    let id = world.begin(FakeJob::new(["echo started", "until [ -e /released ]; do sleep 0.2; done"]));
     // In the background, since a builder that is draining may be gone before this ends.
     let release = "(docker ps --quiet | xargs -I ID docker exec ID touch /released) >/dev/null 2>&1 &";
     (id, move || drop(world.on_host(&world.vm_of(id), release)))

@@ -7,7 +7,7 @@ use super::{
     packages::pool,
 };
 use crate::{
-    harness::{Job, PROGRAM, TOKEN, docker, wait_until},
+    harness::{FakeJob, PROGRAM, TOKEN, docker, wait_until},
     scene::assert_has,
 };
 
@@ -78,7 +78,7 @@ fn slow_a_shell_job_is_unconfined_and_outlives_a_restart_and_a_crash() {
         let script = format!(
             "({confinement}) >/tmp/job; id -un; ! cat {CONFIG} && ! spotrunner status --state-dir /var/lib/spotrunner"
         );
-        assert_eq!(world.succeeded(world.enqueue(Job::new([script]))).lines_equal_to("gitlab-runner"), 1);
+        assert_eq!(world.succeeded(world.enqueue(FakeJob::new([script]))).lines_equal_to("gitlab-runner"), 1);
         let of_a_plain_service = machine.run(&format!("systemd-run --quiet --pipe sh -c '{confinement}'"));
         assert_eq!(machine.run("cat /tmp/job"), of_a_plain_service);
     });
@@ -116,7 +116,7 @@ fn slow_a_docker_job_outlives_a_restart() {
         );
         machine.run("systemctl start spotrunner");
 
-        let job = Job::new(["echo started", "until [ -e /gate/open ]; do sleep 0.1; done"]);
+        let job = FakeJob::new(["echo started", "until [ -e /gate/open ]; do sleep 0.1; done"]);
         let id = world.begin(job.variable("GIT_STRATEGY", "none"));
         machine.run(&format!("systemctl restart spotrunner; touch {}/open", programs.display()));
         assert_eq!(world.succeeded(id).lines_equal_to("started"), 1);

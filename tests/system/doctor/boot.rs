@@ -3,11 +3,11 @@
 use std::{fs, process::Command, time::Duration};
 
 use nix::sys::signal::Signal;
-use spotrunner_sandbox::compute::{Call, Fault};
+use spotrunner_sandbox::compute::{Call, CloudFault};
 
 use super::{Diagnosis, healthy};
 use crate::{
-    harness::{Job, Status, World, docker, wait_until},
+    harness::{FakeJob, Status, World, docker, wait_until},
     host::{Image, with_hosts},
     networks::{BEHIND_JUMP_HOST, JUMP_ADDRESS, JumpHost, SHARED_VPC},
     scene::assert_has,
@@ -32,7 +32,7 @@ impl World {
 fn a_real_builder_runs_git_in_the_helper_image_and_a_failing_one_shows_its_console() {
     with_hosts(Image::PLAIN, |world| {
         world.set_quotas(&[]);
-        let job = world.enqueue(Job::new(["true"]));
+        let job = world.enqueue(FakeJob::new(["true"]));
         let strict = "allowed_images = [\"ours/*\"]\n[[runners.docker.services]]\nname = \"registry.invalid/database\"";
         world.write_config(&world.pool(&[], &(docker::table_without_loading() + strict)));
         let diagnosis = Diagnosis::of(world, &mut world.spotrunner(&["doctor", "--boot"]));
@@ -117,7 +117,7 @@ fn an_interruption_deletes_the_vm_even_while_it_is_being_made() {
     world.write_config(&world.pool(&[], ""));
     for (number, signal) in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter().enumerate() {
         // No answer to the create call ever comes, so the signal always finds it open.
-        compute.fail(Call::Insert, Fault::LoseAnswer, usize::MAX);
+        compute.fail(Call::Insert, CloudFault::LoseAnswer, usize::MAX);
         let mut doctor = world.spawn(&mut world.rehearsed_boot());
         wait_until("the VM", || compute.all_vms_ever().len() > number);
         doctor.signal(signal);
@@ -132,7 +132,7 @@ fn a_first_interruption_does_not_cut_the_deletion_short() {
     let world = healthy();
     let compute = &world.google.compute;
     world.write_config(&world.pool(&[], ""));
-    compute.fail(Call::Delete, Fault::Unavailable, usize::MAX);
+    compute.fail(Call::Delete, CloudFault::Unavailable, usize::MAX);
     let mut doctor = world.spawn(&mut world.rehearsed_boot());
     wait_until("a delete call", || compute.calls(Call::Delete) > 0);
     doctor.signal(Signal::SIGINT);

@@ -4,13 +4,13 @@ use axum::http::StatusCode;
 use serde_json::json;
 use spotrunner_sandbox::{
     Account, Terms,
-    compute::{Call, Fault},
+    compute::{Call, CloudFault},
 };
 
 use super::{Diagnosis, healthy};
 use crate::{
     buckets::{SECRET_KEY, ask},
-    harness::{Job, Status, TOKEN, World},
+    harness::{FakeJob, Status, TOKEN, World},
     scene::{assert_has, machine},
 };
 
@@ -35,7 +35,7 @@ impl World {
 #[test]
 fn a_sound_project_passes_with_the_listed_permissions_and_is_left_as_it_was() {
     let world = healthy();
-    let job = world.enqueue(Job::new(["true"]));
+    let job = world.enqueue(FakeJob::new(["true"]));
     world.write_config(&world.pool(&[], &world.bucket("")));
     world.grant_only(&world.listed_permissions(&["required", "optional", "doctor"]));
     let ran = world.complete(&mut world.spotrunner(&["doctor"]));
@@ -160,9 +160,9 @@ fn what_cannot_be_checked_does_not_pass() {
     world.diagnose(&config).exits(1).has("failed", "project", &["services enable compute.googleapis.com"]);
 
     world.set_terms(|_| {});
-    world.google.compute.fail(Call::Image, Fault::RateLimited, 2);
+    world.google.compute.fail(Call::Image, CloudFault::RateLimited, 2);
     world.diagnose(&config).exits(0);
-    world.google.compute.fail(Call::Image, Fault::Unavailable, 3);
+    world.google.compute.fail(Call::Image, CloudFault::Unavailable, 3);
     world.diagnose(&config).exits(3).has("unchecked", "image", &["503"]);
 
     std::fs::write(world.path("key.json"), "{}").unwrap();

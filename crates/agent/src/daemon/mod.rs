@@ -145,7 +145,7 @@ impl Agent {
         if earlier.as_ref().is_some_and(|run| run.id == id) || self.was_released(id) {
             return;
         }
-        self.working_directory.get_or_init(|| assignment.seat.working_directory.clone());
+        self.working_directory.get_or_init(|| assignment.identity.working_directory.clone());
         self.run.send_replace(Some(Run::start(self.clone(), id, assignment, earlier)));
     }
 

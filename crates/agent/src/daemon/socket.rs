@@ -4,12 +4,9 @@ use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
     io::{self, Read, Write},
     net::Shutdown,
-    os::{
-        fd::AsRawFd,
-        unix::{
-            fs::{DirBuilderExt, MetadataExt, PermissionsExt},
-            net::UnixStream,
-        },
+    os::unix::{
+        fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+        net::UnixStream,
     },
     path::{Path, PathBuf},
     thread,
@@ -64,9 +61,8 @@ impl Home {
         }
     }
 
-    /// A socket's path has room for only 107 bytes, which the folder's own may exceed.
-    fn socket(&self) -> String {
-        format!("/proc/self/fd/{}/agent.sock", self.folder.as_raw_fd())
+    fn socket(&self) -> PathBuf {
+        spotrunner_files::socket_path(&self.folder, "agent.sock")
     }
 }
 

@@ -2,7 +2,6 @@
 
 pub mod docker;
 mod lifeline;
-mod process;
 mod shell;
 mod task_output;
 
@@ -13,7 +12,6 @@ use std::{
 
 use async_trait::async_trait;
 use lifeline::Lifeline;
-pub use process::{Printed, Process, exit_code};
 use spotrunner_job::{Assignment, Job};
 use task_output::TaskOutput;
 use tokio_util::sync::CancellationToken;

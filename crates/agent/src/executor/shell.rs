@@ -7,8 +7,14 @@ use async_trait::async_trait;
 use nix::{sys::signal::Signal, unistd};
 use tokio::time::sleep;
 
-use super::{Context, Executor, GRACE, Lifeline, Printed, Process, Stop, TaskOutput};
-use crate::{fault::Fault, log::LogWriter, name_service::Account, task::Work};
+use super::{Context, Executor, GRACE, Lifeline, Stop, TaskOutput};
+use crate::{
+    fault::Fault,
+    log::LogWriter,
+    name_service::Account,
+    process::{Printed, Process},
+    task::Work,
+};
 
 /// For a script that was stopped while its job goes on.
 const LONG_GRACE: Duration = Duration::from_secs(600);
@@ -87,9 +93,9 @@ impl Executor for Shell {
 
     async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault> {
         let mut command = Command::new(self.shell());
-        command
-            .arg("-l")
-            .current_dir(Some(&*self.0.job.seat.working_directory).filter(|it| it.is_dir()).unwrap_or("/".as_ref()));
+        command.arg("-l").current_dir(
+            Some(&*self.0.job.identity.working_directory).filter(|it| it.is_dir()).unwrap_or("/".as_ref()),
+        );
         // Logging out would run ~/.bash_logout, whose failure bash reports in place of the script's success.
         let text = format!("{}exec true\n", text.strip_suffix("exit 0\n").unwrap_or(text));
         let mut process = self.start(command, text).with_context(|| format!("starting {}", self.shell()))?;

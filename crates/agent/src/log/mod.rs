@@ -13,17 +13,16 @@ use std::{
 use chrono::Utc;
 use secret_mask::{SecretMask, Secrets};
 pub use spool::Spool;
-use spotrunner_job::{Assignment, Job, payload::Payload};
+use spotrunner_job::{
+    Assignment, Job,
+    colour::{CYAN, GREEN, RED, RESET, YELLOW},
+    payload::Payload,
+};
 use spotrunner_protocol::{JobStage, Progress};
 pub use stream::Stream;
 use token_mask::{TokenMask, TokenRules};
 use tokio::sync::watch;
 
-pub const GREEN: &str = "\x1b[32;1m";
-pub const RESET: &str = "\x1b[0;m";
-const CYAN: &str = "\x1b[36;1m";
-const RED: &str = "\x1b[31;1m";
-const YELLOW: &str = "\x1b[0;33m";
 pub const CLEAR_LINE: &str = "\r\x1b[0K";
 
 /// GitLab's numbers for the sources of a log's lines.

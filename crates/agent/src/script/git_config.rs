@@ -44,7 +44,7 @@ pub fn git_config_files(job: &Job) -> Vec<(String, String)> {
 fn settings(job: &Job) -> String {
     let is_http = |url: &Url| matches!(url.scheme(), "http" | "https");
     let root_of = |url: &Url| Url::parse(&url.origin().ascii_serialization()).ok();
-    let server = clone_url(job).or_else(|| Url::parse(&job.seat.gitlab_url).ok()).filter(is_http);
+    let server = clone_url(job).or_else(|| Url::parse(&job.identity.gitlab_url).ok()).filter(is_http);
     let repositories = [remote(job).ok(), Url::parse(job.payload.git_info.repo_url.expose()).ok()];
     let mut roots: Vec<_> =
         repositories.iter().flatten().chain(&server).filter(|it| is_http(it)).filter_map(root_of).collect();

@@ -10,9 +10,13 @@ mod tests;
 
 pub use git::get_sources;
 pub use git_config::{GIT_USER, git_config_files, remote};
-use spotrunner_job::{Job, payload::Step};
+use spotrunner_job::{
+    Job,
+    colour::{GREEN, RESET},
+    payload::Step,
+};
 
-use crate::log::{CLEAR_LINE, GREEN, RESET, warning};
+use crate::log::{CLEAR_LINE, warning};
 
 /// Given to `sh -c`: becomes the best shell that an image has, which then reads its script from stdin.
 pub const FIND_SHELL: &str = "for shell in /usr/local/bin/bash /usr/bin/bash /bin/bash \

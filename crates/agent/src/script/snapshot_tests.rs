@@ -23,8 +23,9 @@ fn job() -> Job {
             {"key": "KEY_FILE", "value": "content", "file": true},
         ],
     });
-    let seat = RunnerIdentity { working_directory: "/work".into(), short_token: "runner".into(), ..Default::default() };
-    Job::new(&Assignment { payload: payload.to_string().into(), seat, ..Assignment::default() }).unwrap()
+    let identity =
+        RunnerIdentity { working_directory: "/work".into(), short_token: "runner".into(), ..Default::default() };
+    Job::new(&Assignment { payload: payload.to_string().into(), identity, ..Assignment::default() }).unwrap()
 }
 
 /// Without the exports that differ between machines and releases.

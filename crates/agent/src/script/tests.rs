@@ -24,8 +24,9 @@ fn hostile_text() -> impl Strategy<Value = String> {
 }
 
 fn job_in(folder: &tempfile::TempDir, payload: serde_json::Value) -> Job {
-    let seat = RunnerIdentity { working_directory: folder.path().join("it's a $folder"), ..RunnerIdentity::default() };
-    let job = Job::new(&Assignment { payload: payload.to_string().into(), seat, ..Assignment::default() }).unwrap();
+    let identity =
+        RunnerIdentity { working_directory: folder.path().join("it's a $folder"), ..RunnerIdentity::default() };
+    let job = Job::new(&Assignment { payload: payload.to_string().into(), identity, ..Assignment::default() }).unwrap();
     [&job.folders.project, &job.folders.temp].iter().for_each(|path| fs::create_dir_all(path).unwrap());
     job
 }

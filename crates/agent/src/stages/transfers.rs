@@ -121,7 +121,7 @@ impl Stages {
     fn gitlab(&self) -> GitLab {
         let job = &self.context.job;
         GitLab {
-            url: job.seat.gitlab_url.clone(),
+            url: job.identity.gitlab_url.clone(),
             tls: self.context.assignment.builder_tls(),
             job: job.payload.id,
             token: job.payload.token.clone(),

@@ -35,9 +35,8 @@ use retry::{Kind, Miss};
 pub use selection::Selection;
 use serde::{Deserialize, Serialize};
 use spotrunner_job::LONGEST_VARIABLE;
-pub use workspace::DISK_ADVICE;
 
-use crate::{block_on, executor::exit_code, fault::explain, log::LogWriter, script::FIND_SHELL};
+use crate::{block_on, fault::explain, log::LogWriter, process::exit_code, script::FIND_SHELL};
 
 /// How long a transfer waits for GitLab: a minute's outage, and the time that it takes to warm up.
 pub const OUTAGE_SECONDS: u64 = 90;

@@ -9,7 +9,7 @@ use tokio_util::codec::{FramedWrite, LengthDelimitedCodec};
 
 use crate::{
     Program,
-    executor::{Printed, Process},
+    process::{Printed, Process},
 };
 
 /// A frame's first byte. The second is the task's number, and the rest its content.

@@ -12,10 +12,8 @@ use nix::sys::statvfs::statvfs;
 use walkdir::WalkDir;
 
 use super::{Console, Place};
-use crate::log::LogWriter;
+use crate::{fault::DISK_ADVICE, log::LogWriter};
 
-pub const DISK_ADVICE: &str =
-    "The builder ran out of disk space. Make the job write less, or give builders a larger disk (`google-disk-size`).";
 const NEARLY_NO_BYTES: u64 = 16 * 1024 * 1024;
 
 /// A new volume belongs to root, but any image's user must be able to write to it.

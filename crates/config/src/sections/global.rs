@@ -82,7 +82,7 @@ fn runners(file: &Table<'_>) -> Vec<crate::Runner> {
                 let mut repeat = 1;
                 while !ids.insert(runner.id.clone()) {
                     repeat += 1;
-                    runner.id = format!("{slug}-{repeat}");
+                    runner.id = format!("{slug}-{repeat}").into();
                 }
                 runners.push(runner);
             }

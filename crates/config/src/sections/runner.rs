@@ -68,7 +68,7 @@ pub(crate) fn read(table: Table<'_>) -> Result<Runner, (Place<'_>, String)> {
     };
     let name = table.text("name").unwrap_or_default();
     Ok(Runner {
-        id: slug(&name),
+        id: slug(&name).into(),
         name,
         server: credentials::server(&table),
         short_token: credentials::shorten(&token),

@@ -72,7 +72,7 @@ async fn delete_builder(
     Path(Named { name }): Path<Named>,
     Query(Insistence { force }): Query<Insistence>,
 ) -> Result<(StatusCode, Json<Builder>), ErrorResponse> {
-    let change = Change::DeleteBuilder { name: name.clone(), force: force.unwrap_or_default() };
+    let change = Change::DeleteBuilder { name: name.clone().into(), force: force.unwrap_or_default() };
     Ok((StatusCode::ACCEPTED, apply(&backend, by, &name, change).await?))
 }
 
@@ -86,7 +86,7 @@ async fn drain_builder(
     Extension(by): Caller,
     Path(Named { name }): Path<Named>,
 ) -> Answer<Builder> {
-    apply(&backend, by, &name, Change::Drain(Scope::Builder(name.clone()))).await
+    apply(&backend, by, &name, Change::Drain(Scope::Builder(name.clone().into()))).await
 }
 
 /// Ends the builder's own drain.
@@ -102,7 +102,7 @@ async fn resume_builder(
     Extension(by): Caller,
     Path(Named { name }): Path<Named>,
 ) -> Answer<Builder> {
-    apply(&backend, by, &name, Change::Resume(Scope::Builder(name.clone()))).await
+    apply(&backend, by, &name, Change::Resume(Scope::Builder(name.clone().into()))).await
 }
 
 async fn apply(backend: &Backend, by: Peer, name: &str, change: Change) -> Answer<Builder> {

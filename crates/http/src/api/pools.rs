@@ -79,7 +79,7 @@ async fn scale(
     body: Bytes,
 ) -> Answer<Pool> {
     let (idle_count, lasts) = read_scale(&body)?;
-    apply(&backend, by, &pool, Change::Scale { pool: pool.clone(), idle_count, lasts }).await
+    apply(&backend, by, &pool, Change::Scale { pool: pool.clone().into(), idle_count, lasts }).await
 }
 
 /// Whatever the content type, since `curl -d` calls everything a form.
@@ -111,7 +111,7 @@ fn read_scale(body: &[u8]) -> Result<(u32, Option<Duration>), ErrorResponse> {
     responses((status = OK, description = "The config decides again", body = Pool))
 )]
 async fn clear_scale(State(backend): Shared, Extension(by): Caller, Path(Named { pool }): Path<Named>) -> Answer<Pool> {
-    apply(&backend, by, &pool, Change::ClearScale { pool: pool.clone() }).await
+    apply(&backend, by, &pool, Change::ClearScale { pool: pool.clone().into() }).await
 }
 
 /// Takes no new jobs for this runner, lets those taken finish, and deletes its builders.
@@ -120,7 +120,7 @@ async fn clear_scale(State(backend): Shared, Extension(by): Caller, Path(Named {
     responses((status = OK, description = "The drain is stored", body = Pool))
 )]
 async fn drain_pool(State(backend): Shared, Extension(by): Caller, Path(Named { pool }): Path<Named>) -> Answer<Pool> {
-    apply(&backend, by, &pool, Change::Drain(Scope::Pool(pool.clone()))).await
+    apply(&backend, by, &pool, Change::Drain(Scope::Pool(pool.clone().into()))).await
 }
 
 /// Ends the pool's own drain. One of the whole manager stays.
@@ -129,7 +129,7 @@ async fn drain_pool(State(backend): Shared, Extension(by): Caller, Path(Named { 
     responses((status = OK, description = "The pool has no drain of its own", body = Pool))
 )]
 async fn resume_pool(State(backend): Shared, Extension(by): Caller, Path(Named { pool }): Path<Named>) -> Answer<Pool> {
-    apply(&backend, by, &pool, Change::Resume(Scope::Pool(pool.clone()))).await
+    apply(&backend, by, &pool, Change::Resume(Scope::Pool(pool.clone().into()))).await
 }
 
 async fn apply(backend: &Backend, by: Peer, pool: &str, change: Change) -> Answer<Pool> {

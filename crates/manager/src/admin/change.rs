@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spotrunner_pool::State;
+use spotrunner_pool::{BuilderName, RunnerId, State};
 use spotrunner_status::Override;
 use spotrunner_store::{BuilderEnd, BuilderRecord, EndKind};
 use tracing::info;
@@ -17,17 +17,17 @@ use crate::{
 #[derive(Clone, Debug)]
 pub enum Scope {
     Manager,
-    Pool(String),
-    Builder(String),
+    Pool(RunnerId),
+    Builder(BuilderName),
 }
 
 #[derive(Clone, Debug)]
 pub enum Change {
     Drain(Scope),
     Resume(Scope),
-    Scale { pool: String, idle_count: u32, lasts: Option<Duration> },
-    ClearScale { pool: String },
-    DeleteBuilder { name: String, force: bool },
+    Scale { pool: RunnerId, idle_count: u32, lasts: Option<Duration> },
+    ClearScale { pool: RunnerId },
+    DeleteBuilder { name: BuilderName, force: bool },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,13 +70,13 @@ impl Steering<'_> {
                 _ = next.drained_builders.insert(self.known_builder(name)?.record.name.clone());
             }
             Change::Resume(Scope::Builder(name)) if self.known_builder(name)?.state().deletion().is_some() => {
-                return Err(AdminError::TooLate(name.clone()));
+                return Err(AdminError::TooLate(name.to_string()));
             }
             Change::Resume(Scope::Builder(name)) => _ = next.drained_builders.remove(name),
             Change::Scale { pool, .. }
                 if self.runners.get(&self.known_pool(pool)?).is_some_and(|it| it.config.pool.is_none()) =>
             {
-                return Err(AdminError::NothingToScale(pool.clone()));
+                return Err(AdminError::NothingToScale(pool.to_string()));
             }
             &Change::Scale { ref pool, idle_count, lasts } => {
                 next.scales.insert(pool.clone(), Override { idle_count, expires_at: lasts.map(|lasts| now + lasts) });
@@ -101,48 +101,62 @@ impl Steering<'_> {
         match change {
             Change::Drain(scope) => {
                 let (pool, builder) = subject(scope);
-                info!(pool, builder, by, "Drain started");
+                info!(pool = pool.as_deref(), builder = builder.as_deref(), by, "Drain started");
             }
             Change::Resume(scope) => {
                 let (pool, builder) = subject(scope);
-                info!(pool, builder, by, "Drain ended");
+                info!(pool = pool.as_deref(), builder = builder.as_deref(), by, "Drain ended");
             }
             Change::Scale { pool, idle_count, lasts } => {
-                info!(pool, idle_count, seconds = lasts.map(|lasts| lasts.as_secs()), by, "Idle count overridden");
+                info!(
+                    pool = pool.as_str(),
+                    idle_count,
+                    seconds = lasts.map(|lasts| lasts.as_secs()),
+                    by,
+                    "Idle count overridden"
+                );
             }
-            Change::ClearScale { pool } => info!(pool, by, "The override of the idle count was cleared"),
+            Change::ClearScale { pool } => {
+                info!(pool = pool.as_str(), by, "The override of the idle count was cleared")
+            }
             Change::DeleteBuilder { .. } => {}
         }
     }
 
-    fn delete_on_request(&mut self, name: &str, force: bool, by: &str) -> Result<(), AdminError> {
+    fn delete_on_request(&mut self, name: &BuilderName, force: bool, by: &str) -> Result<(), AdminError> {
         let builder = self.known_builder(name)?;
         if builder.state().deletion().is_some() {
             return Ok(());
         }
         if builder.planned_state() == State::Busy && !force {
-            return Err(AdminError::Busy(name.into()));
+            return Err(AdminError::Busy(name.to_string()));
         }
         let loss = BuilderEnd::new(EndKind::Retired, "was deleted by an operator", self.services.now());
         let record = BuilderRecord { loss: Some(loss.clone()), ..builder.record.clone() };
         self.services.written(self.services.store.put_builder(&record, loss.at)).ok_or(AdminError::Unstored)?;
-        info!(builder = name, pool = record.pool, by, reason = "an operator asked for it", "Removing machine");
+        info!(
+            builder = name.as_str(),
+            pool = record.pool.as_str(),
+            by,
+            reason = "an operator asked for it",
+            "Removing machine"
+        );
         self.builders.end(name, loss, self.runners);
         Ok(())
     }
 
-    fn known_pool(&self, id: &str) -> Result<String, AdminError> {
-        let missing = || AdminError::no_such_pool(id, self.runners.ids());
-        self.runners.get(id).map(|_| id.into()).ok_or_else(missing)
+    fn known_pool(&self, id: &RunnerId) -> Result<RunnerId, AdminError> {
+        let missing = || AdminError::no_such_pool(id, self.runners.ids().map(RunnerId::as_str));
+        self.runners.get(id).map(|_| id.clone()).ok_or_else(missing)
     }
 
-    fn known_builder(&self, name: &str) -> Result<&TrackedBuilder, AdminError> {
-        self.builders.get(name).ok_or_else(|| AdminError::NoSuchBuilder(name.into()))
+    fn known_builder(&self, name: &BuilderName) -> Result<&TrackedBuilder, AdminError> {
+        self.builders.get(name).ok_or_else(|| AdminError::NoSuchBuilder(name.to_string()))
     }
 }
 
 impl AdminError {
-    pub fn no_such_pool<'a>(id: &str, known: impl Iterator<Item = &'a String>) -> Self {
+    pub fn no_such_pool<'a>(id: &str, known: impl Iterator<Item = &'a str>) -> Self {
         let known: Vec<_> = known.take(20).map(|id| format!("`{id}`")).collect();
         Self::NoSuchPool { id: id.into(), known: known.join(", ") }
     }

@@ -75,7 +75,7 @@ impl View<'_> {
         {
             let record = &builder.record;
             problems.push(ProblemKind::DeleteStuck.about(
-                &record.name,
+                record.name.as_str(),
                 "Compute Engine does not delete this builder, which may still be billed",
                 format!(
                     "`spotrunner events --builder {0}` has Google's answer. By hand: gcloud compute instances delete {0} --project {1} --zone {2}",
@@ -90,7 +90,7 @@ impl View<'_> {
 
 fn polling(runner: &RunnerState) -> Option<Problem> {
     Some(ProblemKind::Gitlab.about(
-        &runner.config.id,
+        runner.config.id.as_str(),
         format!("Asking for jobs fails: {}", runner.poller.problem.as_ref()?),
         "Check the runner's `url` and `token` with `spotrunner verify`, and that GitLab is up",
     ))
@@ -108,5 +108,5 @@ fn supply(runner: &RunnerState) -> Option<Problem> {
         }
         _ => return None,
     };
-    Some(ProblemKind::NoVm.about(&runner.config.id, format!("The pool cannot grow, as {hold}"), fix))
+    Some(ProblemKind::NoVm.about(runner.config.id.as_str(), format!("The pool cannot grow, as {hold}"), fix))
 }

@@ -37,7 +37,7 @@ impl Snapshot {
     }
 
     pub fn pool(&self, id: &str) -> Result<status::Pool, AdminError> {
-        let missing = || AdminError::no_such_pool(id, self.pools.iter().map(|(pool, _)| &pool.id));
+        let missing = || AdminError::no_such_pool(id, self.pools.iter().map(|(pool, _)| pool.id.as_str()));
         self.pools.iter().find(|(pool, _)| pool.id == id).map(|entry| self.completed(entry)).ok_or_else(missing)
     }
 
@@ -75,7 +75,11 @@ impl View<'_> {
         let hosts: BTreeMap<_, _> =
             busy.filter_map(|builder| Some((builder.record.claim?.job, &builder.record.name))).collect();
         let jobs = self.jobs.iter().map(|job| {
-            self.describe_job(job, hosts.get(&job.taken.key).copied().cloned(), counts_of(&job.runner_id).1.booting)
+            self.describe_job(
+                job,
+                hosts.get(&job.taken.key).map(ToString::to_string),
+                counts_of(&job.runner_id).1.booting,
+            )
         });
         let is_full = self.jobs.counted() >= self.concurrent;
         let pools = self.runners.iter().map(|runner| {
@@ -132,7 +136,7 @@ impl View<'_> {
             _ => held_back_by.clone().filter(|_| runner.room == 0),
         };
         status::Pool {
-            id: config.id.clone(),
+            id: config.id.to_string(),
             name: config.name.clone(),
             executor: config.executor().into(),
             limit: config.limit,
@@ -153,8 +157,8 @@ impl View<'_> {
         let job =
             record.claim.filter(|_| builder.planned_state() == State::Busy).and_then(|claim| self.jobs.get(claim.job));
         status::Builder {
-            name: record.name.clone(),
-            pool: record.pool.clone(),
+            name: record.name.to_string(),
+            pool: record.pool.to_string(),
             state: builder.state().for_operator(),
             project: record.project.clone(),
             zone: record.placement.zone.clone(),
@@ -179,7 +183,7 @@ impl View<'_> {
             name: ticket.name.clone(),
             project: ticket.project_path.clone(),
             reference: ticket.reference.clone(),
-            pool: job.runner_id.clone(),
+            pool: job.runner_id.to_string(),
             state,
             stage: (state == JobState::Running).then(|| status::word(job.taken.progress.borrow().stage)),
             builder,

@@ -35,14 +35,15 @@ impl Builders {
             if let Some(access) = record.access.as_mut().filter(|access| access.jump.is_some() && jump.is_some()) {
                 access.jump = jump;
             }
-            jobs.reserve_key(record.claim.map_or(0, |claim| claim.job));
+            record.claim.iter().for_each(|claim| jobs.reserve_key(claim.job));
             let is_left_over = record.claim.is_some_and(|claim| jobs.get(claim.job).is_none());
-            info!(builder = record.name, pool = record.pool, uses = record.uses, "Machine adopted");
+            info!(builder = record.name.as_str(), pool = record.pool.as_str(), uses = record.uses, "Machine adopted");
             self.watch_project(&record.project, tasks);
             let builder = self.track(record, true, runners, tasks);
             builder.is_dirty = is_relabeled || are_behind;
             if is_left_over {
-                builder.release(None);
+                // A record that is behind may name an earlier run than the one that the agent holds.
+                builder.release(builder.record.claimed_job_id.filter(|_| !are_behind));
             }
         }
         Ok(())

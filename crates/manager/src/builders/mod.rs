@@ -19,7 +19,7 @@ use std::{
 
 use actions::Action;
 use spotrunner_config::{Pool, Runner};
-use spotrunner_pool::Placement;
+use spotrunner_pool::{BuilderName, Placement, RunnerId};
 use spotrunner_store::{BuilderEnd, BuilderRecord, Claim, EndKind, JobEntry, JobKey};
 use state::Transition;
 use task::BuilderTask;
@@ -39,7 +39,7 @@ use crate::{
 
 pub struct Builders {
     services: Arc<Services>,
-    by_name: BTreeMap<String, TrackedBuilder>,
+    by_name: BTreeMap<BuilderName, TrackedBuilder>,
     /// The projects that are being searched for strays.
     projects: BTreeSet<String>,
     /// When each pool, or all of them, last had none but silent builders.
@@ -51,7 +51,7 @@ impl Builders {
         Self { services, by_name: BTreeMap::new(), projects: BTreeSet::new(), blackouts: BTreeMap::new() }
     }
 
-    pub fn get(&self, name: &str) -> Option<&TrackedBuilder> {
+    pub fn get(&self, name: &BuilderName) -> Option<&TrackedBuilder> {
         self.by_name.get(name)
     }
 
@@ -66,7 +66,7 @@ impl Builders {
     }
 
     /// After a reload, and at the start.
-    pub fn relabel(&mut self, runners: &Runners, new_ids: &BTreeMap<String, String>, tasks: &mut Tasks) {
+    pub fn relabel(&mut self, runners: &Runners, new_ids: &BTreeMap<RunnerId, RunnerId>, tasks: &mut Tasks) {
         let changed = runners.relabel(self.by_name.values_mut().map(|builder| &mut builder.record).collect(), new_ids);
         self.by_name.iter_mut().for_each(|(name, builder)| builder.is_dirty |= changed.contains(name));
         for pool in runners.iter().filter_map(|runner| runner.config.pool.as_ref()) {
@@ -81,11 +81,12 @@ impl Builders {
     }
 
     /// `None` if the claim cannot be stored.
-    pub fn assign(&mut self, name: &str, job: &TakenJob, attempt: u32, runner: Arc<Runner>) -> Option<Lease> {
+    pub fn assign(&mut self, name: &BuilderName, job: &TakenJob, attempt: u32, runner: Arc<Runner>) -> Option<Lease> {
         let (earlier, ticket) = (&self.get(name)?.record, &job.ticket);
         let is_privileged = runner.pool.as_ref().is_some_and(|pool| pool.policy.privileged);
         let mut record = BuilderRecord {
             claim: Some(Claim { job: job.key, attempt }),
+            claimed_job_id: Some(ticket.id),
             uses: earlier.uses + 1,
             last_project: Some(ticket.project_id),
             tainted: earlier.tainted || (is_privileged && !ticket.protected),
@@ -105,7 +106,7 @@ impl Builders {
         &mut self,
         job: &TakenJob,
         request: &HostRequest,
-        runner_id: &str,
+        runner_id: &RunnerId,
         runners: &mut Runners,
     ) -> Option<Lease> {
         let (mut lease, mut given_up) = (None, Vec::new());
@@ -174,7 +175,7 @@ impl Services {
     ) -> BuilderRecord {
         let (now, mut random) = (self.now(), self.random());
         BuilderRecord {
-            name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))),
+            name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))).into(),
             pool: runner.id.clone(),
             token_fingerprint: Some(runner.token_fingerprint()),
             project: pool.shape.project.clone(),
@@ -192,6 +193,7 @@ impl Services {
             last_project: None,
             tainted: false,
             claim: None,
+            claimed_job_id: None,
             unfit: None,
             loss: None,
             notes: Default::default(),

@@ -1,6 +1,6 @@
 //! What follows from a builder's news: for its state, its record, and its pool's supply.
 
-use spotrunner_pool::{Shortage, Supply};
+use spotrunner_pool::{BuilderName, Shortage, Supply};
 use spotrunner_store::{BuilderEnd, BuilderRecord, EndKind};
 use tokio::time::Instant;
 use tracing::{info, warn};
@@ -9,7 +9,7 @@ use super::{Builders, TrackedBuilder, actions::Action, state::Transition};
 use crate::{event::BuilderNews, runners::Runners};
 
 impl Builders {
-    pub fn hear(&mut self, name: &str, news: BuilderNews, runners: &mut Runners) {
+    pub fn hear(&mut self, name: &BuilderName, news: BuilderNews, runners: &mut Runners) {
         let (now, metrics) = (self.services.now(), &self.services.metrics);
         let Some(builder) = self.by_name.get_mut(name) else { return };
         match news {
@@ -28,8 +28,9 @@ impl Builders {
                 builder.apply(Transition::Booted);
                 (builder.record.access, builder.link) = (Some(access), Some(link));
                 (builder.record.idle_since, builder.is_dirty) = (now, true);
-                let (pool, took) = (&builder.record.pool, self.services.since(builder.record.created_at).as_secs_f64());
-                info!(builder = name, pool, seconds = format!("{took:.1}"), "Machine created");
+                let (pool, took) =
+                    (builder.record.pool.as_str(), self.services.since(builder.record.created_at).as_secs_f64());
+                info!(builder = name.as_str(), pool, seconds = format!("{took:.1}"), "Machine created");
                 metrics.boot_time.with_label_values(&[pool]).observe(took);
                 self.services.count_action(&builder.record, Action::Created);
                 update_supply(runners, &builder.record, Supply::booted);
@@ -56,15 +57,15 @@ impl Builders {
     }
 
     /// The first cause stands.
-    pub fn mark_unfit(&mut self, name: &str, cause: String) {
+    pub fn mark_unfit(&mut self, name: &BuilderName, cause: String) {
         if let Some(builder) = self.by_name.get_mut(name).filter(|builder| builder.record.unfit.is_none()) {
-            warn!(builder = name, pool = builder.record.pool, cause, "Machine gets no more jobs");
+            warn!(builder = name.as_str(), pool = builder.record.pool.as_str(), cause, "Machine gets no more jobs");
             (builder.record.unfit, builder.is_dirty) = (Some(cause), true);
         }
     }
 
     /// Every builder's end comes through here. Its task deletes the VM once the record is stored.
-    pub fn end(&mut self, name: &str, end: BuilderEnd, runners: &mut Runners) {
+    pub fn end(&mut self, name: &BuilderName, end: BuilderEnd, runners: &mut Runners) {
         let Some(builder) = self.by_name.get_mut(name).filter(|builder| builder.record.loss.is_none()) else { return };
         // Its job's task may have seen a cause first.
         let end = builder.handle.end_with(end).clone();
@@ -105,7 +106,7 @@ impl Builders {
         } else {
             "Machine lost"
         };
-        warn!(builder = record.name, pool = record.pool, %placement, cause = loss.cause, "{what}");
+        warn!(builder = record.name.as_str(), pool = record.pool.as_str(), %placement, cause = loss.cause, "{what}");
         if let Some(label) = label {
             self.services.metrics.builder_faults.with_label_values(&[&record.pool, label]).inc();
         }

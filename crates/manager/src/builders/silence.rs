@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use spotrunner_pool::State;
+use spotrunner_pool::{BuilderName, State};
 use spotrunner_store::{BuilderEnd, EndKind};
 use tokio::time::Instant;
 use tracing::warn;
@@ -47,7 +47,7 @@ impl Builders {
         }
     }
 
-    pub(super) fn judge_silence(&mut self, name: &str, runners: &mut Runners) {
+    pub(super) fn judge_silence(&mut self, name: &BuilderName, runners: &mut Runners) {
         self.watch_for_blackout();
         let builder = &self.by_name[name];
         let Life::Unreachable { since } = builder.state().life else { return };

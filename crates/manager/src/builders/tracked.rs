@@ -39,7 +39,9 @@ impl TrackedBuilder {
         match self.state.after(transition) {
             Some(state) => self.state = state,
             None if cfg!(test) => panic!("{transition:?} is not legal in {:?}", self.state),
-            None => error!(builder = self.record.name, ?transition, state = ?self.state, "spotrunner met a bug"),
+            None => {
+                error!(builder = self.record.name.as_str(), ?transition, state = ?self.state, "spotrunner met a bug")
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use spotrunner_config::{Pool, Runner};
 use spotrunner_link::Link;
-use spotrunner_pool::Placement;
+use spotrunner_pool::{BuilderName, Placement};
 use spotrunner_store::{BootPhase, BuilderEnd, EndKind};
 use tokio::sync::mpsc;
 
@@ -17,7 +17,7 @@ use crate::{
 
 /// Its VM is deleted by [`Trial::end`], or else by Compute Engine once its life is over.
 pub struct Trial {
-    pub name: String,
+    pub name: BuilderName,
     services: Arc<Services>,
     handle: Arc<BuilderHandle>,
     events: mpsc::Receiver<Event>,

@@ -7,7 +7,7 @@ mod tracked;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use spotrunner_pool::WaitingJob;
+use spotrunner_pool::{RunnerId, WaitingJob};
 use spotrunner_store::{JobHost, JobKey};
 pub use task::clear_away;
 use tokio::time::Instant;
@@ -24,7 +24,7 @@ use crate::{
 pub struct Jobs {
     services: Arc<Services>,
     by_key: BTreeMap<JobKey, TrackedJob>,
-    last_key: JobKey,
+    last_key: u64,
 }
 
 impl Jobs {
@@ -48,17 +48,17 @@ impl Jobs {
 
     pub fn new_key(&mut self) -> JobKey {
         self.last_key += 1;
-        self.last_key
+        JobKey(self.last_key)
     }
 
     /// Keeps a key that the store still names from going to a new job.
     pub fn reserve_key(&mut self, key: JobKey) {
-        self.last_key = self.last_key.max(key);
+        self.last_key = self.last_key.max(key.0);
     }
 
     pub fn admit(
         &mut self,
-        last_id: &str,
+        last_id: &RunnerId,
         taken: TakenJob,
         host: Option<JobHost>,
         runners: &Runners,
@@ -83,7 +83,7 @@ impl Jobs {
     }
 
     /// After a reload.
-    pub fn relabel(&mut self, runners: &Runners, new_ids: &BTreeMap<String, String>) {
+    pub fn relabel(&mut self, runners: &Runners, new_ids: &BTreeMap<RunnerId, RunnerId>) {
         for job in self.by_key.values_mut() {
             job.runner_id = runners.owner_of_job(new_ids.get(&job.runner_id).unwrap_or(&job.runner_id), &job.taken);
         }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use spotrunner_pool::WaitingJob;
+use spotrunner_pool::{RunnerId, WaitingJob};
 use spotrunner_status::JobState;
 use spotrunner_store::Slot;
 use tokio::{task::AbortHandle, time::Instant};
@@ -17,7 +17,7 @@ const REPORTING_ALLOWANCE: Duration = Duration::from_secs(10);
 
 pub struct TrackedJob {
     pub taken: Arc<TakenJob>,
-    pub runner_id: String,
+    pub runner_id: RunnerId,
     pub(super) task: AbortHandle,
     pub needs: WaitingJob,
     pub stage: Stage,

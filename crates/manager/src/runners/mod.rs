@@ -12,6 +12,8 @@ mod timetable;
 use std::{collections::BTreeMap, sync::Arc};
 
 use spotrunner_config::Runner;
+use spotrunner_pool::RunnerId;
+use spotrunner_store::JobKey;
 pub use state::RunnerState;
 pub use timetable::Timetable;
 use tokio::task::AbortHandle;
@@ -20,7 +22,7 @@ use crate::{Services, tasks::Tasks};
 
 pub struct Runners {
     services: Arc<Services>,
-    by_id: BTreeMap<String, RunnerState>,
+    by_id: BTreeMap<RunnerId, RunnerState>,
 }
 
 impl Runners {
@@ -28,16 +30,16 @@ impl Runners {
         Self { services, by_id: BTreeMap::new() }
     }
 
-    pub fn get(&self, id: &str) -> Option<&RunnerState> {
+    pub fn get(&self, id: &RunnerId) -> Option<&RunnerState> {
         self.by_id.get(id)
     }
 
-    pub fn get_mut(&mut self, id: &str) -> Option<&mut RunnerState> {
+    pub fn get_mut(&mut self, id: &RunnerId) -> Option<&mut RunnerState> {
         self.by_id.get_mut(id)
     }
 
     /// `None` if the runner is gone.
-    pub fn config(&self, id: &str) -> Option<Arc<Runner>> {
+    pub fn config(&self, id: &RunnerId) -> Option<Arc<Runner>> {
         self.get(id).map(|runner| runner.config.clone())
     }
 
@@ -45,12 +47,12 @@ impl Runners {
         self.by_id.values()
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = &String> {
+    pub fn ids(&self) -> impl Iterator<Item = &RunnerId> {
         self.by_id.keys()
     }
 
     /// A runner stays for as long as it has a request open, though its id may change.
-    pub fn with_request(&mut self, request: u64) -> Option<&mut RunnerState> {
+    pub fn with_request(&mut self, request: JobKey) -> Option<&mut RunnerState> {
         self.by_id.values_mut().find(|runner| runner.poller.has_open(request))
     }
 
@@ -64,7 +66,7 @@ impl Runners {
     }
 
     /// Returns each earlier runner's id from now on.
-    pub fn configure(&mut self, configs: Vec<Runner>, tasks: &mut Tasks) -> BTreeMap<String, String> {
+    pub fn configure(&mut self, configs: Vec<Runner>, tasks: &mut Tasks) -> BTreeMap<RunnerId, RunnerId> {
         let (mut earlier, mut new_ids) = (std::mem::take(&mut self.by_id), BTreeMap::new());
         // Among entries that share a token, those that have kept their id choose first.
         let keeps_id = |config: &Runner| earlier.get(&config.id).is_some_and(|runner| runner.goes_on_as(config));
@@ -88,7 +90,7 @@ impl Runners {
     }
 
     /// Forgets the runners that have left the config and have nothing more to do.
-    pub fn drop_finished(&mut self, has_jobs: impl Fn(&str) -> bool) {
+    pub fn drop_finished(&mut self, has_jobs: impl Fn(&RunnerId) -> bool) {
         self.by_id.retain(|id, runner| !runner.is_retired || runner.poller.open() > 0 || has_jobs(id));
     }
 

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use spotrunner_config::Pool;
+use spotrunner_pool::{BuilderName, RunnerId};
 use spotrunner_store::BuilderRecord;
 
 use super::{RunnerState, Runners};
 use crate::taken_job::TakenJob;
 
 impl Runners {
-    pub fn owner_of_job(&self, last_id: &str, TakenJob { receipt, .. }: &TakenJob) -> String {
+    pub fn owner_of_job(&self, last_id: &RunnerId, TakenJob { receipt, .. }: &TakenJob) -> RunnerId {
         self.owner_of(last_id, &receipt.token_fingerprint, receipt.executor.as_deref(), |_| true)
     }
 
@@ -19,11 +20,11 @@ impl Runners {
     pub fn relabel(
         &self,
         mut records: Vec<&mut BuilderRecord>,
-        new_ids: &BTreeMap<String, String>,
-    ) -> BTreeSet<String> {
+        new_ids: &BTreeMap<RunnerId, RunnerId>,
+    ) -> BTreeSet<BuilderName> {
         // Those that stay, and of them the ones with two limits to fit, choose first.
         records.sort_by_key(|record| (record.loss.is_some(), record.placement.spot));
-        let (mut counts, mut changed) = (BTreeMap::<String, (u32, u32)>::new(), BTreeSet::new());
+        let (mut counts, mut changed) = (BTreeMap::<RunnerId, (u32, u32)>::new(), BTreeSet::new());
         // One that must move goes to the back, so that it takes no place from one that need not.
         let mut queue: VecDeque<_> = records.into_iter().map(|record| (record, true)).collect();
         while let Some((record, is_first_turn)) = queue.pop_front() {
@@ -56,21 +57,21 @@ impl Runners {
     /// An id that no entry has if the runner is gone.
     fn owner_of(
         &self,
-        last_id: &str,
+        last_id: &RunnerId,
         token: &str,
         executor: Option<&str>,
         has_room: impl Fn(&RunnerState) -> bool,
-    ) -> String {
+    ) -> RunnerId {
         let owners = self.by_id.iter().filter(|(_, runner)| runner.owns(token, executor));
         let nearest = owners.min_by_key(|(id, runner)| (!has_room(runner), *id != last_id, runner.is_retired));
         nearest.map_or_else(|| self.unused_id(last_id), |(id, _)| id.clone())
     }
 
-    pub(super) fn unused_id(&self, wanted: &str) -> String {
+    pub(super) fn unused_id(&self, wanted: &str) -> RunnerId {
         // Within the 63 characters of a label.
         let stem = &wanted[..wanted.floor_char_boundary(50)];
         let others = (2..).map(|count| format!("{stem}-removed-{count}"));
         let mut ids = [wanted.into(), format!("{stem}-removed")].into_iter().chain(others);
-        ids.find(|id| !self.by_id.contains_key(id)).expect("the ids are endless")
+        ids.find(|id| !self.by_id.contains_key(id.as_str())).map(RunnerId::from).expect("the ids are endless")
     }
 }

@@ -6,6 +6,7 @@ use spotrunner_config::Runner;
 use spotrunner_gitlab::ApiError;
 use spotrunner_job::Queue;
 use spotrunner_pacing::RateLimit;
+use spotrunner_store::JobKey;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -27,7 +28,7 @@ struct Request {
 }
 
 pub struct Poller {
-    open: BTreeMap<u64, Request>,
+    open: BTreeMap<JobKey, Request>,
     pub last_asked: Instant,
     next_ask: Instant,
     rate: RateLimit,
@@ -68,7 +69,7 @@ impl Poller {
         self.open.len() as u32
     }
 
-    pub fn has_open(&self, request: u64) -> bool {
+    pub fn has_open(&self, request: JobKey) -> bool {
         self.open.contains_key(&request)
     }
 
@@ -86,7 +87,7 @@ impl Poller {
         if self.is_busy { runner.request_concurrency } else { 1 }
     }
 
-    pub fn asked(&mut self, request: u64) {
+    pub fn asked(&mut self, request: JobKey) {
         self.last_asked = Instant::now();
         self.rate.spend();
         self.next_ask = self.rate.opens_at().max(self.last_asked);
@@ -95,7 +96,7 @@ impl Poller {
         self.open.insert(request, Request { asked: self.last_asked, may_be_held, is_outdated: false });
     }
 
-    pub fn answered(&mut self, request: u64, answer: &Polled, runner: &Runner, interval: Duration) {
+    pub fn answered(&mut self, request: JobKey, answer: &Polled, runner: &Runner, interval: Duration) {
         let Some(Request { asked, is_outdated, .. }) = self.open.remove(&request) else { return };
         if is_outdated && matches!(answer, Polled::Failed(_)) {
             return;
@@ -127,8 +128,10 @@ impl Poller {
         let problem = if let Polled::Failed(error) = answer { Some(error.to_string()) } else { None };
         match &problem {
             _ if problem == self.problem => {}
-            Some(error) => warn!(runner = runner.short_token, pool = runner.id, error, "Checking for jobs... failed"),
-            None => info!(runner = runner.short_token, pool = runner.id, "GitLab answers again"),
+            Some(error) => {
+                warn!(runner = runner.short_token, pool = runner.id.as_str(), error, "Checking for jobs... failed")
+            }
+            None => info!(runner = runner.short_token, pool = runner.id.as_str(), "GitLab answers again"),
         }
         self.problem = problem;
     }
@@ -142,7 +145,7 @@ mod tests {
     async fn a_pipeline_is_taken_at_once_and_an_endless_queue_within_gitlabs_limit() {
         let (mut poller, began, mut times) = (Poller::new(), Instant::now(), Vec::new());
         while began.elapsed() < Duration::from_secs(60) {
-            poller.asked(0);
+            poller.asked(JobKey(0));
             times.push(began.elapsed());
             tokio::time::advance(poller.next_ask - Instant::now()).await;
         }

@@ -80,13 +80,19 @@ impl RunnerState {
         let earlier = self.image().map(String::from);
         let (problem, pool) = (survey.map(|survey| self.learn(survey)).err(), &self.config.id);
         if let Some((earlier, image)) = earlier.zip(self.image()).filter(|(earlier, image)| earlier != image) {
-            info!(pool, reason = format!("{image} has taken the place of {earlier}"), "The pool has a new image");
+            info!(
+                pool = pool.as_str(),
+                reason = format!("{image} has taken the place of {earlier}"),
+                "The pool has a new image"
+            );
         }
         let unusable = problem.clone().map(Hold::Unusable);
         match problem {
             _ if unusable == self.supply.unusable => {}
-            Some(error) => error!(pool, error, "The pool can make no VM, and takes no job that would need one"),
-            None => info!(pool, "The pool's image is usable"),
+            Some(error) => {
+                error!(pool = pool.as_str(), error, "The pool can make no VM, and takes no job that would need one")
+            }
+            None => info!(pool = pool.as_str(), "The pool's image is usable"),
         }
         self.supply.unusable = unusable;
     }

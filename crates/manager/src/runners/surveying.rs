@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use spotrunner_cloud::{Cloud, CloudError, Survey};
 use spotrunner_config::Pool;
+use spotrunner_pool::RunnerId;
 use tokio::time::sleep;
 
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
 
 const INTERVAL: Duration = Duration::from_secs(900);
 
-pub async fn keep_surveying(services: Arc<Services>, events: Events, runner: String, pool: Pool) {
+pub async fn keep_surveying(services: Arc<Services>, events: Events, runner: RunnerId, pool: Pool) {
     let mut backoff = services.backoff(500, 30);
     let (mut was_usable, mut failures) = (pool.survey.is_some(), 0);
     loop {

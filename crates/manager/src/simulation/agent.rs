@@ -150,7 +150,7 @@ impl State {
     }
 
     fn start(&mut self, world: &World, name: &str, id: RunId, assignment: &Assignment) {
-        let (granted, cancel, seat) = (Arc::new(Notify::new()), CancellationToken::new(), &assignment.seat);
+        let (granted, cancel, identity) = (Arc::new(Notify::new()), CancellationToken::new(), &assignment.identity);
         let player = Player {
             world: world.clone(),
             name: name.into(),
@@ -159,7 +159,7 @@ impl State {
             may_move: assignment.may_move,
         };
         let task = tokio::spawn(player.play(cancel.clone(), assignment.time_left)).abort_handle();
-        let folder = (seat.short_token.clone(), self.jobs[&id.job].project, seat.concurrent_project_id);
+        let folder = (identity.short_token.clone(), self.jobs[&id.job].project, identity.concurrent_project_id);
         self.check_place(name, id, &folder);
         let (host, job) = (self.hosts.get_mut(name).unwrap(), self.jobs.get_mut(&id.job).unwrap());
         let (asking, outcome) = (None, None);

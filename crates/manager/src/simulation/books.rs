@@ -13,7 +13,7 @@ impl State {
         let jobs: Vec<_> = history.jobs(None).map(Result::unwrap).collect();
         let builders: Vec<_> = history.builders(None).map(Result::unwrap).collect();
         self.audit_jobs(&jobs);
-        let live: Vec<_> = builders_in(folder).unwrap().into_iter().map(|record| record.name).collect();
+        let live: Vec<_> = builders_in(folder).unwrap().into_iter().map(|record| record.name.to_string()).collect();
         self.audit_builders(&builders, &live);
         let by_builder: f64 = builders.iter().map(|builder| lifetime(builder).as_secs_f64()).sum();
         let now = self.now() + self.clock_error;

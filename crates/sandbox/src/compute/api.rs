@@ -11,7 +11,7 @@ use axum::{
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::{Fault, Shared, failures::Failure, instances, lifecycle::Ending, resources};
+use super::{CloudFault, Shared, failures::Failure, instances, lifecycle::Ending, resources};
 use crate::server::hang_up;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
@@ -117,7 +117,7 @@ async fn answer(
         Call::Region => resources::region(&shared.project().conditions, &request),
         Call::Address => resources::address(&shared.project().conditions, &request),
     };
-    if fault == Some(Fault::LoseAnswer) { hang_up() } else { answer.map(Json).into_response() }
+    if fault == Some(CloudFault::LoseAnswer) { hang_up() } else { answer.map(Json).into_response() }
 }
 
 fn route<'a>(method: &Method, path: &'a str) -> Option<(Call, [&'a str; 3])> {

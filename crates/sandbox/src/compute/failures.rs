@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Call;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum CloudFault {
     Unavailable,
     RateLimited,
     MissingPermission,
@@ -42,18 +42,18 @@ impl Failure {
         Self::new(StatusCode::FORBIDDEN, "rateLimitExceeded", "Rate Limit Exceeded")
     }
 
-    pub fn planted(fault: Fault, call: Call) -> Option<Self> {
+    pub fn planted(fault: CloudFault, call: Call) -> Option<Self> {
         Some(match fault {
-            Fault::Unavailable => {
+            CloudFault::Unavailable => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, "backendError", "Internal error. Please try again.")
             }
-            Fault::RateLimited => Self::rate_limited(),
-            Fault::MissingPermission => Self::new(
+            CloudFault::RateLimited => Self::rate_limited(),
+            CloudFault::MissingPermission => Self::new(
                 StatusCode::FORBIDDEN,
                 "forbidden",
                 format!("Required 'compute.{}' permission", call.permission()),
             ),
-            Fault::LoseAnswer => return None,
+            CloudFault::LoseAnswer => return None,
         })
     }
 

@@ -22,7 +22,7 @@ use std::{
 
 pub use api::Call;
 use chrono::TimeDelta;
-pub use failures::Fault;
+pub use failures::CloudFault;
 pub use folders::Folders;
 pub use guest::{Guest, Machines};
 use lifecycle::{Ending, Operation};
@@ -80,7 +80,7 @@ struct Project {
     operations: Vec<Operation>,
     /// Operations by `requestId`.
     requests: BTreeMap<String, usize>,
-    faults: Faults<Call, Fault>,
+    faults: Faults<Call, CloudFault>,
     complaints: Vec<String>,
 }
 
@@ -153,7 +153,7 @@ impl Compute {
         self.end(name, Ending::Delete);
     }
 
-    pub fn fail(&self, call: Call, fault: Fault, times: usize) {
+    pub fn fail(&self, call: Call, fault: CloudFault, times: usize) {
         self.shared.project().faults.line_up(call, fault, times);
     }
 

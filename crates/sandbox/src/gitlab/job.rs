@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::{GitLab, Record};
 
 #[derive(Clone, Debug)]
-pub struct Job {
+pub struct FakeJob {
     pub name: String,
     pub project: String,
     /// A branch or tag.
@@ -24,7 +24,7 @@ pub struct Job {
     pub overlay: Value,
 }
 
-impl Job {
+impl FakeJob {
     pub fn new<Line: ToString>(script: impl IntoIterator<Item = Line>) -> Self {
         Self {
             name: "test".into(),

@@ -27,7 +27,7 @@ use axum::{
 };
 use chrono::{DateTime, Utc};
 pub use git::Repository;
-pub use job::Job;
+pub use job::FakeJob;
 pub use record::{Artifact, Record, Status};
 use serde_json::json;
 use tokio::sync::watch;
@@ -56,7 +56,7 @@ pub enum Endpoint {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Fault {
+pub enum GitLabFault {
     Status(u16),
     /// The call has no effect and gets no answer.
     HangUp,
@@ -115,7 +115,7 @@ struct Ledger {
     jobs: Vec<Record>,
     projects: Vec<String>,
     most_running_jobs: usize,
-    faults: Faults<Endpoint, Fault>,
+    faults: Faults<Endpoint, GitLabFault>,
     complaints: Vec<String>,
 }
 
@@ -196,12 +196,12 @@ impl GitLab {
         Repository::open(self.shared.repositories.join(format!("{project}.git")))
     }
 
-    pub fn enqueue(&self, job: Job) -> io::Result<u64> {
+    pub fn enqueue(&self, job: FakeJob) -> io::Result<u64> {
         Ok(self.enqueue_all([job])?[0])
     }
 
     /// Runners see all of them at once.
-    pub fn enqueue_all(&self, jobs: impl IntoIterator<Item = Job>) -> io::Result<Vec<u64>> {
+    pub fn enqueue_all(&self, jobs: impl IntoIterator<Item = FakeJob>) -> io::Result<Vec<u64>> {
         let mut resolved = Vec::new();
         for job in jobs {
             let sha = self.repository(&job.project)?.git(&["rev-parse", &format!("{}^{{commit}}", job.reference)])?;
@@ -263,12 +263,12 @@ impl GitLab {
         }
     }
 
-    pub fn fail(&self, endpoint: Endpoint, fault: Fault, times: usize) {
+    pub fn fail(&self, endpoint: Endpoint, fault: GitLabFault, times: usize) {
         self.shared.ledger().faults.line_up(endpoint, fault, times);
     }
 
     /// Every call meets `fault` until [`Self::heal`].
-    pub fn go_down(&self, fault: Fault) {
+    pub fn go_down(&self, fault: GitLabFault) {
         use Endpoint::*;
         for endpoint in [Request, Update, Trace, Upload, Download, Git, Runners] {
             self.fail(endpoint, fault, usize::MAX);
@@ -348,19 +348,19 @@ async fn meet_fault(
     let fault = shared.ledger().faults.meet(endpoint);
     match fault {
         None => next.run(request).await,
-        Some(Fault::Status(code)) => {
+        Some(GitLabFault::Status(code)) => {
             // Read first: a client that is still sending would see a broken pipe instead.
             let _ = axum::body::to_bytes(request.into_body(), usize::MAX).await;
             refusal(StatusCode::from_u16(code).unwrap_or(StatusCode::BAD_GATEWAY), "a planted fault")
         }
-        Some(Fault::HangUp) => hang_up(),
-        Some(Fault::HoldAnswer) => {
+        Some(GitLabFault::HangUp) => hang_up(),
+        Some(GitLabFault::HoldAnswer) => {
             let healed = shared.healed.notified();
             let answer = next.run(request).await;
             healed.await;
             answer
         }
-        Some(Fault::LoseAnswer) => {
+        Some(GitLabFault::LoseAnswer) => {
             next.run(request).await;
             hang_up()
         }

@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, time::Instant};
 use bytes::Bytes;
 use uuid::Uuid;
 
-use super::Job;
+use super::FakeJob;
 
 #[derive(Clone, Debug)]
 pub struct Record {
     pub id: u64,
-    pub job: Job,
+    pub job: FakeJob,
     pub token: String,
     pub project_id: u64,
     pub sha: String,
@@ -52,7 +52,7 @@ pub struct Artifact {
 }
 
 impl Record {
-    pub(super) fn new(id: u64, job: Job, project_id: u64, sha: String) -> Self {
+    pub(super) fn new(id: u64, job: FakeJob, project_id: u64, sha: String) -> Self {
         Self {
             id,
             job,

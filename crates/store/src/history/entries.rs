@@ -69,7 +69,7 @@ impl JobEntry {
         Self {
             id: ticket.id,
             name: ticket.name.clone(),
-            pool: receipt.runner.clone(),
+            pool: receipt.runner.to_string(),
             project_id: ticket.project_id,
             project: Self::project_of(ticket),
             protected: ticket.protected,
@@ -125,7 +125,7 @@ impl JobRecord {
         if self.script_granted && !before.script_granted {
             entry.started_at = Some(now);
         }
-        entry.builder = if let Some(JobHost::Vm { name, .. }) = &self.host { Some(name.clone()) } else { None };
+        entry.builder = if let Some(JobHost::Vm { name, .. }) = &self.host { Some(name.to_string()) } else { None };
         (entry.attempts, entry.ended_at) = (self.attempt + 1, now);
     }
 

@@ -67,8 +67,8 @@ impl Meter {
     /// A builder that is past its boot has a past that nobody metered, and counts from `now`.
     pub fn start(record: &BuilderRecord, now: DateTime<Utc>) -> Self {
         let entry = BuilderEntry {
-            name: record.name.clone(),
-            pool: record.pool.clone(),
+            name: record.name.to_string(),
+            pool: record.pool.to_string(),
             zone: record.placement.zone.clone(),
             machine_type: record.placement.machine_type.clone(),
             spot: record.placement.spot,

@@ -175,10 +175,11 @@ impl Blueprint<'_> {
     }
 
     fn hostname(&self) -> String {
-        let (seat, project) = (&self.context.job.seat, self.context.job.payload.job_info.project_id);
-        let token: String = seat.short_token.chars().filter(char::is_ascii_alphanumeric).collect();
-        let usual =
-            || format!("runner-{}-project-{project}-concurrent-{}", token.to_lowercase(), seat.concurrent_project_id);
+        let (identity, project) = (&self.context.job.identity, self.context.job.payload.job_info.project_id);
+        let token: String = identity.short_token.chars().filter(char::is_ascii_alphanumeric).collect();
+        let usual = || {
+            format!("runner-{}-project-{project}-concurrent-{}", token.to_lowercase(), identity.concurrent_project_id)
+        };
         let shares_network = self.settings.network_mode.as_ref().is_some_and(|mode| mode.starts_with("container:"));
         if shares_network { String::new() } else { self.settings.hostname.clone().unwrap_or_else(usual) }
     }
@@ -196,8 +197,8 @@ impl Blueprint<'_> {
             ("job.ref", git.ref_name.clone()),
             ("project.id", job.payload.job_info.project_id.to_string()),
             ("pipeline.id", variable("CI_PIPELINE_ID")),
-            ("runner.id", job.seat.short_token.clone()),
-            ("runner.local_id", job.seat.concurrent_id.to_string()),
+            ("runner.id", job.identity.short_token.clone()),
+            ("runner.local_id", job.identity.concurrent_id.to_string()),
         ];
         let own = self.settings.container_labels.iter().map(|(key, value)| (key.clone(), job.variables.expand(value)));
         own.chain(standard.map(|(key, value)| (format!("{LABEL_PREFIX}.{key}"), value))).collect()

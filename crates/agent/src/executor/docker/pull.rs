@@ -13,7 +13,10 @@ use futures::{Stream, StreamExt};
 use spotrunner_job::{DockerSettings, Failure, ImageName, PullPolicy, RegistryLogin};
 use tokio::time::{sleep, timeout};
 
-use crate::{fault::Fault, log::warning, task::DISK_ADVICE};
+use crate::{
+    fault::{DISK_ADVICE, Fault},
+    log::warning,
+};
 
 /// Docker reports progress many times a second while it downloads or unpacks.
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);

@@ -44,7 +44,7 @@ pub async fn create(engine: &Engine, job: &Job, settings: &DockerSettings) -> Re
                 let name = volume_name(job, &destination, kept);
                 match cache_dir.as_ref().filter(|_| kept) {
                     Some(folder) => {
-                        absolute(&job.seat.working_directory.to_string_lossy(), &format!("{folder}/{name}"))
+                        absolute(&job.identity.working_directory.to_string_lossy(), &format!("{folder}/{name}"))
                     }
                     None => {
                         creations.push(engine.create_volume(request(job, settings, &name), !kept));
@@ -67,9 +67,14 @@ fn volume_name(job: &Job, destination: &str, kept: bool) -> String {
     if !kept {
         return format!("{}-{}", job.unique_name(), hash(destination));
     }
-    let (seat, project) = (&job.seat, job.payload.job_info.project_id);
-    let user =
-        format!("{} {} {} {}", seat.manager_id, seat.short_token, seat.concurrent_project_id, job.is_protected());
+    let (identity, project) = (&job.identity, job.payload.job_info.project_id);
+    let user = format!(
+        "{} {} {} {}",
+        identity.manager_id,
+        identity.short_token,
+        identity.concurrent_project_id,
+        job.is_protected()
+    );
     format!("{KEPT_VOLUME_PREFIX}{project}-{}", hash(&format!("{user} {destination}")))
 }
 
@@ -78,7 +83,7 @@ fn request(job: &Job, settings: &DockerSettings, name: &str) -> VolumeCreateRequ
         name: Some(name.into()),
         driver: settings.volume_driver.clone(),
         driver_opts: Some(settings.volume_driver_ops.clone().into_iter().collect()),
-        labels: Some(HashMap::from([("spotrunner.manager".into(), job.seat.manager_id.clone())])),
+        labels: Some(HashMap::from([("spotrunner.manager".into(), job.identity.manager_id.clone())])),
         ..Default::default()
     }
 }

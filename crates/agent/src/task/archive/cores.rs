@@ -1,9 +1,8 @@
 //! Spreads work over every core, with few items in memory at once.
 
-use std::{
-    sync::{Mutex, mpsc},
-    thread,
-};
+use std::{sync::mpsc, thread};
+
+use rayon::iter::{ParallelBridge, ParallelIterator};
 
 pub fn count() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
@@ -39,28 +38,12 @@ pub fn for_each<T: Send>(
     work: impl Fn(T) -> anyhow::Result<()> + Sync,
 ) -> anyhow::Result<()> {
     let (sender, receiver) = mpsc::sync_channel(count());
-    let queue = Mutex::new(Some(receiver));
-    let lock = || queue.lock().expect("nothing panics under this lock");
-    let next = || lock().as_ref()?.recv().ok();
-    let worker = || {
-        let _closing = Closing(|| drop(lock().take()));
-        std::iter::from_fn(next).try_for_each(&work)
-    };
     thread::scope(|scope| {
-        let workers: Vec<_> = (0..count()).map(|_| scope.spawn(worker)).collect();
+        let workers = scope.spawn(|| receiver.into_iter().par_bridge().try_for_each(&work));
         let produced = produce(&|item| sender.send(item).map_err(|_| anyhow::anyhow!("a worker has failed")));
         drop(sender);
-        workers.into_iter().try_for_each(|worker| worker.join().expect("a worker panicked")).and(produced)
+        workers.join().expect("a worker panicked").and(produced)
     })
-}
-
-/// Even a panic must close the queue, or the producer would wait for ever.
-struct Closing<F: Fn()>(F);
-
-impl<F: Fn()> Drop for Closing<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
 }
 
 #[cfg(test)]

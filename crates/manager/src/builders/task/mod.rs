@@ -51,8 +51,11 @@ impl BuilderTask {
         handle: Arc<BuilderHandle>,
         is_adopted: bool,
     ) -> Self {
-        let vm =
-            VmName { project: record.project.clone(), zone: record.placement.zone.clone(), name: record.name.clone() };
+        let vm = VmName {
+            project: record.project.clone(),
+            zone: record.placement.zone.clone(),
+            name: record.name.to_string(),
+        };
         let existence = match (&record.access, is_adopted) {
             (Some(_), _) => Existence::Yes,
             (None, true) => Existence::Maybe,
@@ -63,7 +66,7 @@ impl BuilderTask {
 
     /// `link` is given for a builder that was ready before a restart.
     pub async fn run(mut self, link: Option<Arc<dyn Link>>, runner: Option<Arc<Runner>>) {
-        let span = info_span!("builder", builder = self.record.name, pool = self.record.pool);
+        let span = info_span!("builder", builder = self.record.name.as_str(), pool = self.record.pool.as_str());
         let life = async {
             let handle = self.handle.clone();
             let loss = tokio::select! {

@@ -55,7 +55,7 @@ impl BuilderTask {
             survey,
             life: self.record.life,
             manager_id: self.services.identity.manager_id.clone(),
-            pool: self.record.pool.clone(),
+            pool: self.record.pool.to_string(),
             public_key: self.services.hosts.public_key(),
         };
         let (mut backoff, mut is_stalled) = (self.services.backoff(500, 10), false);

@@ -69,7 +69,7 @@ impl From<Over> for Break {
 /// Everything that ends an attempt from outside.
 struct Interruptions<'a> {
     handle: &'a BuilderHandle,
-    feed: &'a UploaderHandle,
+    uploader: &'a UploaderHandle,
     overdue: Instant,
     timeout_message: String,
 }
@@ -78,7 +78,7 @@ impl Interruptions<'_> {
     async fn guard<T>(&self, work: impl Future<Output = T>) -> Result<T, Break> {
         tokio::select! {
             biased;
-            () = self.feed.over.cancelled() => Err(Over.into()),
+            () = self.uploader.over.cancelled() => Err(Over.into()),
             loss = self.handle.lost() => Err(Break::Ended(Ok(Ending::Lost(loss)))),
             () = sleep_until(self.overdue) => Err(Break::Ended(Ok(Ending::Failed(Failure::Timeout, self.timeout_message.clone())))),
             done = work => Ok(done),
@@ -92,7 +92,7 @@ impl Supervisor<'_> {
         let overdue = self.deadline.max(Instant::now()) + OVERTIME;
         let outside = Interruptions {
             handle: &host.handle,
-            feed: self.journal.feed,
+            uploader: self.journal.uploader,
             overdue,
             timeout_message: self.timeout_message(),
         };
@@ -111,7 +111,7 @@ impl Supervisor<'_> {
                 }
                 // It is right not to, if GitLab had ended the job and the store could not be told.
                 Err(Break::UnknownJob) => {
-                    if outside.guard(outside.feed.confirmed()).await.is_ok() {
+                    if outside.guard(outside.uploader.confirmed()).await.is_ok() {
                         let error = LinkError::Violation("it does not know the job".into());
                         host.handle.end(EndKind::Broken, format!("was dropped: {error}"), services.now());
                     }
@@ -151,7 +151,7 @@ impl Supervisor<'_> {
 
     async fn start(&mut self, host: &Host, outside: &Interruptions<'_>, is_local: bool) -> Result<Connection, Break> {
         // After a restart, GitLab may have ended the job, and this builder have been released from it.
-        outside.guard(outside.feed.confirmed()).await?;
+        outside.guard(outside.uploader.confirmed()).await?;
         let refused = |Refusal { reason, message }| Break::Ended(Ok(Ending::Failed(reason, message)));
         outside.guard(self.check_earlier_script()).await?.map_err(refused)?;
         let services = self.journal.services;
@@ -172,19 +172,19 @@ impl Supervisor<'_> {
         outside: &Interruptions<'_>,
         has_sent_start: bool,
     ) -> Result<Ending, Break> {
-        let (run, feed, services) = (self.run_id(), self.journal.feed, self.journal.services);
+        let (run, uploader, services) = (self.run_id(), self.journal.uploader, self.journal.services);
         outside.guard(connection.send(ToAgent::Attach { run, offset: self.journal.agent_offset() })).await??;
         let (mut has_sent_cancel, mut asked) = (false, None);
         loop {
             let heard = async {
                 let confirmed = async {
                     let grant = asked?;
-                    feed.confirmed().await;
+                    uploader.confirmed().await;
                     Some(grant)
                 };
                 tokio::select! {
                     biased;
-                    () = feed.canceling.cancelled(), if !has_sent_cancel => Ok(Heard::Cancel),
+                    () = uploader.canceling.cancelled(), if !has_sent_cancel => Ok(Heard::Cancel),
                     Some(grant) = confirmed => Ok(Heard::Confirmation(grant)),
                     frame = connection.next() => frame.map(Heard::Frame),
                 }
@@ -267,7 +267,7 @@ impl Supervisor<'_> {
     async fn grant(&mut self, grant: Grant) -> Result<bool, Over> {
         let record = &self.journal.record;
         match grant {
-            Grant::Script if self.journal.feed.canceling.is_cancelled() => return Ok(false),
+            Grant::Script if self.journal.uploader.canceling.is_cancelled() => return Ok(false),
             Grant::Script if record.script_granted => {}
             Grant::Script => {
                 self.journal.commit(|record| record.script_granted = true).await?;

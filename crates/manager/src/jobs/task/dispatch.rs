@@ -25,7 +25,7 @@ impl Supervisor<'_> {
         let slot = if let Some(JobHost::Local { slot }) = record.host { slot } else { Slot::default() };
         let mut assignment = Assignment {
             settings: runner.job.clone(),
-            seat: RunnerIdentity {
+            identity: RunnerIdentity {
                 manager_id: services.identity.manager_id.clone(),
                 runner_name: runner.name.clone(),
                 short_token: runner.short_token.clone(),
@@ -44,17 +44,15 @@ impl Supervisor<'_> {
         assignment.settings.output_limit_bytes = self.job.receipt.output_limit_bytes;
         assignment.time_left = self.deadline - Instant::now();
         host.link.adapt(&mut assignment);
-        let (key, shared, has_bucket) = (self.job.key, services.clone(), runner.bucket.is_some());
+        let (key, shared) = (self.job.key, services.clone());
         let completing = services.reader.read(key, async move {
             assignment.payload = opening::payload(&shared, key)?;
-            let images = job_setup::complete(&mut assignment).await?;
-            let cache_keys = if has_bucket { assignment.cache_keys() } else { Default::default() };
-            Ok::<_, Refusal>((assignment, images, cache_keys))
+            job_setup::complete(&mut assignment).await.map(|needs| (assignment, needs))
         });
-        let (mut assignment, images, cache_keys) = completing.await?;
-        self.images = images;
+        let (mut assignment, needs) = completing.await?;
+        self.images = needs.images;
         if let Some(bucket) = &runner.bucket {
-            self.sign_cache_urls(&mut assignment, cache_keys, bucket).await;
+            self.sign_cache_urls(&mut assignment, needs.cache_keys, bucket).await;
         }
         assignment.time_left = self.deadline - Instant::now();
         Ok(assignment)
@@ -78,11 +76,11 @@ impl Supervisor<'_> {
         if !keys.is_empty() {
             let owner = CacheOwner {
                 bucket,
-                short_token: &assignment.seat.short_token,
+                short_token: &assignment.identity.short_token,
                 project_id: self.job.ticket.project_id,
             };
             let signing = self.journal.services.signer.sign(&owner, keys, assignment.time_left + URL_MARGIN);
-            let (problems, pool) = (&self.journal.services.health.problems, &self.job.receipt.runner);
+            let (problems, pool) = (&self.journal.services.health.problems, self.job.receipt.runner.as_str());
             match timeout(SIGNING_TIMEOUT, signing).await.unwrap_or_else(|late| Err(late.into())) {
                 Ok(signed) => {
                     urls = signed;

@@ -18,7 +18,7 @@ pub struct Journal<'a> {
     pub key: JobKey,
     pub record: JobRecord,
     pub log: &'a JobLog,
-    pub feed: &'a UploaderHandle,
+    pub uploader: &'a UploaderHandle,
     /// As configured when the job was taken or resumed. A host comes with the current one.
     pub runner: Option<&'a Arc<Runner>>,
 }
@@ -79,7 +79,7 @@ impl Journal<'_> {
         })
         .await?;
         self.complete_note().await?;
-        self.feed.flush();
+        self.uploader.flush();
         Ok(())
     }
 
@@ -123,7 +123,7 @@ impl Journal<'_> {
     /// Waits out a full disk. The uploader keeps the job alive meanwhile, until GitLab times it out.
     pub async fn persist(&self, write: impl Fn() -> Result<(), StoreError>) -> Result<(), Over> {
         while self.services.written(write()).is_none() {
-            self.feed.over.run_until_cancelled(sleep(Duration::from_secs(1))).await.ok_or(Over)?;
+            self.uploader.over.run_until_cancelled(sleep(Duration::from_secs(1))).await.ok_or(Over)?;
         }
         Ok(())
     }

@@ -69,7 +69,7 @@ impl Supervisor<'_> {
         let Some(JobHost::Vm { name, zone, project }) = host.cloned() else { return Ok(false) };
         let of_pool = || Some(self.journal.runner?.pool.as_ref()?.shape.project.clone());
         let Some(project) = project.or_else(of_pool) else { return Ok(false) };
-        let vm = self.journal.services.cloud.get(&VmName { project, zone, name }).await?;
+        let vm = self.journal.services.cloud.get(&VmName { project, zone, name: name.to_string() }).await?;
         Ok(vm.is_some_and(|vm| vm.power != Power::Stopped))
     }
 
@@ -94,7 +94,7 @@ impl Supervisor<'_> {
             None | Some("") => self.job.receipt.rerun,
             Some(_) => false,
         };
-        if self.journal.feed.canceling.is_cancelled() {
+        if self.journal.uploader.canceling.is_cancelled() {
             Some("The job was being canceled")
         } else if record.uploads_granted {
             Some("It may have uploaded artifacts, which GitLab would not replace, so it cannot run again")

@@ -32,7 +32,7 @@ use crate::{
 const LOCAL_RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn supervise(services: Arc<Services>, events: Events, job: Arc<TakenJob>, runner: Option<Arc<Runner>>) {
-    let span = info_span!("job", job = job.ticket.id, pool = job.receipt.runner);
+    let span = info_span!("job", job = job.ticket.id, pool = job.receipt.runner.as_str());
     let life = async {
         // After a panic the job is taken up again from the store, only to be failed.
         for has_panicked in [false, true] {
@@ -64,6 +64,7 @@ pub async fn end_local_agents(services: &Services, key: JobKey, patience: Durati
 async fn end_local_agent(link: Arc<dyn Link>, patience: Duration) {
     let release = async {
         let mut connection = Connection::open(&*link).await?;
+        // Such an agent has one run in all its life.
         connection.send(ToAgent::Release { run: None }).await?;
         connection.next().await
     };
@@ -83,9 +84,9 @@ async fn see_through(
     runner: Option<&Arc<Runner>>,
     has_panicked: bool,
 ) {
-    let feed = UploaderHandle::default();
+    let handle = UploaderHandle::default();
     if let Origin::GitLab { .. } = job.origin {
-        feed.confirm();
+        handle.confirm();
     }
     let uploader = |debug_trace| {
         let short_token = runner.map(|runner| runner.short_token.clone()).unwrap_or_default();
@@ -96,7 +97,7 @@ async fn see_through(
             debug_trace,
             caller: [short_token, services.identity.system_id.clone()],
         };
-        Uploader::new(services.gitlab.clone(), address, &feed)
+        Uploader::new(services.gitlab.clone(), address, &handle)
     };
     // A job that the disk will not take is kept alive until it does, or GitLab ends the job.
     let opening = Box::pin(async {
@@ -111,7 +112,7 @@ async fn see_through(
         return Box::pin(end_local_agents(services, job.key, LOCAL_RELEASE_TIMEOUT)).await;
     };
     let uploader = uploader(record.style.unwrap_or_default().debug_trace);
-    let journal = Journal { services, key: job.key, record, log: &log, feed: &feed, runner };
+    let journal = Journal { services, key: job.key, record, log: &log, uploader: &handle, runner };
     let stored_log = StoredLog(&log);
     futures::join!(
         Supervisor::new(journal, events, job).run(needs_saving, refusal),

@@ -55,12 +55,11 @@ pub async fn open(
     };
     if let Some(runner) = runner.filter(|_| refusal.is_none() && record.host.is_none() && record.outcome.is_none()) {
         let (key, runner, shared) = (job.key, runner.clone(), services.clone());
-        let screening = services.reader.read(key, async move {
-            let payload = payload(&shared, key)?;
-            Ok((job_setup::log_style(payload.expose(), &runner.job), job_setup::screen(payload.expose(), &runner.job)))
-        });
+        let screening = services
+            .reader
+            .read(key, async move { Ok(job_setup::screen(payload(&shared, key)?.expose(), &runner.job)) });
         refusal = match screening.await {
-            Ok((style, verdict)) => {
+            Ok((verdict, style)) => {
                 record.style.get_or_insert(style);
                 verdict.err()
             }

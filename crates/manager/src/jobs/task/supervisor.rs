@@ -42,7 +42,7 @@ impl<'a> Supervisor<'a> {
     pub async fn run(mut self, needs_saving: bool, refusal: Option<Refusal>) {
         let outcome = self.conclude(needs_saving, refusal).await.unwrap_or(Outcome::failed(Failure::Canceled));
         self.tally_outcome(&outcome);
-        self.journal.feed.finish(outcome, !self.journal.record.is_log_mended);
+        self.journal.uploader.finish(outcome, !self.journal.record.is_log_mended);
         Box::pin(self.release_local_agent()).await;
         self.tell(JobNews::Vacated).await;
     }
@@ -94,7 +94,7 @@ impl<'a> Supervisor<'a> {
         let mut offered =
             std::pin::pin!(async { if let Ok(offered) = offered.await { offered } else { pending().await } });
         let (why_waiting, mut why) = watch::channel(None);
-        let (record, feed) = (&self.journal.record, self.journal.feed);
+        let (record, uploader) = (&self.journal.record, self.journal.uploader);
         let is_resuming = record.host.is_some();
         let avoids = record.setback.as_ref().map(|setback| setback.builder.clone());
         let request = HostRequest {
@@ -111,8 +111,8 @@ impl<'a> Supervisor<'a> {
         let (reason, message) = loop {
             tokio::select! {
                 biased;
-                () = feed.over.cancelled() => return Err(Over),
-                () = feed.canceling.cancelled(), if !is_resuming => break (Failure::Canceled, "canceled".into()),
+                () = uploader.over.cancelled() => return Err(Over),
+                () = uploader.canceling.cancelled(), if !is_resuming => break (Failure::Canceled, "canceled".into()),
                 () = sleep_until(self.deadline), if !is_resuming => break (Failure::Timeout, self.timeout_message()),
                 offered = &mut offered => return self.accept(offered).await,
                 () = sleep_until(patience), if wait != Wait::Turn => {
@@ -162,7 +162,12 @@ impl<'a> Supervisor<'a> {
             }
         };
         if self.journal.record.attempt == 0 {
-            self.journal.services.metrics.job_wait.with_label_values(&[&self.job.receipt.runner]).observe(waited);
+            self.journal
+                .services
+                .metrics
+                .job_wait
+                .with_label_values(&[self.job.receipt.runner.as_str()])
+                .observe(waited);
         }
         info!(builder = builder_name(Some(&place)), host = description, "Job placed");
         let queued = self

@@ -39,7 +39,7 @@ fn a_jobs_entry_follows_its_last_attempt_and_is_kept_once() {
     change(9, &|record| record.outcome = Some(Outcome::failed(Failure::ImagePull)));
     // A crash has taken the payload, and left the record.
     store.job_keys().unwrap().into_iter().for_each(|key| store.remove_job(key, None).unwrap());
-    store.remove_job(1, Some(at(20))).unwrap();
+    store.remove_job(crate::JobKey(1), Some(at(20))).unwrap();
 
     let (placed_at, started_at, builder, outcome) = (Some(at(4)), Some(at(5)), Some("b".into()), "image_pull".into());
     let ended = JobEntry { placed_at, started_at, ended_at: at(9), builder, attempts: 2, outcome, ..taken };

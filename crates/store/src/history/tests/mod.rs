@@ -54,7 +54,7 @@ impl Vm {
 
     fn claimed(&mut self, project: &str) -> &mut Self {
         self.0.uses += 1;
-        self.0.claim = Some(Claim { job: self.0.uses.into(), attempt: 0 });
+        self.0.claim = Some(Claim { job: crate::JobKey(self.0.uses.into()), attempt: 0 });
         self.0.notes.project = Some(project.into());
         self
     }
@@ -83,7 +83,7 @@ fn end_job(store: &Store, id: u64, minute: i64) {
     let entry = Some(JobEntry { id, ended_at: at(minute), ..JobEntry::default() });
     let record = JobRecord { entry, outcome: Some(Outcome::Success), ..JobRecord::default() };
     store.put(Table::Jobs, &id.to_string(), &record).unwrap();
-    store.remove_job(id, Some(at(minute))).unwrap();
+    store.remove_job(crate::JobKey(id), Some(at(minute))).unwrap();
 }
 
 fn jobs(folder: &Path) -> Vec<JobEntry> {

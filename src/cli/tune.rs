@@ -71,7 +71,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
     let of_manager = || Some(default_config()).filter(|path| arguments.replaying.trace.is_none() && path.exists());
     let path = arguments.config.clone().or_else(of_manager);
-    let mut scenario = [path.as_deref().map_or_else(stock, Scenario::load)?];
+    let mut scenario = [path.as_deref().map_or_else(default_scenario, Scenario::load)?];
     let input = arguments.replaying.load(&mut scenario)?;
     let [scenario] = scenario;
     let zone = arguments.time_zone.unwrap_or(scenario.settings.accounting.zone);
@@ -116,7 +116,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
 }
 
-fn stock() -> anyhow::Result<Scenario> {
+fn default_scenario() -> anyhow::Result<Scenario> {
     let text = format!("{STOCK}[spotrunner]\ntime_zone = \"Local\"\n");
     Scenario::new("one pool without limits".into(), config::parse(&text, Path::new("config.toml"))?.settings)
 }

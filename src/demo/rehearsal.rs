@@ -67,7 +67,7 @@ impl Rehearsal {
                 || !pool.setup.sysctls.is_empty()
         }) {
             notes.push(
-                "Its builders are processes here, so no template, jump host, sysctl or readiness gate is used.".into(),
+                "Its builders are processes here, so no template, jump host, sysctl or readiness check is used.".into(),
             );
         }
         notes.push(String::new());

@@ -234,13 +234,14 @@ fn failed_sources_skip_the_scripts_but_not_the_uploads_and_can_be_tried_again() 
     let runner = Runner::shell("pre_get_sources_script = 'mkdir -p $CI_PROJECT_DIR; touch $CI_PROJECT_DIR/evidence'");
     let job = FakeJob::new(["echo script"]).after_script(["echo after"]);
     let job = job.with(json!({"artifacts": [{"paths": ["evidence"], "when": "on_failure"}]}));
-    runner.gitlab.fail(Endpoint::Git, GitLabFault::Status(500), 1);
+    // Each attempt fetches twice.
+    runner.gitlab.fail(Endpoint::Git, GitLabFault::Status(500), 2);
     let failed = runner.run(job.clone());
     failed.failed_as("script_failure");
     assert_eq!(failed.sections()[2..], ["get_sources", "upload_artifacts_on_failure", "cleanup_file_variables"]);
     assert_eq!(failed.artifacts.len(), 1);
 
-    runner.gitlab.fail(Endpoint::Git, GitLabFault::Status(500), 1);
+    runner.gitlab.fail(Endpoint::Git, GitLabFault::Status(500), 2);
     let again = job.variable("GET_SOURCES_ATTEMPTS", "2").variable("GIT_STRATEGY", "clone");
     runner.passes(again).says(&["Trying again in 5 s"]).shows(&["script"]);
 }

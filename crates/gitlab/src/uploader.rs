@@ -116,7 +116,11 @@ impl<'a> Uploader<'a> {
             let Contact { last_heard, log, .. } = self.contact();
             let is_in_doubt = self.handle.awaits_confirmation() || matches!(log, Flow::Failing { .. });
             if !is_in_doubt && last_heard.elapsed() < KEEP_ALIVE {
-                let _ = timeout(KEEP_ALIVE - last_heard.elapsed().min(KEEP_ALIVE), self.handle.doubt.notified()).await;
+                let _ = timeout(
+                    KEEP_ALIVE - last_heard.elapsed().min(KEEP_ALIVE),
+                    self.handle.confirmation_wanted.notified(),
+                )
+                .await;
                 continue;
             }
             let heeded = match self.ask_how_it_stands().await {
@@ -197,7 +201,7 @@ impl<'a> Uploader<'a> {
         let patience = if is_outage { OUTAGE_PATIENCE } else { REFUSAL_PATIENCE };
         if !matches!(self.contact().log, Flow::Blocked { .. }) {
             self.contact.send_modify(|contact| contact.log = Flow::Failing { patience });
-            self.handle.doubt.notify_one();
+            self.handle.confirmation_wanted.notify_one();
         }
     }
 

@@ -15,7 +15,7 @@ pub struct UploaderHandle {
     pub(crate) ended: CancellationToken,
     pub(crate) urgent: Notify,
     /// Wakes the keep-alives.
-    pub(crate) doubt: Notify,
+    pub(crate) confirmation_wanted: Notify,
     is_asked: AtomicBool,
     stands: CancellationToken,
     /// GitLab wants the job stopped gracefully.
@@ -50,7 +50,7 @@ impl UploaderHandle {
     /// Has GitLab asked if need be. Never returns for a job that is over; `canceling` is up to date when it does.
     pub async fn confirmed(&self) {
         if !self.stands.is_cancelled() && !self.is_asked.swap(true, Ordering::Relaxed) {
-            self.doubt.notify_one();
+            self.confirmation_wanted.notify_one();
         }
         self.stands.cancelled().await;
     }

@@ -48,88 +48,88 @@ impl GitLabRunner {
     pub const MODE: &str = "traditional";
     pub const EXECUTOR: &str = "docker+machine";
 
-    pub(crate) fn new(stock: &Namespace<'_>) -> Self {
+    pub(crate) fn new(namespace: &Namespace<'_>) -> Self {
         let runner = |more: &[&'static str]| [&RUNNER, more].concat();
         let call = |status| ["runner", "system_id", "endpoint", status, "method"];
         let machine = |name: &str, help, buckets: &[f64]| {
-            stock.histogram(&format!("autoscaling_machine_{name}_duration_seconds"), help, &["executor"], buckets)
+            namespace.histogram(&format!("autoscaling_machine_{name}_duration_seconds"), help, &["executor"], buckets)
         };
         let unlabelled = |name, help| {
-            let counter: IntCounterVec = stock.counter(name, help, &[]);
+            let counter: IntCounterVec = namespace.counter(name, help, &[]);
             counter.with_label_values::<&str>(&[]);
             counter
         };
         let version = ["name", "version", "revision", "branch", "go_version", "built_at", "os", "architecture"];
         let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-        stock
+        namespace
             .gauge("version_info", "Always 1. The name is spotrunner.", &version)
             .with_label_values(&["spotrunner", env!("CARGO_PKG_VERSION"), "", "", "", "", "linux", architecture])
             .set(1);
         Self {
-            jobs: stock.gauges("jobs", "Jobs in flight.", &runner(&["state", "stage", "executor_stage"])),
-            jobs_total: stock.counter("jobs_total", "Jobs taken.", &RUNNER),
-            failed_jobs: stock.counter(
+            jobs: namespace.gauges("jobs", "Jobs in flight.", &runner(&["state", "stage", "executor_stage"])),
+            jobs_total: namespace.counter("jobs_total", "Jobs taken.", &RUNNER),
+            failed_jobs: namespace.counter(
                 "failed_jobs_total",
                 "Jobs that did not succeed.",
                 &["runner", "runner_name", "failure_reason", "mode"],
             ),
-            job_duration: stock.histogram(
+            job_duration: namespace.histogram(
                 "job_duration_seconds",
                 "From taking a job to its end.",
                 &runner(&["mode"]),
                 &JOB_BUCKETS,
             ),
-            queue_duration: stock.histogram(
+            queue_duration: namespace.histogram(
                 "job_queue_duration_seconds",
                 "How long jobs waited in GitLab's queue.",
                 &runner(&["project_jobs_running"]),
                 &QUEUE_BUCKETS,
             ),
-            queue_size: stock.gauges("job_queue_size", "The length of GitLab's queue at the last job.", &RUNNER),
-            queue_depth: stock.gauges("job_queue_depth", "How far GitLab searched it for that job.", &RUNNER),
-            limit: stock.gauges("limit", "The runner's limit; 0 for none.", &RUNNER),
-            concurrent: stock.gauges("concurrent", "The value of concurrent.", &[]),
-            requests: stock.gauges("request_concurrency", "Open job requests.", &ASKER),
-            requests_hard_limit: stock.gauges(
+            queue_size: namespace.gauges("job_queue_size", "The length of GitLab's queue at the last job.", &RUNNER),
+            queue_depth: namespace.gauges("job_queue_depth", "How far GitLab searched it for that job.", &RUNNER),
+            limit: namespace.gauges("limit", "The runner's limit; 0 for none.", &RUNNER),
+            concurrent: namespace.gauges("concurrent", "The value of concurrent.", &[]),
+            requests: namespace.gauges("request_concurrency", "Open job requests.", &ASKER),
+            requests_hard_limit: namespace.gauges(
                 "request_concurrency_hard_limit",
                 "The value of request_concurrency.",
                 &ASKER,
             ),
-            requests_adaptive_limit: stock.gauges(
+            requests_adaptive_limit: namespace.gauges(
                 "request_concurrency_adaptive_limit",
                 "How many requests may be open now: 1 while the queue is empty.",
                 &ASKER,
             ),
-            requests_used_limit: stock.gauges("request_concurrency_used_limit", "The same number.", &ASKER),
-            api_statuses: stock.counter("api_request_statuses_total", "GitLab's answers.", &call("status")),
-            api_duration: stock.histogram(
+            requests_used_limit: namespace.gauges("request_concurrency_used_limit", "The same number.", &ASKER),
+            api_statuses: namespace.counter("api_request_statuses_total", "GitLab's answers.", &call("status")),
+            api_duration: namespace.histogram(
                 "api_request_duration_seconds",
                 "How long GitLab took to answer.",
                 &call("status_class"),
                 &CALL_BUCKETS,
             ),
-            errors: stock.counter("errors_total", "Warnings and errors logged.", &["level"]),
+            errors: namespace.counter("errors_total", "Warnings and errors logged.", &["level"]),
             config_loaded: unlabelled("configuration_loaded_total", "Loads of the config."),
             config_loading_errors: unlabelled("configuration_loading_error_total", "Reloads that were rejected."),
             config_saved: unlabelled("configuration_saved_total", "Rotated tokens written to the config."),
             config_saving_errors: unlabelled("configuration_saving_error_total", "Failures to write them."),
-            feeds: stock.counter("worker_feeds_total", "Job requests made.", &RUNNER),
-            health_check_failures: stock.counter(
+            feeds: namespace.counter("worker_feeds_total", "Job requests made.", &RUNNER),
+            health_check_failures: namespace.counter(
                 "worker_health_check_failures_total",
                 "Job requests whose token GitLab rejected.",
                 &RUNNER,
             ),
-            processing_failures: stock.counter(
+            processing_failures: namespace.counter(
                 "worker_processing_failures_total",
                 "Failed jobs (job_failure) and failed job requests (other).",
                 &runner(&["failure_type"]),
             ),
-            machine_states: stock.gauges(
+            machine_states: namespace.gauges(
                 "autoscaling_machine_states",
                 "Builders by state. None is ever acquired.",
                 &[&["executor", "state"][..], &TARGET].concat(),
             ),
-            machine_actions: stock.counter(
+            machine_actions: namespace.counter(
                 "autoscaling_actions_total",
                 "Builders created, creation-failed, used and removed.",
                 &[&["executor", "action"][..], &TARGET].concat(),

@@ -144,7 +144,7 @@ impl<'a> Capacity<'a> {
         })
     }
 
-    /// Whether the pool's own kind of VM is to be had, so that standard stand-ins can go.
+    /// Whether the pool's own kind of VM is available, so that standard stand-ins can go.
     pub fn spot_is_back(&self) -> bool {
         !self.supply.in_storm(self.now) && self.sum(&self.policy.placements) > 0
     }

@@ -20,7 +20,7 @@ pub struct Policy {
     pub max_growth_rate: Option<u32>,
     /// In order of preference; never empty.
     pub placements: Vec<Placement>,
-    /// Standard VMs allowed in a Spot pool while Spot is not to be had.
+    /// Standard VMs allowed in a Spot pool while Spot is unavailable.
     pub on_demand_limit: u32,
     /// At least [`Policy::SHORTEST_MAX_AGE`].
     pub max_age: Duration,

@@ -59,7 +59,7 @@ impl fmt::Display for Shortfall {
             Self::BelowIdleTarget { target } => write!(formatter, "the pool keeps {target} idle"),
             Self::BelowFloor { floor } => write!(formatter, "the pool keeps min_builders = {floor}"),
             Self::Replaces { why, .. } => write!(formatter, "to replace a builder that {why}"),
-            Self::Probe => write!(formatter, "to see whether VMs can be had again"),
+            Self::Probe => write!(formatter, "to see whether VMs are available again"),
         }
     }
 }
@@ -85,7 +85,7 @@ impl fmt::Display for Retirement {
             Self::MakesWayForReplacement(why) => {
                 write!(formatter, "it {why}, and there is no room to replace it first")
             }
-            Self::SpotIsBack => write!(formatter, "it is a standard VM, and Spot is to be had again"),
+            Self::SpotIsBack => write!(formatter, "it is a standard VM, and Spot is available again"),
             Self::MakesWayForSpot => write!(formatter, "it is a standard VM at limit, and Spot is due for another try"),
             Self::OverLimit => write!(formatter, "the pool is over its limit"),
             Self::MakesWayForJob => write!(formatter, "it may not serve a waiting job, and the pool is full"),

@@ -6,8 +6,8 @@ use chrono::{DateTime, Utc};
 use spotrunner_pool::{Placement, Shortfall, State, Step, WaitingJob};
 
 use crate::{
-    Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of, lane::Lane, outcome::Timeline,
-    queue::Queue, trace, trace::LONGEST_SPAN,
+    Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of, outcome::Timeline, queue::Queue,
+    replayed_pool::ReplayedPool, trace, trace::LONGEST_SPAN,
 };
 
 /// A manager is running before the first job comes, so its spares get this many boot times, at no cost.
@@ -33,16 +33,16 @@ enum Happening {
     Preempted,
 }
 
-/// When, to which VM, what, and in which lane.
+/// When, to which VM, what, and in which pool.
 type Event = Reverse<(Millis, u64, Happening, u32)>;
 
 struct Engine<'a> {
     jobs: &'a [TracedJob],
     setup: &'a Setup,
     conditions: Conditions,
-    /// The standard twins of each lane's placements.
+    /// The standard twins of each pool's placements.
     on_demand: &'a [Vec<Placement>],
-    lanes: Vec<Lane<'a>>,
+    pools: Vec<ReplayedPool<'a>>,
     queue: Queue,
     events: BinaryHeap<Event>,
     now: Millis,
@@ -51,7 +51,7 @@ struct Engine<'a> {
     /// Jobs that count towards `concurrent`.
     in_flight: u32,
     turns: u64,
-    /// Builders, by lane and id, whose job has just ended.
+    /// Builders, by pool and id, whose job has just ended.
     settling: Vec<(usize, u64)>,
     preemptions: Vec<u8>,
     random: fastrand::Rng,
@@ -94,7 +94,7 @@ pub(crate) fn replay_ticking(
         setup,
         conditions,
         on_demand: &on_demand,
-        lanes: setup.pools.iter().map(|pool| Lane::new(pool, setup.rules)).collect(),
+        pools: setup.pools.iter().map(|pool| ReplayedPool::new(pool, setup.rules)).collect(),
         queue: Queue::new(setup.pools.len()),
         events: BinaryHeap::new(),
         now: first - WARM_UP_BOOTS * conditions.boot,
@@ -116,17 +116,17 @@ impl Engine<'_> {
         let mut tail_ends_at = None;
         loop {
             self.date = date_of(self.now);
-            let is_due = |lane: &Lane<'_>, now| tick.is_some() || lane.wakes_at() <= now;
-            self.lanes.iter_mut().filter(|lane| is_due(lane, self.now)).for_each(|lane| lane.wake(self.now));
+            let is_due = |pool: &ReplayedPool<'_>, now| tick.is_some() || pool.wakes_at() <= now;
+            self.pools.iter_mut().filter(|pool| is_due(pool, self.now)).for_each(|pool| pool.wake(self.now));
             self.observe();
             self.decide();
             let mut counts = Slice::default();
-            self.lanes.iter().for_each(|lane| counts += lane.counts);
+            self.pools.iter().for_each(|pool| counts += pool.counts);
             counts.waiting = self.queue.len() as i64 + i64::from(self.in_flight) - counts.busy;
             self.outcome.peak_vms = self.outcome.peak_vms.max(counts.vms() as u32);
             if self.arrived == self.jobs.len() && counts.waiting + counts.busy == 0 {
                 let end = *tail_ends_at.get_or_insert(self.now + LONGEST_TAIL);
-                if self.now >= end || !self.lanes.iter().any(Lane::has_expiry_pending) {
+                if self.now >= end || !self.pools.iter().any(ReplayedPool::has_expiry_pending) {
                     return Ok(self.outcome);
                 }
             }
@@ -143,21 +143,28 @@ impl Engine<'_> {
     fn next_moment(&self) -> Millis {
         let arrival = self.jobs.get(self.arrived).map(|job| job.queued_at);
         let event = self.events.peek().map(|Reverse((at, ..))| *at);
-        let asks = self.lanes.iter().map(|lane| lane.next_ask).filter(|at| *at > self.now);
-        self.lanes.iter().map(Lane::wakes_at).chain(asks).chain(arrival).chain(event).min().unwrap_or(Millis::MAX)
+        let asks = self.pools.iter().map(|pool| pool.next_ask).filter(|at| *at > self.now);
+        self.pools
+            .iter()
+            .map(ReplayedPool::wakes_at)
+            .chain(asks)
+            .chain(arrival)
+            .chain(event)
+            .min()
+            .unwrap_or(Millis::MAX)
     }
 
     fn observe(&mut self) {
         while let Some(&Reverse((_, id, happening, index))) = self.events.peek().filter(|event| event.0.0 <= self.now) {
             self.events.pop();
-            let (index, lane) = (index as usize, &mut self.lanes[index as usize]);
-            let Some(slot) = lane.find(id) else { continue };
-            lane.needs_plan = true;
+            let (index, pool) = (index as usize, &mut self.pools[index as usize]);
+            let Some(slot) = pool.find(id) else { continue };
+            pool.needs_plan = true;
             match happening {
-                Happening::Booted => lane.set_state(slot, State::Idle { since: self.date }),
+                Happening::Booted => pool.set_state(slot, State::Idle { since: self.date }),
                 Happening::JobEnded => {
-                    lane.vms[slot].job = None;
-                    lane.set_state(slot, State::Settling);
+                    pool.vms[slot].job = None;
+                    pool.set_state(slot, State::Settling);
                     self.settling.push((index, id));
                     self.end_attempt();
                 }
@@ -177,14 +184,14 @@ impl Engine<'_> {
 
     fn end_attempt(&mut self) {
         if self.in_flight == self.setup.concurrent && self.setup.rules == Rules::DockerMachine {
-            self.lanes.iter_mut().for_each(|lane| lane.needs_plan = true);
+            self.pools.iter_mut().for_each(|pool| pool.needs_plan = true);
         }
         self.in_flight -= 1;
     }
 
-    fn preempt(&mut self, lane: usize, slot: usize) {
-        self.lanes[lane].supply.preempted(self.date);
-        let Some((job, since)) = self.lanes[lane].remove(slot).job else { return };
+    fn preempt(&mut self, pool: usize, slot: usize) {
+        self.pools[pool].supply.preempted(self.date);
+        let Some((job, since)) = self.pools[pool].remove(slot).job else { return };
         self.end_attempt();
         self.outcome.lost += self.now - since;
         self.outcome.preempted_attempts += 1;
@@ -204,15 +211,15 @@ impl Engine<'_> {
                 self.take_jobs();
             }
         }
-        for (lane, id) in self.settling.drain(..) {
-            let lane = &mut self.lanes[lane];
-            lane.find(id).into_iter().for_each(|slot| lane.set_state(slot, State::Idle { since: self.date }));
-            lane.needs_plan = true;
+        for (pool, id) in self.settling.drain(..) {
+            let pool = &mut self.pools[pool];
+            pool.find(id).into_iter().for_each(|slot| pool.set_state(slot, State::Idle { since: self.date }));
+            pool.needs_plan = true;
         }
         loop {
             self.plan();
             self.take_jobs();
-            if !self.lanes.iter().any(|lane| lane.needs_plan) {
+            if !self.pools.iter().any(|pool| pool.needs_plan) {
                 return;
             }
         }
@@ -221,26 +228,26 @@ impl Engine<'_> {
     /// As the manager does: within `concurrent`, `limit` and the plan's room, and in turn between the runners.
     fn take_jobs(&mut self) {
         while self.queue.len() > 0 && self.in_flight < self.setup.concurrent {
-            let is_willing = |(index, lane): &(usize, &mut Lane<'_>)| {
-                let has_room = lane.unplanned < lane.room && lane.is_below_limit();
-                has_room && lane.next_ask <= self.now && self.queue.has_job_for(*index)
+            let is_willing = |(index, pool): &(usize, &mut ReplayedPool<'_>)| {
+                let has_room = pool.unplanned < pool.room && pool.is_below_limit();
+                has_room && pool.next_ask <= self.now && self.queue.has_job_for(*index)
             };
-            let willing = self.lanes.iter_mut().enumerate().filter(is_willing);
-            let Some((index, lane)) = willing.min_by_key(|(_, lane)| lane.last_turn) else { return };
+            let willing = self.pools.iter_mut().enumerate().filter(is_willing);
+            let Some((index, pool)) = willing.min_by_key(|(_, pool)| pool.last_turn) else { return };
             let Some(job) = self.queue.pop(index) else { return };
             let TracedJob { project, protected, duration, timeout, .. } = self.jobs[job];
             let deadline = date_of(self.now + timeout.max(self.conditions.boot + duration));
-            lane.waiting.push(job);
-            lane.needs.push(WaitingJob { project, protected, deadline, avoids: None });
+            pool.waiting.push(job);
+            pool.needs.push(WaitingJob { project, protected, deadline, avoids: None });
             (self.turns, self.in_flight) = (self.turns + 1, self.in_flight + 1);
-            (lane.last_turn, lane.next_ask) = (self.turns, self.now + lane.setup.gap);
-            (lane.unplanned, lane.needs_plan) = (lane.unplanned + 1, true);
+            (pool.last_turn, pool.next_ask) = (self.turns, self.now + pool.setup.gap);
+            (pool.unplanned, pool.needs_plan) = (pool.unplanned + 1, true);
         }
     }
 
     fn plan(&mut self) {
-        for index in 0..self.lanes.len() {
-            if self.lanes[index].needs_plan {
+        for index in 0..self.pools.len() {
+            if self.pools[index].needs_plan {
                 self.plan_lane(index);
             }
         }
@@ -248,7 +255,7 @@ impl Engine<'_> {
 
     fn plan_lane(&mut self, index: usize) {
         let concurrent = self.setup.concurrent;
-        let plan = self.lanes[index].plan(concurrent, self.in_flight < concurrent, self.date);
+        let plan = self.pools[index].plan(concurrent, self.in_flight < concurrent, self.date);
         let (mut served, mut deleted) = (Vec::new(), Vec::new());
         for step in &plan.steps {
             match step {
@@ -260,34 +267,34 @@ impl Engine<'_> {
                 Step::Delete { builder, .. } => deleted.push(*builder),
             }
         }
-        let lane = &mut self.lanes[index];
-        remove_ascending(&mut lane.waiting, &served);
-        remove_ascending(&mut lane.needs, &served);
+        let pool = &mut self.pools[index];
+        remove_ascending(&mut pool.waiting, &served);
+        remove_ascending(&mut pool.needs, &served);
         deleted.sort_unstable();
-        deleted.iter().rev().for_each(|slot| _ = lane.remove(*slot));
+        deleted.iter().rev().for_each(|slot| _ = pool.remove(*slot));
         // The plan counted the deleted builders towards the pool's bounds.
-        lane.needs_plan = !deleted.is_empty() && (lane.setup.policy.limit.is_some() || plan.hold.is_some());
-        lane.set_review(self.now);
+        pool.needs_plan = !deleted.is_empty() && (pool.setup.policy.limit.is_some() || plan.hold.is_some());
+        pool.set_review(self.now);
     }
 
     fn assign(&mut self, index: usize, place: usize, slot: usize) {
-        let lane = &mut self.lanes[index];
-        let (job, builder) = (lane.waiting[place], &mut lane.builders[slot]);
+        let pool = &mut self.pools[index];
+        let (job, builder) = (pool.waiting[place], &mut pool.builders[slot]);
         let TracedJob { project, protected, duration, .. } = self.jobs[job];
         (builder.uses, builder.last_project) = (builder.uses + 1, Some(project));
-        builder.tainted |= lane.setup.policy.privileged && !protected;
-        lane.set_state(slot, State::Busy);
-        lane.vms[slot].job = Some((job, self.now));
+        builder.tainted |= pool.setup.policy.privileged && !protected;
+        pool.set_state(slot, State::Busy);
+        pool.vms[slot].job = Some((job, self.now));
         self.outcome.waits[job] += self.now;
-        self.events.push(Reverse((self.now + duration, lane.vms[slot].id, Happening::JobEnded, index as u32)));
+        self.events.push(Reverse((self.now + duration, pool.vms[slot].id, Happening::JobEnded, index as u32)));
     }
 
     fn create(&mut self, index: usize, placement: &Placement, life: std::time::Duration, why: Shortfall) {
-        let (id, lane) = (self.outcome.vms_created, &mut self.lanes[index]);
-        let mut offered = lane.setup.policy.placements.iter().chain(&self.on_demand[index]);
+        let (id, pool) = (self.outcome.vms_created, &mut self.pools[index]);
+        let mut offered = pool.setup.policy.placements.iter().chain(&self.on_demand[index]);
         let placement = offered.find(|offered| *offered == placement).expect("a plan uses the policy's placements");
         let replaces = if let Shortfall::Replaces { builder, .. } = why { Some(builder) } else { None };
-        lane.add(id, placement, life, replaces, self.now);
+        pool.add(id, placement, life, replaces, self.now);
         self.outcome.vms_created += 1;
         self.events.push(Reverse((self.now + self.conditions.boot, id, Happening::Booted, index as u32)));
         if placement.spot && self.conditions.preemption_rate > 0.0 {

@@ -2,10 +2,10 @@
 
 mod docker_machine;
 mod engine;
-mod lane;
 mod outcome;
 mod queue;
 mod reading;
+mod replayed_pool;
 mod setup;
 #[cfg(test)]
 mod tests;

@@ -26,22 +26,23 @@ const AMPLE_BYTES: u64 = 10 << 30;
 const UNTAGGED: &str = "<none>:<none>";
 
 /// The ids and names of what Docker held before the first job. It may not be possible to get those again.
-pub(super) struct Stock(BTreeSet<String>);
+pub(super) struct Baseline(BTreeSet<String>);
 
-/// Removes what has come since the stock was taken. What Docker refuses to remove is in use, and stays.
+/// Removes what has come since the baseline was recorded. What Docker refuses to remove is in use, and stays.
 struct Cleaner<'a> {
     docker: Docker,
-    stock: &'a Stock,
+    baseline: &'a Baseline,
     settings: &'a DockerSettings,
 }
 
 impl OwnHost {
-    pub(super) async fn take_stock(&self, docker: &Docker) -> anyhow::Result<()> {
+    pub(super) async fn record_baseline(&self, docker: &Docker) -> anyhow::Result<()> {
         let (images, containers, volumes) =
             tokio::try_join!(images(docker), containers(docker), volumes(docker, None))?;
         let images = images.into_iter().flat_map(|image| image.repo_tags.into_iter().chain([image.id]));
-        self.stock
-            .get_or_init(|| Stock(images.filter(|name| name != UNTAGGED).chain(containers).chain(volumes).collect()));
+        self.baseline.get_or_init(|| {
+            Baseline(images.filter(|name| name != UNTAGGED).chain(containers).chain(volumes).collect())
+        });
         Ok(())
     }
 
@@ -66,8 +67,8 @@ impl OwnHost {
     }
 
     async fn cleaner<'a>(&'a self, settings: &'a DockerSettings) -> anyhow::Result<Cleaner<'a>> {
-        let stock = self.stock.get().context("the builder was never ready")?;
-        Ok(Cleaner { docker: connect(settings).await?, stock, settings })
+        let baseline = self.baseline.get().context("the builder was never ready")?;
+        Ok(Cleaner { docker: connect(settings).await?, baseline, settings })
     }
 
     /// Whether an image that no job has asked for may take up space: half of the disk is free, or plenty.
@@ -121,7 +122,7 @@ impl Cleaner<'_> {
             eprintln!("the disk is still filling: removing checkouts and local caches");
             self.remove_volumes().await?;
         }
-        // Where nothing is pulled, an image that came late is as hard to get again as one of the stock.
+        // Where nothing is pulled, an image that came late is as hard to get again as one of the baseline.
         if is_filling() && runner_policies(self.settings) != [PullPolicy::Never] {
             eprintln!("the disk is still filling: removing the images that jobs brought");
             self.remove_images(|_| is_filling()).await?;
@@ -138,7 +139,7 @@ impl Cleaner<'_> {
             spared.extend(self.docker.inspect_container(name, None).await.ok().and_then(|container| container.id));
         }
         for id in
-            containers(&self.docker).await?.iter().filter(|id| !self.stock.0.contains(*id) && !spared.contains(id))
+            containers(&self.docker).await?.iter().filter(|id| !self.baseline.0.contains(*id) && !spared.contains(id))
         {
             let options = RemoveContainerOptions { force: running_too, v: true, link: false };
             self.docker.remove_container(id, Some(options)).await.ok();
@@ -150,7 +151,7 @@ impl Cleaner<'_> {
 
     async fn remove_volumes(&self) -> anyhow::Result<()> {
         let unused = Some(HashMap::from([("dangling".into(), vec!["true".into()])]));
-        for name in volumes(&self.docker, unused).await?.iter().filter(|name| !self.stock.0.contains(*name)) {
+        for name in volumes(&self.docker, unused).await?.iter().filter(|name| !self.baseline.0.contains(*name)) {
             self.docker.remove_volume(name, None::<RemoveVolumeOptions>).await.ok();
         }
         Ok(())
@@ -160,10 +161,10 @@ impl Cleaner<'_> {
     async fn remove_images(&self, should_go: impl Fn(&ImageSummary) -> bool) -> anyhow::Result<()> {
         let helper =
             self.docker.inspect_image(&self.settings.helper_image_name()).await.ok().and_then(|image| image.id);
-        let is_stock =
-            |image: &ImageSummary| image.repo_tags.iter().chain([&image.id]).any(|it| self.stock.0.contains(it));
+        let is_baseline =
+            |image: &ImageSummary| image.repo_tags.iter().chain([&image.id]).any(|it| self.baseline.0.contains(it));
         let mut images = images(&self.docker).await?;
-        images.retain(|image| Some(&image.id) != helper.as_ref() && !is_stock(image));
+        images.retain(|image| Some(&image.id) != helper.as_ref() && !is_baseline(image));
         images.sort_by_key(|image| std::cmp::Reverse(image.size));
         for image in images {
             if should_go(&image) {

@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use bollard::Docker;
-use disk::Stock;
+use disk::Baseline;
 use metadata::Metadata;
 pub use notice::Notice;
 pub use readiness::fetch;
@@ -42,7 +42,7 @@ const STEPS: u32 = 24;
 
 pub struct OwnHost {
     /// Set when the builder is first ready.
-    stock: OnceLock<Stock>,
+    baseline: OnceLock<Baseline>,
 }
 
 impl OwnHost {
@@ -64,7 +64,7 @@ impl OwnHost {
         // A manager that has lost its state learns from these that the VM once got an agent.
         tokio::spawn(async move { metadata.put(AGENT_ATTRIBUTE, "started").await });
         tell_console("spotrunner: agent started\n");
-        Some(Self { stock: OnceLock::new() })
+        Some(Self { baseline: OnceLock::new() })
     }
 
     /// Tells any manager that the VM may be deleted. To power it off would clear its run limit.
@@ -121,7 +121,7 @@ pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> R
         host.await_container_network(url, &name, setup).await.map_err(at(HostStep::ContainerNetwork))?;
     }
     if let Some(host) = own_host {
-        host.take_stock(&docker).await.map_err(at(HostStep::Inventory))?;
+        host.record_baseline(&docker).await.map_err(at(HostStep::Inventory))?;
     }
     Ok(())
 }

@@ -65,7 +65,8 @@ impl GitLab {
             let fetch =
                 async |attempt| self.download(&client, place, download, self.direct_download && attempt == 1).await;
             let unpacked = persist(self.patience, fetch).await;
-            unpacked.map_err(|miss| miss.context(format!("the artifacts of {} cannot be had", download.name)))?;
+            unpacked
+                .map_err(|miss| miss.context(format!("the artifacts of {} cannot be downloaded", download.name)))?;
         }
         Ok(())
     }

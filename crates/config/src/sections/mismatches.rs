@@ -163,11 +163,11 @@ fn gpus(pool: &Pool, options: &Options<'_>, docker: &DockerSettings) {
     {
         place.warn(format!("[runners.docker] asks for gpus, but {types} has none; add google-accelerator"));
     }
-    let is_stock =
+    let is_public =
         ["cos-cloud/", "debian-cloud/", "ubuntu-os-cloud/"].iter().any(|project| shape.image.contains(project));
     let has_script =
         ["startup-script", "startup-script-url", "user-data"].iter().any(|key| shape.metadata.contains_key(*key));
-    if pool.setup.awaits_gpu_driver && is_stock && !has_script {
+    if pool.setup.awaits_gpu_driver && is_public && !has_script {
         place.warn("a builder waits for NVIDIA's driver, which this image lacks; use one that has it, or install it in a startup-script");
     }
 }

@@ -27,7 +27,7 @@ impl View<'_> {
             let trouble = match &runner.hold {
                 _ if self.overrides.drain_of(&runner.config.id).is_some() => "draining",
                 _ if runner.poller.problem.is_some() => "GitLab is unreachable or rejects the token",
-                Some(hold) if hold.is_fault() && runner.room == 0 => "no VM can be had",
+                Some(hold) if hold.is_fault() && runner.room == 0 => "no VM is available",
                 _ => return None,
             };
             Some(format!("{}: {trouble}", runner.config.id))

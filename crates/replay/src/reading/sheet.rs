@@ -94,8 +94,11 @@ pub(super) fn read(text: &str, origin: Option<Millis>) -> Result<Trace, TraceErr
     }
     let thousands = "may have a thousands separator; format the column as plain numbers, with at most two decimals";
     let dates = "seems to be a spreadsheet's count of days; format the column as YYYY-MM-DD HH:MM:SS";
-    let doubts = sheet.thousands.map(|doubt| (doubt, thousands)).into_iter().chain([(sheet.serial_dates, dates)]);
-    if let Some(((row, cell), cause)) = doubts.filter_map(|(doubt, cause)| Some((doubt.remains()?, cause))).next() {
+    let ambiguities =
+        sheet.thousands.map(|ambiguity| (ambiguity, thousands)).into_iter().chain([(sheet.serial_dates, dates)]);
+    if let Some(((row, cell), cause)) =
+        ambiguities.filter_map(|(ambiguity, cause)| Some((ambiguity.remains()?, cause))).next()
+    {
         return Err(TraceError(format!("row {row}: {} {cause}", quoted(&cell))));
     }
     let mut notes = Vec::new();
@@ -172,9 +175,9 @@ impl Sheet {
             self.serial_dates.weigh(ambiguity::of_serial_date(arrival), arrival, &line);
         }
         // Between commas, a point is a decimal point.
-        for (doubt, cell) in self.thousands.iter_mut().zip([arrival, duration]) {
+        for (ambiguity, cell) in self.thousands.iter_mut().zip([arrival, duration]) {
             if self.notation.has_decimal_comma {
-                doubt.weigh(ambiguity::of_thousands(cell), cell, &line);
+                ambiguity.weigh(ambiguity::of_thousands(cell), cell, &line);
             }
         }
     }

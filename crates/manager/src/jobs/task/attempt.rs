@@ -216,7 +216,11 @@ impl Supervisor<'_> {
                 // A script that has started may yet finish; the builder is retired after it.
                 Heard::Frame(Frame::Message(FromAgent::Sick { cause })) => {
                     if !self.journal.record.script_granted {
-                        host.handle.end(EndKind::Broken, format!("fell sick ({})", printable(&cause)), services.now());
+                        host.handle.end(
+                            EndKind::Broken,
+                            format!("became unhealthy ({})", printable(&cause)),
+                            services.now(),
+                        );
                     }
                     continue;
                 }

@@ -117,7 +117,7 @@ impl<'a> Supervisor<'a> {
                 offered = &mut offered => return self.accept(offered).await,
                 () = sleep_until(patience), if wait != Wait::Turn => {
                     let seconds = max_wait.as_secs();
-                    break (Failure::System, format!("no builder was to be had within max_wait ({seconds} s)\n{wait}"));
+                    break (Failure::System, format!("no builder became available within max_wait ({seconds} s)\n{wait}"));
                 }
                 Some(()) = async { why.changed().await.ok() } => {
                     if wait == Wait::Turn {

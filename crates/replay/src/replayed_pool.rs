@@ -20,7 +20,7 @@ pub(crate) struct Vm {
     replaces: Option<u64>,
 }
 
-pub(crate) struct Lane<'a> {
+pub(crate) struct ReplayedPool<'a> {
     pub setup: &'a PoolSetup,
     pub supply: Supply,
     /// In order of creation, as the planner is shown them. `vms` has the rest of each.
@@ -45,7 +45,7 @@ pub(crate) struct Lane<'a> {
     stand_ins: u32,
 }
 
-impl<'a> Lane<'a> {
+impl<'a> ReplayedPool<'a> {
     pub fn new(setup: &'a PoolSetup, rules: Rules) -> Self {
         Self {
             setup,

@@ -21,7 +21,7 @@ pub fn main() -> ExitCode {
     cli::main()
 }
 
-/// `args` leaves out the program's name.
+/// For programs that embed the agent. `args` leaves out the program's name.
 pub fn agent_main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     spotrunner_agent::main(args)
 }

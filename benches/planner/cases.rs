@@ -5,8 +5,8 @@ use std::time::Duration;
 use chrono::{DateTime, TimeDelta, Utc};
 use spotrunner_pool as pool;
 use spotrunner_pool::{
-    Builder, Idle, Mode, Outdated, Placement, Policy, Replacement, Reuse, Schedule, Shortage, Situation, State, Supply,
-    Variant, WaitingJob,
+    Builder, Idle, Mode, Outdated, Placement, Policy, ProjectId, Replacement, Reuse, Schedule, Shortage, Situation,
+    State, Supply, Variant, WaitingJob,
 };
 
 const BUILDERS: usize = 2_000;
@@ -57,7 +57,7 @@ impl Case {
                 created_at,
                 ends_at: created_at + self.policy.max_age,
                 uses: u32::from(!state.is_new()),
-                last_project: (!state.is_new()).then_some(index as u64 % PROJECTS),
+                last_project: (!state.is_new()).then_some(ProjectId(index as u64 % PROJECTS)),
                 tainted: !state.is_new(),
                 unfit: None,
                 outdated: self.outdated,
@@ -97,7 +97,7 @@ impl Case {
 
     fn with_jobs(self, count: u64, hours: i64, protected: bool) -> Self {
         let job = |index| WaitingJob {
-            project: index * 13 % PROJECTS,
+            project: ProjectId(index * 13 % PROJECTS),
             protected,
             avoids: None,
             deadline: NOW + TimeDelta::hours(hours),

@@ -178,7 +178,7 @@ variable "cloud_nat" {
 }
 
 variable "external_addresses" {
-  description = "Give each VM an external address, for its way out. The firewall still admits nothing from outside."
+  description = "Give each VM an external address, for outbound traffic. The firewall still blocks all inbound traffic."
   type        = bool
   default     = false
 }

@@ -125,24 +125,28 @@ impl Steps<'_> {
                     (began, self.reached) = (Instant::now(), reached);
                 }
                 TrialNews::Ready(link) => break link,
-                TrialNews::Lost(loss) => {
-                    if loss.kind == EndKind::SoldOut {
+                TrialNews::Ended(end) => {
+                    if end.kind == EndKind::SoldOut {
                         self.reached = Reached::SoldOut;
                     }
-                    return (self.tell)(lost(&loss, placement, has_more).took(began.elapsed()));
+                    return (self.tell)(finding_of(&end, placement, has_more).took(began.elapsed()));
                 }
             }
         };
         let findings = tokio::select! {
             biased;
             findings = probe::run(&*link, self.pool.runner, &self.services.identity.manager_id) => findings,
-            TrialNews::Lost(loss) = trial.news() => vec![lost(&loss, placement, false)],
+            TrialNews::Ended(end) = trial.news() => vec![finding_of(&end, placement, false)],
         };
         findings.into_iter().for_each(&mut self.tell);
     }
 }
 
-fn lost(BuilderEnd { kind, cause, diagnosis, .. }: &BuilderEnd, placement: &Placement, has_more: bool) -> Finding {
+fn finding_of(
+    BuilderEnd { kind, cause, diagnosis, .. }: &BuilderEnd,
+    placement: &Placement,
+    has_more: bool,
+) -> Finding {
     match kind {
         EndKind::SoldOut if has_more => Finding::warning("create", format!("no {placement}: {cause}")),
         EndKind::SoldOut => Finding::failed("create", format!("no {placement}: {cause}"))

@@ -180,7 +180,7 @@ impl Fleet {
             machine.origin = Origin::Labelled { is_abandoned: matches!(mark, Ok(Ok(AgentMark::Abandoned))) };
         }
         let Some(record) = machine.record() else { return machine };
-        let is_on_order = record.access.is_none() && record.loss.is_none();
+        let is_on_order = record.access.is_none() && record.end.is_none();
         match timeout(patience, self.cloud.get(&machine.name)).await {
             Ok(Ok(Some(vm))) => {
                 let pool = || self.pool_of(&machine).ok().flatten();

@@ -116,8 +116,8 @@ fn row(machine: &Machine) -> Value {
     let error = match (&machine.state, machine.record()) {
         (State::Error(cause), _) => Some(cause.clone()),
         (_, Some(record)) => {
-            let loss = record.loss.as_ref().map(|loss| format!("being deleted: it {}", loss.cause));
-            loss.or_else(|| record.unfit.clone())
+            let end = record.end.as_ref().map(|end| format!("being deleted: it {}", end.cause));
+            end.or_else(|| record.unfit.clone())
         }
         _ if matches!(machine.origin, Origin::Labelled { is_abandoned: true }) => Some("abandoned".into()),
         (State::Stopped, None) if machine.manager_id.is_some() => Some("stopped, so it has no run limit".into()),

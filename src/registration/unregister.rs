@@ -20,7 +20,7 @@ pub struct Arguments {
     /// GitLab's address, for a token that is not in the file
     #[arg(short, long, env = "CI_SERVER_URL", hide_env_values = true)]
     url: Option<String>,
-    /// GitLab's certificate authority, for a token that is not in the file
+    /// GitLab's CA certificate, for a token that is not in the file
     #[arg(long, env = "CI_SERVER_TLS_CA_FILE", value_name = "FILE")]
     tls_ca_file: Option<String>,
     /// Every runner of the file

@@ -62,6 +62,13 @@ impl Pool {
         Some(hex::encode(&Sha256::digest(format!("{parts:?}"))[..8]))
     }
 
+    /// Whether the survey, refusals and failed boots of one hold for the other. Unlike the fingerprint, this
+    /// counts the placements.
+    pub fn boots_like(&self, other: &Self) -> bool {
+        (&self.shape, &self.engine, &self.setup.sysctls, &self.setup.ready_command, &self.jump)
+            == (&other.shape, &other.engine, &other.setup.sysctls, &other.setup.ready_command, &other.jump)
+    }
+
     /// The way to a running VM, without its host keys. `None` if it lacks the address.
     pub fn access_to(&self, vm: &Vm, machine_type: &str) -> Option<Access> {
         let address = match &vm.external_address {

@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 #[derive(Default)]
 pub struct BuilderHandle {
-    loss: OnceLock<BuilderEnd>,
-    lost: CancellationToken,
+    end: OnceLock<BuilderEnd>,
+    has_ended: CancellationToken,
     pub stored: CancellationToken,
     pub release: Notify,
     /// Unknown only if the record is of the first release, or has fallen behind.
@@ -27,19 +27,19 @@ pub struct PullList {
 }
 
 impl BuilderHandle {
-    pub fn new(loss: Option<BuilderEnd>) -> Self {
+    pub fn new(end: Option<BuilderEnd>) -> Self {
         let handle = Self::default();
-        if let Some(loss) = loss {
-            handle.end_with(loss);
+        if let Some(end) = end {
+            handle.end_with(end);
             handle.note_stored();
         }
         handle
     }
 
     /// Anyone may end a builder, which leads to its deletion. The first cause stands.
-    pub fn end_with(&self, loss: BuilderEnd) -> &BuilderEnd {
-        let first = self.loss.get_or_init(|| loss);
-        self.lost.cancel();
+    pub fn end_with(&self, end: BuilderEnd) -> &BuilderEnd {
+        let first = self.end.get_or_init(|| end);
+        self.has_ended.cancel();
         first
     }
 
@@ -47,13 +47,13 @@ impl BuilderHandle {
         self.end_with(BuilderEnd::new(kind, cause, at));
     }
 
-    pub fn loss(&self) -> Option<&BuilderEnd> {
-        self.loss.get()
+    pub fn ending(&self) -> Option<&BuilderEnd> {
+        self.end.get()
     }
 
-    pub async fn lost(&self) -> BuilderEnd {
-        self.lost.cancelled().await;
-        self.loss.wait().clone()
+    pub async fn ended(&self) -> BuilderEnd {
+        self.has_ended.cancelled().await;
+        self.end.wait().clone()
     }
 
     /// No later start will take the builder for one in service.
@@ -75,7 +75,7 @@ impl BuilderHandle {
     }
 }
 
-/// What an agent's `GoingDown` means. The time is the manager's, since the agent's word is not trusted.
+/// What an agent's `GoingDown` means. The time is the manager's, since the agent is not trusted.
 pub fn going_down(preempted: bool, at: DateTime<Utc>) -> BuilderEnd {
     match preempted {
         true => BuilderEnd::new(EndKind::Preempted, "was preempted", at),

@@ -38,7 +38,7 @@ pub enum BuilderNews {
     Unresponsive,
     Released,
     Unfit(String),
-    Lost(BuilderEnd),
+    Ended(BuilderEnd),
     Removal(Removal),
     /// Several calls to delete it have failed in a row.
     DeleteFailing,

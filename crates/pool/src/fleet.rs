@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use crate::{Outdated, Placement, Reuse};
+use crate::{Outdated, Placement, ProjectId, Reuse};
 
 /// Life that a builder must have beyond a job's deadline, for stopping the job and reading its log.
 pub const WIND_DOWN: TimeDelta = TimeDelta::minutes(5);
@@ -42,7 +42,7 @@ pub struct Builder<'a> {
     /// When the cloud will end the VM, at the earliest.
     pub ends_at: DateTime<Utc>,
     pub uses: u32,
-    pub last_project: Option<u64>,
+    pub last_project: Option<ProjectId>,
     /// Has run a privileged job of an unprotected ref.
     pub tainted: bool,
     /// Why it must get no more jobs.
@@ -67,7 +67,7 @@ impl Replacement {
 
 #[derive(Clone, Copy, Debug)]
 pub struct WaitingJob {
-    pub project: u64,
+    pub project: ProjectId,
     pub protected: bool,
     pub deadline: DateTime<Utc>,
     /// The builder, by index, on which it has failed before its script.

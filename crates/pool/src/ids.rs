@@ -1,4 +1,4 @@
-//! The names by which runners and builders are known. Each is stored and shown as plain text.
+//! The ids of runners, builders and projects. Each is stored as its plain value.
 
 use std::{borrow::Borrow, fmt, ops::Deref};
 
@@ -53,3 +53,7 @@ text_id! {
     /// Also the name of its VM.
     BuilderName
 }
+
+/// GitLab's id for a project.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProjectId(pub u64);

@@ -15,7 +15,7 @@ mod tests;
 
 pub use capacity::Hold;
 pub use fleet::{Builder, Removal, Replacement, State, WIND_DOWN, WaitingJob};
-pub use ids::{BuilderName, RunnerId};
+pub use ids::{BuilderName, ProjectId, RunnerId};
 pub use maintenance::Maintenance;
 pub use period::{Period, PeriodError};
 pub use planner::{Mode, Situation, plan};

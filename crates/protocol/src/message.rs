@@ -115,6 +115,7 @@ pub enum FromAgent {
     },
     /// The VM is being preempted or shut down. Sent at once on every connection, and after `Hello` on new ones.
     GoingDown {
+        /// Only earlier managers read it, and they require it.
         at: DateTime<Utc>,
         preempted: bool,
     },

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use chrono::{DateTime, Utc};
-use spotrunner_pool::{Placement, Shortfall, State, Step, WaitingJob};
+use spotrunner_pool::{Placement, ProjectId, Shortfall, State, Step, WaitingJob};
 
 use crate::{
     Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of, outcome::Timeline, queue::Queue,
@@ -238,7 +238,7 @@ impl Engine<'_> {
             let TracedJob { project, protected, duration, timeout, .. } = self.jobs[job];
             let deadline = date_of(self.now + timeout.max(self.conditions.boot + duration));
             pool.waiting.push(job);
-            pool.needs.push(WaitingJob { project, protected, deadline, avoids: None });
+            pool.needs.push(WaitingJob { project: ProjectId(project), protected, deadline, avoids: None });
             (self.turns, self.in_flight) = (self.turns + 1, self.in_flight + 1);
             (pool.last_turn, pool.next_ask) = (self.turns, self.now + pool.setup.gap);
             (pool.unplanned, pool.needs_plan) = (pool.unplanned + 1, true);
@@ -281,7 +281,7 @@ impl Engine<'_> {
         let pool = &mut self.pools[index];
         let (job, builder) = (pool.waiting[place], &mut pool.builders[slot]);
         let TracedJob { project, protected, duration, .. } = self.jobs[job];
-        (builder.uses, builder.last_project) = (builder.uses + 1, Some(project));
+        (builder.uses, builder.last_project) = (builder.uses + 1, Some(ProjectId(project)));
         builder.tainted |= pool.setup.policy.privileged && !protected;
         pool.set_state(slot, State::Busy);
         pool.vms[slot].job = Some((job, self.now));

@@ -30,7 +30,7 @@ pub(crate) struct ReplayedPool<'a> {
     pub waiting: Vec<usize>,
     pub needs: Vec<WaitingJob>,
     pub counts: Slice,
-    /// The last plan's word on how many more jobs may be taken, and how many have been since.
+    /// How many more jobs the last plan allows, and how many have been since.
     pub room: u32,
     pub unplanned: u32,
     pub needs_plan: bool,

@@ -6,6 +6,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::Diagnosis;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     pub kind: ProblemKind,
@@ -13,6 +15,9 @@ pub struct Problem {
     pub subject: String,
     pub message: String,
     pub fix: String,
+    /// The commands that `fix` ends with, for a POSIX shell.
+    #[serde(default)]
+    pub commands: Vec<String>,
 }
 
 /// Gravest first. Later releases may add kinds.
@@ -51,7 +56,12 @@ impl ProblemKind {
     ];
 
     pub fn about(self, subject: impl Into<String>, message: impl Into<String>, fix: impl Into<String>) -> Problem {
-        Problem { kind: self, subject: subject.into(), message: message.into(), fix: fix.into() }
+        self.diagnosed(subject, Diagnosis::new(message.into(), fix))
+    }
+
+    pub fn diagnosed(self, subject: impl Into<String>, diagnosis: Diagnosis) -> Problem {
+        let fix = diagnosis.advice();
+        Problem { kind: self, subject: subject.into(), message: diagnosis.cause, fix, commands: diagnosis.commands }
     }
 }
 

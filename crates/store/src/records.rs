@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use spotrunner_job::{LogStyle, Outcome, Refusal, Secret};
-use spotrunner_pool::{BuilderName, Placement, RunnerId};
+use spotrunner_pool::{BuilderName, Placement, ProjectId, RunnerId};
 use spotrunner_protocol::Access;
 use spotrunner_status::Diagnosis;
 use uuid::Uuid;
@@ -39,8 +39,7 @@ pub struct BuilderRecord {
     pub access: Option<Access>,
     pub idle_since: DateTime<Utc>,
     pub uses: u32,
-    /// GitLab's id.
-    pub last_project: Option<u64>,
+    pub last_project: Option<ProjectId>,
     pub tainted: bool,
     /// The attempt that it runs, or has yet to clean up after.
     pub claim: Option<Claim>,
@@ -49,7 +48,8 @@ pub struct BuilderRecord {
     /// Why it gets no more jobs.
     pub unfit: Option<String>,
     /// Set once it is to be deleted.
-    pub loss: Option<BuilderEnd>,
+    #[serde(rename = "loss")]
+    pub end: Option<BuilderEnd>,
     #[serde(default)]
     pub notes: BuilderNotes,
 }

@@ -46,7 +46,7 @@ fn additions_by_a_later_release_are_passed_over() {
         text.replacen('{', r#"{"added":[1],"#, 1).replace("preempted", "melted").replace(r#""script""#, r#""new""#)
     };
     let builder: BuilderRecord = serde_json::from_str(&later(FIRST_BUILDER)).unwrap();
-    assert_eq!((builder.uses, builder.loss.unwrap().kind), (3, EndKind::Broken));
+    assert_eq!((builder.uses, builder.end.unwrap().kind), (3, EndKind::Broken));
     let job: JobRecord = serde_json::from_str(&later(FIRST_JOB)).unwrap();
     assert_eq!(job.outcome, Some(Outcome::Failed { reason: Failure::System, exit_code: Some(3) }));
 }

@@ -189,7 +189,7 @@ run "four_managers_and_three_pools" {
   }
   assert {
     condition     = length(google_compute_router_nat.nat) == 1 && length(google_compute_instance_template.manager["spotrunner-1"].network_interface[0].access_config) == 0
-    error_message = "By default the way out is Cloud NAT alone."
+    error_message = "By default outbound traffic uses Cloud NAT alone."
   }
   assert {
     condition = alltrue([for option in [

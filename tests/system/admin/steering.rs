@@ -173,7 +173,9 @@ fn faults_stand_as_problems_until_they_end() {
     world.google.compute.fail(Call::Delete, CloudFault::MissingPermission, usize::MAX);
     let vm = world.vm_of(world.passes_a_job());
     let command = format!("gcloud compute instances delete {} --project builds --zone {ZONE}", vm.name);
-    assert_has(api.problem("delete_stuck")["fix"].as_str().unwrap(), &[&command]);
+    let problem = api.problem("delete_stuck");
+    assert_has(problem["fix"].as_str().unwrap(), &[&command]);
+    assert_has(problem["commands"][0].as_str().unwrap(), &[&command]);
     assert!(manager.metric("oldest_delete_seconds", "test") > 0.0);
     world.google.compute.heal();
 

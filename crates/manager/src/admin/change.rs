@@ -131,9 +131,9 @@ impl Steering<'_> {
         if builder.planned_state() == State::Busy && !force {
             return Err(AdminError::Busy(name.to_string()));
         }
-        let loss = BuilderEnd::new(EndKind::Retired, "was deleted by an operator", self.services.now());
-        let record = BuilderRecord { loss: Some(loss.clone()), ..builder.record.clone() };
-        self.services.written(self.services.store.put_builder(&record, loss.at)).ok_or(AdminError::Unstored)?;
+        let end = BuilderEnd::new(EndKind::Retired, "was deleted by an operator", self.services.now());
+        let record = BuilderRecord { end: Some(end.clone()), ..builder.record.clone() };
+        self.services.written(self.services.store.put_builder(&record, end.at)).ok_or(AdminError::Unstored)?;
         info!(
             builder = name.as_str(),
             pool = record.pool.as_str(),
@@ -141,7 +141,7 @@ impl Steering<'_> {
             reason = "an operator asked for it",
             "Removing machine"
         );
-        self.builders.end(name, loss, self.runners);
+        self.builders.end(name, end, self.runners);
         Ok(())
     }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use spotrunner_pool::Hold;
-use spotrunner_status::{Problem, ProblemKind};
-use spotrunner_store::StoreError;
+use spotrunner_status::{Diagnosis, Problem, ProblemKind};
+use spotrunner_store::{BuilderRecord, StoreError};
 
 use super::View;
 use crate::{jobs::Stage, runners::RunnerState};
@@ -73,19 +73,20 @@ impl View<'_> {
         }
         for builder in self.builders.iter().filter(|builder| builder.state().deletion().is_some_and(|it| it.is_failing))
         {
-            let record = &builder.record;
-            problems.push(ProblemKind::DeleteStuck.about(
-                record.name.as_str(),
-                "Compute Engine does not delete this builder, which may still be billed",
-                format!(
-                    "`spotrunner events --builder {0}` has Google's answer. By hand: gcloud compute instances delete {0} --project {1} --zone {2}",
-                    record.name, record.project, record.placement.zone
-                ),
-            ));
+            problems.push(stuck_delete(&builder.record));
         }
         problems.sort_by_key(|problem| problem.kind);
         problems
     }
+}
+
+fn stuck_delete(BuilderRecord { name, project, placement, .. }: &BuilderRecord) -> Problem {
+    let diagnosis = Diagnosis {
+        cause: "Compute Engine does not delete this builder, which may still be billed".into(),
+        fix: format!("`spotrunner events --builder {name}` has Google's answer. By hand"),
+        commands: vec![format!("gcloud compute instances delete {name} --project {project} --zone {}", placement.zone)],
+    };
+    ProblemKind::DeleteStuck.diagnosed(name.as_str(), diagnosis)
 }
 
 fn polling(runner: &RunnerState) -> Option<Problem> {

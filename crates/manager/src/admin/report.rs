@@ -41,8 +41,7 @@ impl View<'_> {
         });
         by_pool(&metrics.oldest_delete, &|pool| {
             let members = self.builders.iter().filter(|builder| builder.record.pool.as_str() == pool.id);
-            let ages =
-                members.filter_map(|builder| Some((status.now - builder.record.loss.as_ref()?.at).num_seconds()));
+            let ages = members.filter_map(|builder| Some((status.now - builder.record.end.as_ref()?.at).num_seconds()));
             pool.target.as_ref().map(|_| ages.max().unwrap_or(0))
         });
 

@@ -171,7 +171,7 @@ impl View<'_> {
             job: job.map(|job| job.taken.ticket.id),
             draining: self.overrides.drained_builders.contains(&record.name)
                 || self.overrides.drain_of(&record.pool).is_some(),
-            reason: record.loss.as_ref().map(|loss| format!("it {}", loss.cause)).or_else(|| record.unfit.clone()),
+            reason: record.end.as_ref().map(|end| format!("it {}", end.cause)).or_else(|| record.unfit.clone()),
         }
     }
 

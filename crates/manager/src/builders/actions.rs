@@ -34,7 +34,7 @@ impl Services {
             }
             Action::Used => "used",
             Action::Removed => {
-                record.loss.iter().for_each(|loss| observe(&gitlab_runner.machine_removal, loss.at));
+                record.end.iter().for_each(|end| observe(&gitlab_runner.machine_removal, end.at));
                 "removed"
             }
         };

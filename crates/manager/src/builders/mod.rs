@@ -19,7 +19,7 @@ use std::{
 
 use actions::Action;
 use spotrunner_config::{Pool, Runner};
-use spotrunner_pool::{BuilderName, Placement, RunnerId};
+use spotrunner_pool::{BuilderName, Placement, ProjectId, RunnerId};
 use spotrunner_store::{BuilderEnd, BuilderRecord, Claim, EndKind, JobEntry, JobKey};
 use state::Transition;
 use task::BuilderTask;
@@ -88,7 +88,7 @@ impl Builders {
             claim: Some(Claim { job: job.key, attempt }),
             claimed_job_id: Some(ticket.id),
             uses: earlier.uses + 1,
-            last_project: Some(ticket.project_id),
+            last_project: Some(ProjectId(ticket.project_id)),
             tainted: earlier.tainted || (is_privileged && !ticket.protected),
             ..earlier.clone()
         };
@@ -137,7 +137,7 @@ impl Builders {
         for builder in self.by_name.values_mut().filter(|builder| builder.is_dirty) {
             let saved = self.services.store.put_builder(&builder.record, self.services.now());
             builder.is_dirty = self.services.written(saved).is_none();
-            if !builder.is_dirty && builder.record.loss.is_some() {
+            if !builder.is_dirty && builder.record.end.is_some() {
                 builder.handle.note_stored();
             }
         }
@@ -156,7 +156,7 @@ impl Builders {
         tasks: &mut Tasks,
     ) -> &mut TrackedBuilder {
         let link = record.access.as_ref().map(|access| self.services.hosts.vm(&record.name, access));
-        let handle = Arc::new(BuilderHandle::new(record.loss.clone()));
+        let handle = Arc::new(BuilderHandle::new(record.end.clone()));
         tasks.spawn(|events| {
             let task = BuilderTask::new(self.services.clone(), events, record.clone(), handle.clone(), is_adopted);
             task.run(link.clone(), runners.config(&record.pool))
@@ -195,7 +195,7 @@ impl Services {
             claim: None,
             claimed_job_id: None,
             unfit: None,
-            loss: None,
+            end: None,
             notes: Default::default(),
         }
     }

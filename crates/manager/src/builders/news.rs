@@ -43,7 +43,7 @@ impl Builders {
                 (builder.record.claim, builder.record.idle_since, builder.is_dirty) = (None, now, true);
             }
             BuilderNews::Unfit(cause) => self.mark_unfit(name, cause),
-            BuilderNews::Lost(end) => self.end(name, end, runners),
+            BuilderNews::Ended(end) => self.end(name, end, runners),
             BuilderNews::Removal(removal) => builder.apply(Transition::Removal(removal)),
             BuilderNews::DeleteFailing => builder.apply(Transition::DeleteFailing),
             BuilderNews::Halted => builder.apply(Transition::Halted),
@@ -66,22 +66,22 @@ impl Builders {
 
     /// Every builder's end comes through here. Its task deletes the VM once the record is stored.
     pub fn end(&mut self, name: &BuilderName, end: BuilderEnd, runners: &mut Runners) {
-        let Some(builder) = self.by_name.get_mut(name).filter(|builder| builder.record.loss.is_none()) else { return };
+        let Some(builder) = self.by_name.get_mut(name).filter(|builder| builder.record.end.is_none()) else { return };
         // Its job's task may have seen a cause first.
         let end = builder.handle.end_with(end).clone();
         builder.apply(Transition::Ended);
-        (builder.record.loss, builder.is_dirty) = (Some(end.clone()), true);
+        (builder.record.end, builder.is_dirty) = (Some(end.clone()), true);
         if builder.record.access.is_none() && end.kind != EndKind::Retired {
             self.services.count_action(&builder.record, Action::CreationFailed);
         }
         self.learn_from(&self.by_name[name].record, &end, runners);
     }
 
-    fn learn_from(&self, record: &BuilderRecord, loss: &BuilderEnd, runners: &mut Runners) {
+    fn learn_from(&self, record: &BuilderRecord, end: &BuilderEnd, runners: &mut Runners) {
         let fits = self.count_beside(record, |other| other.state().deletion().is_none());
-        let (now, cause, placement) = (self.services.now(), loss.cause.clone(), &record.placement);
+        let (now, cause, placement) = (self.services.now(), end.cause.clone(), &record.placement);
         let refused = |refusal| move |supply: &mut Supply| supply.refused(placement, refusal, cause, now);
-        let label = match loss.kind {
+        let label = match end.kind {
             EndKind::Retired => return,
             EndKind::SoldOut => update_supply(runners, record, refused(Shortage::SoldOut)).then_some("sold_out"),
             EndKind::OverQuota => {
@@ -93,7 +93,7 @@ impl Builders {
             _ if record.uses == 0
                 && (record.access.is_none() || self.services.since(record.idle_since).as_secs() < 60) =>
             {
-                let cause = format!("the last one {}", loss.cause);
+                let cause = format!("the last one {}", end.cause);
                 update_supply(runners, record, |supply| supply.boot_failed(record.created_at, cause, now))
                     .then_some("boot_failed")
             }
@@ -106,7 +106,7 @@ impl Builders {
         } else {
             "Machine lost"
         };
-        warn!(builder = record.name.as_str(), pool = record.pool.as_str(), %placement, cause = loss.cause, "{what}");
+        warn!(builder = record.name.as_str(), pool = record.pool.as_str(), %placement, cause = end.cause, "{what}");
         if let Some(label) = label {
             self.services.metrics.builder_faults.with_label_values(&[&record.pool, label]).inc();
         }

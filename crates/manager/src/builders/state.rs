@@ -69,7 +69,7 @@ impl Deletion {
 impl Lifecycle {
     /// For a new record, or one from before a restart.
     pub fn of(record: &BuilderRecord) -> Self {
-        let life = match (&record.loss, &record.access) {
+        let life = match (&record.end, &record.access) {
             (Some(_), access) => Life::Deleting(Deletion::asked(access.is_some())),
             (None, Some(_)) => Life::Adopting,
             (None, None) => Life::Ordered { stalled: false },

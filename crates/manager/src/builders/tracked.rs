@@ -80,7 +80,7 @@ impl TrackedBuilder {
 
     /// Has the agent clean up. `job` is GitLab's id.
     pub(super) fn release(&mut self, job: Option<u64>) {
-        if self.handle.loss().is_none() {
+        if self.handle.ending().is_none() {
             self.record.notes.finished = self.record.claim;
         }
         if self.state.occupancy == Occupancy::Running {

@@ -26,7 +26,7 @@ pub struct Trial {
 pub enum TrialNews {
     Passed(BootPhase, Duration),
     Ready(Arc<dyn Link>),
-    Lost(BuilderEnd),
+    Ended(BuilderEnd),
 }
 
 impl Trial {
@@ -47,11 +47,11 @@ impl Trial {
             match event {
                 Event::Builder { news: BuilderNews::Passed(step, time), .. } => return TrialNews::Passed(step, time),
                 Event::Builder { news: BuilderNews::Ready(_, link), .. } => return TrialNews::Ready(link),
-                Event::Builder { news: BuilderNews::Lost(loss), .. } => return TrialNews::Lost(loss),
+                Event::Builder { news: BuilderNews::Ended(end), .. } => return TrialNews::Ended(end),
                 _ => {}
             }
         }
-        TrialNews::Lost(BuilderEnd::new(EndKind::Broken, "met a bug in spotrunner", self.services.now()))
+        TrialNews::Ended(BuilderEnd::new(EndKind::Broken, "met a bug in spotrunner", self.services.now()))
     }
 
     /// Safe at any moment, and goes on for as long as it takes. True once the cloud says that there is no such VM.

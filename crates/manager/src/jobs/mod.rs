@@ -7,7 +7,7 @@ mod tracked;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use spotrunner_pool::{RunnerId, WaitingJob};
+use spotrunner_pool::{ProjectId, RunnerId, WaitingJob};
 use spotrunner_store::{JobHost, JobKey};
 pub use task::clear_away;
 use tokio::time::Instant;
@@ -71,7 +71,7 @@ impl Jobs {
             runner_id,
             task: tasks.spawn(|events| task::supervise(self.services.clone(), events, taken.clone(), runner)),
             needs: WaitingJob {
-                project: taken.ticket.project_id,
+                project: ProjectId(taken.ticket.project_id),
                 protected: taken.ticket.protected,
                 deadline: taken.deadline(),
                 avoids: None,

@@ -23,7 +23,7 @@ impl Runners {
         new_ids: &BTreeMap<RunnerId, RunnerId>,
     ) -> BTreeSet<BuilderName> {
         // Those that stay, and of them the ones with two limits to fit, choose first.
-        records.sort_by_key(|record| (record.loss.is_some(), record.placement.spot));
+        records.sort_by_key(|record| (record.end.is_some(), record.placement.spot));
         let (mut counts, mut changed) = (BTreeMap::<RunnerId, (u32, u32)>::new(), BTreeSet::new());
         // One that must move goes to the back, so that it takes no place from one that need not.
         let mut queue: VecDeque<_> = records.into_iter().map(|record| (record, true)).collect();

@@ -17,7 +17,7 @@ pub struct RunnerState {
     pub is_retired: bool,
     pub poller: Poller,
     pub supply: Supply,
-    /// The planner's last word on how many more jobs the pool can serve.
+    /// How many more jobs the pool can serve, by the last plan.
     pub room: u32,
     pub hold: Option<Hold>,
     pub timetable: Option<Arc<Timetable>>,
@@ -59,11 +59,7 @@ impl RunnerState {
             self.poller.start_over();
         }
         let pools = earlier.pool.as_ref().zip(config.pool.as_ref());
-        let unchanged = pools.filter(|(old, new)| {
-            (&old.shape, &old.engine, &old.setup.sysctls, &old.setup.ready_command, &old.jump)
-                == (&new.shape, &new.engine, &new.setup.sysctls, &new.setup.ready_command, &new.jump)
-        });
-        match unchanged.and_then(|(old, _)| old.survey.clone()) {
+        match pools.filter(|(old, new)| old.boots_like(new)).and_then(|(old, _)| old.survey.clone()) {
             Some(survey) => self.learn(survey),
             None => {
                 (self.supply, self.shape) = (Supply::default(), None);

@@ -11,6 +11,7 @@ mod hosts;
 mod scenario;
 mod service;
 mod setup;
+mod shared_token;
 mod verdict;
 mod world;
 

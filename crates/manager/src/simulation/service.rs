@@ -163,7 +163,7 @@ impl State {
     }
 }
 
-fn services(world: &World, folder: &Path) -> Services {
+pub fn services(world: &World, folder: &Path) -> Services {
     let (life, mut random) = {
         let mut state = world.lock();
         (state.life, state.random.fork())

@@ -8,7 +8,7 @@ fn crowded(seed: u64, state: fn(&mut fastrand::Rng) -> State) -> World {
     world.policy.reuse = [Reuse::Any, Reuse::Protect, Reuse::SameProject][random.usize(..3)];
     let builder = |_| Vm {
         ends_at: start() + TimeDelta::hours(random.i64(3..12)),
-        last_project: random.bool().then(|| random.u64(..4)),
+        last_project: random.bool().then(|| ProjectId(random.u64(..4))),
         tainted: random.bool(),
         outdated: random.bool().then_some(Outdated::Image),
         ..vm(state(&mut random))

@@ -48,7 +48,7 @@ fn a_tainted_builder_makes_way_for_a_protected_job_even_at_limit() {
 #[test]
 fn a_job_never_returns_to_the_builder_that_let_it_down() {
     let (idle, again) = (vm(State::Idle { since: start() }), WaitingJob { avoids: Some(0), ..job(1, false, 1) });
-    let warm = Vm { last_project: Some(1), uses: 1, ..idle.clone() };
+    let warm = Vm { last_project: Some(ProjectId(1)), uses: 1, ..idle.clone() };
     let mut world = World { vms: vec![warm.clone(), idle], waiting: vec![again], ..World::new() };
     assert_eq!(world.plan().steps, [Step::Assign { job: 0, builder: 1 }]);
     world.vms = vec![vm(State::Settling)];

@@ -19,7 +19,7 @@ struct Vm {
     created_at: DateTime<Utc>,
     ends_at: DateTime<Utc>,
     uses: u32,
-    last_project: Option<u64>,
+    last_project: Option<ProjectId>,
     tainted: bool,
     outdated: Option<Outdated>,
     id: u32,
@@ -54,7 +54,7 @@ fn keeping(count: u32, seconds: u64) -> Schedule {
 }
 
 fn job(project: u64, protected: bool, hours: i64) -> WaitingJob {
-    WaitingJob { project, protected, deadline: start() + TimeDelta::hours(hours), avoids: None }
+    WaitingJob { project: ProjectId(project), protected, deadline: start() + TimeDelta::hours(hours), avoids: None }
 }
 
 fn vm(state: State) -> Vm {

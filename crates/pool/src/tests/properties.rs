@@ -47,7 +47,7 @@ fn vms() -> impl Strategy<Value = Vm> {
     (state, select(vec!["a", "b"]), 0..3_u32, 0..2_u64, any::<bool>(), select(vec![10, 100, 240, 1440]), outdated)
         .prop_map(|(state, zone, uses, project, tainted, minutes, outdated)| {
             let uses = if state.is_new() { 0 } else { uses };
-            let (last_project, tainted) = ((uses > 0).then_some(project), uses > 0 && tainted);
+            let (last_project, tainted) = ((uses > 0).then_some(ProjectId(project)), uses > 0 && tainted);
             Vm {
                 placement: spot(zone),
                 uses,

@@ -95,12 +95,12 @@ impl Meter {
             spans.extend(self.turn(State::Idle, record.idle_since, false));
         }
         if let (State::Idle, Some(claim)) = (&self.state, record.claim) {
-            let by_id = || format!("project {}", record.last_project.unwrap_or(0));
+            let by_id = || format!("project {}", record.last_project.map_or(0, |id| id.0));
             let busy = State::Busy { claim, project: record.notes.project.clone().unwrap_or_else(by_id) };
             spans.extend(self.turn(busy, now, false));
         }
-        if let Some(loss) = record.loss.as_ref().filter(|_| self.entry.ending.is_none()) {
-            spans.extend(self.lose(loss, record));
+        if let Some(end) = record.end.as_ref().filter(|_| self.entry.ending.is_none()) {
+            spans.extend(self.lose(end, record));
         }
         spans
     }
@@ -113,20 +113,20 @@ impl Meter {
         self.turn(State::Off, end, false)
     }
 
-    fn lose(&mut self, loss: &BuilderEnd, record: &BuilderRecord) -> Option<Span> {
-        self.entry.ending = Some(loss.kind);
+    fn lose(&mut self, end: &BuilderEnd, record: &BuilderRecord) -> Option<Span> {
+        self.entry.ending = Some(end.kind);
         let is_idle = matches!(self.state, State::Idle);
-        match loss.kind {
+        match end.kind {
             // The cloud made no VM.
             EndKind::SoldOut | EndKind::OverQuota | EndKind::Rejected => self.turn(State::Off, self.since, false),
             EndKind::Preempted => {
                 let has_finished = record.claim.is_some() && record.claim == record.notes.finished;
-                self.turn(State::Off, loss.at, !is_idle && !has_finished)
+                self.turn(State::Off, end.at, !is_idle && !has_finished)
             }
-            EndKind::Vanished => self.turn(State::Off, loss.at, false),
+            EndKind::Vanished => self.turn(State::Off, end.at, false),
             _ => {
-                let span = self.turn(State::Deleting, loss.at, false);
-                self.since = self.since.max(loss.at);
+                let span = self.turn(State::Deleting, end.at, false);
+                self.since = self.since.max(end.at);
                 span
             }
         }

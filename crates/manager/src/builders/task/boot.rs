@@ -29,7 +29,7 @@ type Booted = (Access, Arc<dyn Link>, Connection);
 
 enum Failure {
     Step { step: String, diagnosis: Diagnosis },
-    Lost(BuilderEnd),
+    Ended(BuilderEnd),
 }
 
 impl BuilderTask {
@@ -58,12 +58,12 @@ impl BuilderTask {
                 Ok(booted) => return Ok(booted),
                 Err(failure) => failure,
             },
-            loss = self.await_vanishing(vm.instance_id) => Failure::Lost(loss),
+            end = self.await_vanishing(vm.instance_id) => Failure::Ended(end),
         };
         Err(match failure {
-            Failure::Lost(loss) => loss,
+            Failure::Ended(end) => end,
             Failure::Step { step, diagnosis } => match self.verdict(vm.instance_id).await {
-                Ok(Some(loss)) => loss,
+                Ok(Some(end)) => end,
                 _ => {
                     let console = self.console_tail().await;
                     error!(
@@ -74,7 +74,7 @@ impl BuilderTask {
                         "Machine failed to boot"
                     );
                     let diagnosis = Diagnosis { cause: format!("failed at {step}: {}", diagnosis.cause), ..diagnosis };
-                    let end = self.loss(EndKind::BootFailed, diagnosis.to_string());
+                    let end = self.end_now(EndKind::BootFailed, diagnosis.to_string());
                     BuilderEnd { diagnosis: Some(Box::new(diagnosis)), ..end }
                 }
             },
@@ -84,8 +84,8 @@ impl BuilderTask {
     async fn await_vanishing(&self, instance_id: u64) -> BuilderEnd {
         loop {
             sleep(LIVENESS_INTERVAL).await;
-            if let Ok(Some(loss)) = self.verdict(instance_id).await {
-                return loss;
+            if let Ok(Some(end)) = self.verdict(instance_id).await {
+                return end;
             }
         }
     }
@@ -160,7 +160,7 @@ impl BuilderTask {
                     Err(failed("starting Docker", printable(&cause), NO_ROUTE))
                 }
                 Frame::Message(FromAgent::GoingDown { preempted, .. }) => {
-                    Err(Failure::Lost(going_down(preempted, self.services.now())))
+                    Err(Failure::Ended(going_down(preempted, self.services.now())))
                 }
                 _ => return Err(LinkError::Violation("it spoke of a job before it had one".into())),
             })

@@ -69,16 +69,16 @@ impl BuilderTask {
         let span = info_span!("builder", builder = self.record.name.as_str(), pool = self.record.pool.as_str());
         let life = async {
             let handle = self.handle.clone();
-            let loss = tokio::select! {
+            let end = tokio::select! {
                 biased;
-                loss = handle.lost() => loss,
-                loss = self.serve(link, runner) => loss,
+                end = handle.ended() => end,
+                end = self.serve(link, runner) => end,
             };
             // The loop ends the builder, so that it never plans around a refusal before it has learnt from it.
-            self.tell(BuilderNews::Lost(loss)).await;
+            self.tell(BuilderNews::Ended(end)).await;
             // Otherwise the next start could order it again, or give it a job while its delete is on the way.
             let _ = timeout(STORE_PATIENCE, handle.stored.cancelled()).await;
-            Box::pin(self.remove(&handle.lost().await)).await;
+            Box::pin(self.remove(&handle.ended().await)).await;
             self.tell(BuilderNews::Gone).await;
         };
         life.instrument(span).await;
@@ -91,7 +91,7 @@ impl BuilderTask {
         let pool = runner.as_ref().and_then(|runner| runner.pool.as_ref());
         let (Some(runner), Some(pool)) = (&runner, pool.filter(|pool| pool.shape.project == self.record.project))
         else {
-            return self.loss(EndKind::Retired, "was retired: its pool has left the config");
+            return self.end_now(EndKind::Retired, "was retired: its pool has left the config");
         };
         let booted = async {
             let mut began = Instant::now();
@@ -105,7 +105,7 @@ impl BuilderTask {
                 self.tell(BuilderNews::Ready(access.clone(), link.clone())).await;
                 self.watch(&*link, &access, Some(connection)).await
             }
-            Err(loss) => loss,
+            Err(end) => end,
         }
     }
 
@@ -118,11 +118,11 @@ impl BuilderTask {
         self.tell(BuilderNews::Passed(phase, std::mem::replace(began, Instant::now()).elapsed())).await;
     }
 
-    fn loss(&self, kind: EndKind, cause: impl Into<String>) -> BuilderEnd {
+    fn end_now(&self, kind: EndKind, cause: impl Into<String>) -> BuilderEnd {
         BuilderEnd::new(kind, cause, self.services.now())
     }
 
-    /// The cloud's word on a VM that should be running: `None` if it is.
+    /// Asks the cloud about a VM that should be running: `None` if it is.
     async fn verdict(&self, instance_id: u64) -> Result<Option<BuilderEnd>, CloudError> {
         let cause = match self.services.cloud.get(&self.vm).await?.map(|vm| vm.power) {
             Some(Power::Starting | Power::Running) => return Ok(None),
@@ -131,9 +131,11 @@ impl BuilderTask {
         };
         Ok(Some(match timeout(INQUEST_TIMEOUT, self.services.cloud.preempted_at(&self.vm, instance_id)).await {
             Ok(Ok(Some(at))) => going_down(true, at),
-            Ok(Ok(None)) => self.loss(EndKind::Vanished, cause),
-            _ if self.record.placement.spot => self.loss(EndKind::Vanished, format!("{cause}, and probably preempted")),
-            _ => self.loss(EndKind::Vanished, cause),
+            Ok(Ok(None)) => self.end_now(EndKind::Vanished, cause),
+            _ if self.record.placement.spot => {
+                self.end_now(EndKind::Vanished, format!("{cause}, and probably preempted"))
+            }
+            _ => self.end_now(EndKind::Vanished, cause),
         }))
     }
 

@@ -25,7 +25,7 @@ impl BuilderTask {
         };
         timeout(CREATE_TIMEOUT, running).await.unwrap_or_else(|_| {
             let seconds = CREATE_TIMEOUT.as_secs();
-            Err(self.loss(EndKind::BootFailed, format!("was not running {seconds} s after it was ordered")))
+            Err(self.end_now(EndKind::BootFailed, format!("was not running {seconds} s after it was ordered")))
         })
     }
 
@@ -88,7 +88,7 @@ impl BuilderTask {
             // An operation that failed for a passing reason also calls for another place or time.
             CloudError::SoldOut(_) | CloudError::RateLimited(_) | CloudError::Unanswered(_) => EndKind::SoldOut,
         };
-        self.loss(kind, error.to_string())
+        self.end_now(kind, error.to_string())
     }
 
     async fn await_running(&self) -> Result<Vm, BuilderEnd> {
@@ -102,7 +102,7 @@ impl BuilderTask {
                     return Err(verdict
                         .ok()
                         .flatten()
-                        .unwrap_or_else(|| self.loss(EndKind::Vanished, "went away while booting")));
+                        .unwrap_or_else(|| self.end_now(EndKind::Vanished, "went away while booting")));
                 }
                 Err(error) if error.is_worth_repeating() => backoff.wait().await,
                 Err(error) => return Err(self.refusal(&error)),

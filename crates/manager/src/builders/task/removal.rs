@@ -16,11 +16,11 @@ const DELETE_TIMEOUT: Duration = Duration::from_secs(600);
 const FAILURES_BEFORE_ALARM: u32 = 3;
 
 impl BuilderTask {
-    pub(super) async fn remove(&mut self, loss: &BuilderEnd) {
+    pub(super) async fn remove(&mut self, end: &BuilderEnd) {
         if self.existence == Existence::No {
             return;
         }
-        let doubt_ends = Instant::now() + self.services.until(loss.at + LATE_CREATE).min(LATE_CREATE);
+        let doubt_ends = Instant::now() + self.services.until(end.at + LATE_CREATE).min(LATE_CREATE);
         let (mut backoff, mut failures) = (self.services.backoff(1000, 60), 0_u32);
         loop {
             match self.delete().await {

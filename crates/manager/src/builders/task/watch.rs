@@ -35,21 +35,21 @@ impl BuilderTask {
                 Some(connection) => connection,
                 None => match Box::pin(self.reconnect(link, access)).await {
                     Ok(connection) => connection,
-                    Err(loss) => return loss,
+                    Err(end) => return end,
                 },
             };
             let opened = Instant::now();
             let error = match self.listen(&mut current, &mut is_releasing).await {
-                Ok(loss) => return loss,
+                Ok(end) => return end,
                 Err(error @ LinkError::Violation(_)) => {
-                    return self.loss(EndKind::Broken, format!("was dropped: {error}"));
+                    return self.end_now(EndKind::Broken, format!("was dropped: {error}"));
                 }
                 Err(error) => error,
             };
             drop(current);
             hang_ups = if opened.elapsed() < BRIEF { hang_ups + 1 } else { 0 };
             if hang_ups >= MOST_HANG_UPS {
-                return self.loss(EndKind::Broken, "kept hanging up");
+                return self.end_now(EndKind::Broken, "kept hanging up");
             }
             warn!(%error, "Lost contact with the machine");
             self.tell(BuilderNews::Silent).await;
@@ -82,7 +82,7 @@ impl BuilderTask {
                     continue;
                 }
                 () = sleep_until(deadline), if *is_releasing => {
-                    return Ok(self.loss(EndKind::Broken, "did not finish cleaning up after its job"));
+                    return Ok(self.end_now(EndKind::Broken, "did not finish cleaning up after its job"));
                 }
                 frame = connection.next() => frame?,
                 Some(images) = pull_lists.next() => {
@@ -96,7 +96,7 @@ impl BuilderTask {
                 }
                 Frame::Message(FromAgent::Sick { cause }) => self.tell(BuilderNews::Unfit(printable(&cause))).await,
                 Frame::Message(FromAgent::NotReady { step, cause }) if *is_releasing => {
-                    return Ok(self.loss(EndKind::Broken, printable(&format!("failed at {step}: {cause}"))));
+                    return Ok(self.end_now(EndKind::Broken, printable(&format!("failed at {step}: {cause}"))));
                 }
                 Frame::Message(FromAgent::Ready) if *is_releasing => {
                     *is_releasing = false;
@@ -135,11 +135,11 @@ impl BuilderTask {
                 }
                 Err(error) => error,
             },
-            loss = self.await_verdict(access) => return Err(loss),
+            end = self.await_verdict(access) => return Err(end),
         };
         // Another VM may have its address by now.
         let verdict = self.verdict(access.instance_id).await.ok().flatten();
-        Err(verdict.unwrap_or_else(|| self.loss(EndKind::Broken, format!("was dropped: {error}"))))
+        Err(verdict.unwrap_or_else(|| self.end_now(EndKind::Broken, format!("was dropped: {error}"))))
     }
 
     async fn await_verdict(&self, access: &Access) -> BuilderEnd {
@@ -149,7 +149,7 @@ impl BuilderTask {
         let mut since = Instant::now();
         loop {
             match self.verdict(access.instance_id).await {
-                Ok(Some(loss)) => return loss,
+                Ok(Some(end)) => return end,
                 // Behind a jump host that is down, a healthy VM is silent too.
                 Ok(None) if self.services.hosts.check_way(access.jump.as_ref(), None).await.is_err() => {
                     since = Instant::now()

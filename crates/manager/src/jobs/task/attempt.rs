@@ -79,7 +79,7 @@ impl Interruptions<'_> {
         tokio::select! {
             biased;
             () = self.uploader.over.cancelled() => Err(Over.into()),
-            loss = self.handle.lost() => Err(Break::Ended(Ok(Ending::Lost(loss)))),
+            end = self.handle.ended() => Err(Break::Ended(Ok(Ending::Lost(end)))),
             () = sleep_until(self.overdue) => Err(Break::Ended(Ok(Ending::Failed(Failure::Timeout, self.timeout_message.clone())))),
             done = work => Ok(done),
         }

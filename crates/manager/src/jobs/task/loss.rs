@@ -13,12 +13,12 @@ const MOST_RERUNS: u32 = 2;
 pub const MOST_ATTEMPTS: u32 = 8;
 
 impl Supervisor<'_> {
-    pub(super) async fn lose_host(&mut self, loss: &BuilderEnd) -> Result<(), Over> {
-        self.journal.record.count_loss(loss.kind);
-        let (record, at) = (&self.journal.record, loss.at.format("%Y-%m-%d %H:%M:%S UTC"));
+    pub(super) async fn lose_host(&mut self, end: &BuilderEnd) -> Result<(), Over> {
+        self.journal.record.count_loss(end.kind);
+        let (record, at) = (&self.journal.record, end.at.format("%Y-%m-%d %H:%M:%S UTC"));
         let what = match &record.host {
-            Some(JobHost::Vm { name, zone, .. }) => format!("builder {name} in {zone} {} at {at}", loss.cause),
-            _ => format!("the local agent {} at {at}", loss.cause),
+            Some(JobHost::Vm { name, zone, .. }) => format!("builder {name} in {zone} {} at {at}", end.cause),
+            _ => format!("the local agent {} at {at}", end.cause),
         };
         if let Some(obstacle) = self.obstacle_to_another_attempt() {
             return self.fail(Failure::System, &format!("{what}. {obstacle}")).await;
@@ -64,7 +64,7 @@ impl Supervisor<'_> {
         self.begin_another_attempt(&what, next, Some(setback)).await
     }
 
-    /// The cloud's word.
+    /// Asks the cloud.
     pub(super) async fn still_runs(&self, host: Option<&JobHost>) -> Result<bool, CloudError> {
         let Some(JobHost::Vm { name, zone, project }) = host.cloned() else { return Ok(false) };
         let of_pool = || Some(self.journal.runner?.pool.as_ref()?.shape.project.clone());

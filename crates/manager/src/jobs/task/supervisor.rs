@@ -74,7 +74,7 @@ impl<'a> Supervisor<'a> {
                 }
                 Ending::Setback(outcome, cause) => self.meet_setback(outcome, &cause).await?,
                 Ending::Failed(reason, message) => self.fail(reason, &message).await?,
-                Ending::Lost(loss) => self.lose_host(&loss).await?,
+                Ending::Lost(end) => self.lose_host(&end).await?,
             }
         }
     }

@@ -41,7 +41,7 @@ impl Vm {
     fn ordered(store: &Store, name: &str, minute: i64) -> Self {
         let first: BuilderRecord = serde_json::from_str(FIRST_BUILDER).unwrap();
         let (name, created_at) = (name.into(), at(minute));
-        let mut vm = Self(BuilderRecord { name, created_at, access: None, uses: 0, claim: None, loss: None, ..first });
+        let mut vm = Self(BuilderRecord { name, created_at, access: None, uses: 0, claim: None, end: None, ..first });
         vm.save(store, minute);
         vm
     }
@@ -65,7 +65,7 @@ impl Vm {
     }
 
     fn lost(&mut self, kind: EndKind, minute: i64) -> &mut Self {
-        self.0.loss = Some(BuilderEnd { kind, cause: String::new(), at: at(minute), diagnosis: None });
+        self.0.end = Some(BuilderEnd { kind, cause: String::new(), at: at(minute), diagnosis: None });
         self
     }
 

@@ -11,7 +11,7 @@ use super::{
     setup::Setup,
     world::{State, World},
 };
-use crate::{runners::Runners, tasks::Tasks};
+use crate::{event::Events, runners::Runners, tasks::Tasks};
 
 /// Two entries, each for two builders of which one may be standard. A builder is given as its entry, if that is
 /// still there, and whether it is Spot. Returns each one's entry afterwards.
@@ -22,7 +22,7 @@ fn relabel(builders: &[(Option<usize>, bool)]) -> Vec<usize> {
     (setup.entries, setup.limit, setup.on_demand_limit, setup.min_builders) = (vec![entry; 2], 2, 1, 0);
     let (configs, folder) = (setup.settings().runners, tempfile::tempdir().unwrap());
     let mut runners = Runners::new(Arc::new(services(&World::new(State::new(setup, random)), folder.path())));
-    runners.configure(configs.clone(), &mut Tasks::new(mpsc::channel(16).0));
+    runners.configure(configs.clone(), &mut Tasks::new(Events(mpsc::channel(16).0)));
 
     let record = |&(entry, spot): &(Option<usize>, bool)| {
         json!({

@@ -49,7 +49,7 @@ impl Scaling<'_> {
         let Some(runner) = self.runners.get(id) else { return };
         let config = runner.config.clone();
         let Some(pool) = &config.pool else { return };
-        let (shape, image) = (runner.shape.clone(), runner.image().map(String::from));
+        let (fingerprint, image) = (runner.fingerprint.clone(), runner.image().map(String::from));
         let members: Vec<_> = self.builders.iter().filter(|builder| builder.record.pool == *id).collect();
         let is_its_own = |key: &JobKey| self.jobs.get(*key).is_some_and(|job| job.runner_id == *id);
         let keys: Vec<_> = placeable.iter().copied().filter(is_its_own).collect();
@@ -68,7 +68,8 @@ impl Scaling<'_> {
                     let replaces =
                         if let Shortfall::Replaces { builder, .. } = why { Some(names[builder].clone()) } else { None };
                     let blank = self.services.new_builder(&config, pool, placement, life);
-                    let record = BuilderRecord { shape: shape.clone(), image: image.clone(), replaces, ..blank };
+                    let record =
+                        BuilderRecord { fingerprint: fingerprint.clone(), image: image.clone(), replaces, ..blank };
                     if let Some(record) = self.builders.order(record, self.runners, self.tasks) {
                         info!(builder = record.name.as_str(), pool = id.as_str(), placement = %record.placement, replaces = record.replaces.as_deref(), reason = %why, "Creating machine");
                     }

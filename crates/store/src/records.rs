@@ -30,7 +30,8 @@ pub struct BuilderRecord {
     /// Identifies the agent program that it was given.
     pub agent_build: String,
     /// A hash of the settings that it was made with.
-    pub shape: Option<String>,
+    #[serde(rename = "shape")]
+    pub fingerprint: Option<String>,
     /// The image that its family stood for when it was made.
     pub image: Option<String>,
     /// The builder whose place it takes.

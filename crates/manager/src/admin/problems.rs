@@ -7,7 +7,7 @@ use spotrunner_status::{Diagnosis, Problem, ProblemKind};
 use spotrunner_store::{BuilderRecord, StoreError};
 
 use super::View;
-use crate::{jobs::Stage, runners::RunnerState};
+use crate::{jobs::Standing, runners::RunnerState};
 
 const RESULT_IS_LATE_AFTER: Duration = Duration::from_secs(60);
 
@@ -62,9 +62,8 @@ impl View<'_> {
                 "Check the manager's network, and the firewall rule that lets it reach port 22 of the builders",
             ));
         }
-        let is_late =
-            |stage: &Stage| matches!(stage, Stage::Reporting { since } if since.elapsed() > RESULT_IS_LATE_AFTER);
-        if let late @ 1.. = self.jobs.iter().filter(|job| is_late(&job.stage)).count() {
+        let is_late = |standing: &Standing| matches!(standing, Standing::Reporting { since } if since.elapsed() > RESULT_IS_LATE_AFTER);
+        if let late @ 1.. = self.jobs.iter().filter(|job| is_late(&job.standing)).count() {
             problems.push(ProblemKind::ResultUndelivered.about(
                 "",
                 format!("GitLab has not taken the results of ended jobs ({late}) for over a minute"),

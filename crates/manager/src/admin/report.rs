@@ -8,7 +8,7 @@ use spotrunner_status::{BuilderState, DrainState, JobState, Pool, ProblemKind, w
 use super::{Snapshot, View};
 use crate::{
     builders::machine_labels,
-    jobs::{Stage, TrackedJob},
+    jobs::{Standing, TrackedJob},
     runners::RunnerState,
 };
 
@@ -126,12 +126,12 @@ impl View<'_> {
 /// gitlab-runner's `state`, `stage` and `executor_stage`; `None` once the job has ended.
 fn gitlab_runner_stages(job: &TrackedJob, runner: &Runner) -> Option<[String; 3]> {
     let (stage, in_docker) = (job.taken.progress.borrow().stage, runner.job.docker.is_some());
-    let (state, stage, executor_stage) = match (&job.stage, stage) {
-        (Stage::Reporting { .. }, _) => return None,
-        (Stage::Waiting(_), _) if runner.pool.is_some() => {
+    let (state, stage, executor_stage) = match (&job.standing, stage) {
+        (Standing::Reporting { .. }, _) => return None,
+        (Standing::Waiting(_), _) if runner.pool.is_some() => {
             ("pending", JobStage::PrepareExecutor, "docker_machine_use_machine")
         }
-        (Stage::Waiting(_), _) | (_, JobStage::PrepareExecutor) => {
+        (Standing::Waiting(_), _) | (_, JobStage::PrepareExecutor) => {
             ("pending", JobStage::PrepareExecutor, if in_docker { "docker_prepare" } else { "prepare" })
         }
         _ => ("running", stage, if in_docker { "docker_run" } else { "prepare" }),

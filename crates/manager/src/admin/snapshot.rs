@@ -14,7 +14,7 @@ use super::{AdminError, View};
 use crate::{
     builders::TrackedBuilder,
     event::Wait,
-    jobs::{Stage, TrackedJob},
+    jobs::{Standing, TrackedJob},
     runners::{RunnerState, Timetable},
 };
 
@@ -195,7 +195,7 @@ impl View<'_> {
     }
 
     fn why_waiting(&self, job: &TrackedJob, booting: u32) -> String {
-        let Stage::Waiting(request) = &job.stage else { return "it has just been taken".into() };
+        let Standing::Waiting(request) = &job.standing else { return "it has just been taken".into() };
         match self.runners.get(&job.runner_id).and_then(|runner| runner.hold.as_ref()) {
             _ if request.is_rerun && self.builders.may_be_running(job.taken.key) => {
                 "its last builder must stop before it runs again".into()

@@ -184,7 +184,7 @@ impl Services {
             created_at: now,
             life,
             agent_build: self.hosts.agent_build(),
-            shape: None,
+            fingerprint: None,
             image: None,
             replaces: None,
             access: None,

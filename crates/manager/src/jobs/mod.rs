@@ -11,7 +11,7 @@ use spotrunner_pool::{ProjectId, RunnerId, WaitingJob};
 use spotrunner_store::{JobHost, JobKey};
 pub use task::clear_away;
 use tokio::time::Instant;
-pub use tracked::{Stage, TrackedJob};
+pub use tracked::{Standing, TrackedJob};
 
 use crate::{
     Services,
@@ -76,7 +76,7 @@ impl Jobs {
                 deadline: taken.deadline(),
                 avoids: None,
             },
-            stage: Stage::Taken { has_host: host.is_some() },
+            standing: Standing::Taken { has_host: host.is_some() },
             slot: if let Some(JobHost::Local { slot }) = host { Some(slot) } else { None },
         };
         self.by_key.insert(taken.key, job);
@@ -93,7 +93,7 @@ impl Jobs {
     pub fn await_host(&mut self, key: JobKey, request: HostRequest, lease: Option<Lease>) {
         let Some(job) = self.by_key.get_mut(&key) else { return };
         let is_resuming = request.is_resuming;
-        (job.stage, job.slot) = (Stage::Waiting(request), None);
+        (job.standing, job.slot) = (Standing::Waiting(request), None);
         match lease {
             Some(lease) => job.offer(Offered::Vm(lease)),
             None if is_resuming => job.offer(Offered::BuilderIsGone),
@@ -110,8 +110,8 @@ impl Jobs {
     }
 
     pub fn begin_reporting(&mut self, key: JobKey) {
-        let stage = Stage::Reporting { since: Instant::now() };
-        self.by_key.entry(key).and_modify(|job| (job.stage, job.slot) = (stage, None));
+        let standing = Standing::Reporting { since: Instant::now() };
+        self.by_key.entry(key).and_modify(|job| (job.standing, job.slot) = (standing, None));
     }
 
     pub fn remove(&mut self, key: JobKey) {

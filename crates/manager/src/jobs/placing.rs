@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use spotrunner_store::{JobKey, Slot};
 
-use super::{Jobs, Stage, TrackedJob};
+use super::{Jobs, Standing, TrackedJob};
 use crate::{
     event::{Offered, Wait},
     runners::Runners,
@@ -13,10 +13,11 @@ use crate::{
 impl Jobs {
     /// The waiting jobs that may be given a host now, oldest first.
     pub fn placeable(&self, concurrent: u32, may_still_run: impl Fn(JobKey) -> bool) -> Vec<JobKey> {
-        let is_running = |job: &&TrackedJob| matches!(job.stage, Stage::Running | Stage::Taken { has_host: true });
+        let is_running =
+            |job: &&TrackedJob| matches!(job.standing, Standing::Running | Standing::Taken { has_host: true });
         let running = self.by_key.values().filter(is_running).count();
-        let is_placeable = |(key, job): &(&JobKey, &TrackedJob)| match &job.stage {
-            Stage::Waiting(request) => !(request.reply.is_closed() || request.is_rerun && may_still_run(**key)),
+        let is_placeable = |(key, job): &(&JobKey, &TrackedJob)| match &job.standing {
+            Standing::Waiting(request) => !(request.reply.is_closed() || request.is_rerun && may_still_run(**key)),
             _ => false,
         };
         // A request that looked held can bring a job after all. That job waits here for its turn.
@@ -24,7 +25,7 @@ impl Jobs {
         let mut placeable = self.by_key.iter().filter(is_placeable);
         let keys = placeable.by_ref().take(turns).map(|(key, _)| *key).collect();
         for (_, job) in placeable {
-            if let Stage::Waiting(request) = &job.stage {
+            if let Standing::Waiting(request) = &job.standing {
                 request.explain(Wait::Turn);
             }
         }

@@ -20,11 +20,11 @@ pub struct TrackedJob {
     pub runner_id: RunnerId,
     pub(super) task: AbortHandle,
     pub needs: WaitingJob,
-    pub stage: Stage,
+    pub standing: Standing,
     pub(super) slot: Option<Slot>,
 }
 
-pub enum Stage {
+pub enum Standing {
     /// Its supervisor has yet to ask for a host.
     Taken {
         has_host: bool,
@@ -39,33 +39,33 @@ pub enum Stage {
 impl TrackedJob {
     /// Whether it counts towards `concurrent` and `limit`.
     pub fn is_counted(&self) -> bool {
-        !matches!(self.stage, Stage::Reporting { since } if since.elapsed() > REPORTING_ALLOWANCE)
+        !matches!(self.standing, Standing::Reporting { since } if since.elapsed() > REPORTING_ALLOWANCE)
     }
 
     /// It will need a builder that the planner does not know of yet.
     pub fn is_unplanned(&self) -> bool {
-        match &self.stage {
-            Stage::Taken { has_host } => !has_host,
-            Stage::Waiting(request) => request.is_rerun,
+        match &self.standing {
+            Standing::Taken { has_host } => !has_host,
+            Standing::Waiting(request) => request.is_rerun,
             _ => false,
         }
     }
 
     pub fn request(&self) -> Option<&HostRequest> {
-        if let Stage::Waiting(request) = &self.stage { Some(request) } else { None }
+        if let Standing::Waiting(request) = &self.standing { Some(request) } else { None }
     }
 
     pub fn shown_state(&self) -> JobState {
-        match self.stage {
-            Stage::Taken { has_host: false } | Stage::Waiting(_) => JobState::Waiting,
-            Stage::Taken { has_host: true } | Stage::Running => JobState::Running,
-            Stage::Reporting { .. } => JobState::Reporting,
+        match self.standing {
+            Standing::Taken { has_host: false } | Standing::Waiting(_) => JobState::Waiting,
+            Standing::Taken { has_host: true } | Standing::Running => JobState::Running,
+            Standing::Reporting { .. } => JobState::Reporting,
         }
     }
 
     /// Ends the wait.
     pub fn offer(&mut self, offered: Offered) {
-        if let Stage::Waiting(request) = std::mem::replace(&mut self.stage, Stage::Running) {
+        if let Standing::Waiting(request) = std::mem::replace(&mut self.standing, Standing::Running) {
             // A supervisor that has given up says so next, which frees what it was offered.
             let _ = request.reply.send(offered);
         }

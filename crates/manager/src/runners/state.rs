@@ -21,8 +21,8 @@ pub struct RunnerState {
     pub room: u32,
     pub hold: Option<Hold>,
     pub timetable: Option<Arc<Timetable>>,
-    /// The fingerprint of a builder made now, once the pool is surveyed.
-    pub shape: Option<String>,
+    /// That of a builder made now, once the pool is surveyed.
+    pub fingerprint: Option<String>,
     pub image_uses: ImageUses,
     pub(super) surveyor: Option<AbortHandle>,
 }
@@ -37,7 +37,7 @@ impl RunnerState {
             room: 0,
             hold: None,
             timetable: None,
-            shape: None,
+            fingerprint: None,
             image_uses: ImageUses::default(),
             surveyor: None,
         }
@@ -62,7 +62,7 @@ impl RunnerState {
         match pools.filter(|(old, new)| old.boots_like(new)).and_then(|(old, _)| old.survey.clone()) {
             Some(survey) => self.learn(survey),
             None => {
-                (self.supply, self.shape) = (Supply::default(), None);
+                (self.supply, self.fingerprint) = (Supply::default(), None);
                 self.supply.unusable = config.pool.as_ref().map(|_| Hold::Surveying);
             }
         }
@@ -101,7 +101,7 @@ impl RunnerState {
     pub fn outdated(&self, record: &BuilderRecord) -> Option<Outdated> {
         let differs =
             |made: &Option<String>, now: Option<&str>| made.as_ref().zip(now).is_some_and(|(made, now)| made != now);
-        match differs(&record.shape, self.shape.as_deref()) {
+        match differs(&record.fingerprint, self.fingerprint.as_deref()) {
             true => Some(Outdated::Shape),
             false => differs(&record.image, self.image()).then_some(Outdated::Image),
         }
@@ -109,7 +109,7 @@ impl RunnerState {
 
     fn learn(&mut self, survey: Arc<Survey>) {
         let pool = self.config.pool.as_ref().map(|pool| pool.surveyed(survey));
-        self.shape = pool.as_ref().and_then(Pool::fingerprint);
+        self.fingerprint = pool.as_ref().and_then(Pool::fingerprint);
         self.config = Arc::new(Runner { pool, ..Runner::clone(&self.config) });
     }
 }

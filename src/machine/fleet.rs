@@ -8,7 +8,7 @@ use spotrunner_config as config;
 use spotrunner_config::{Pool, Settings};
 use spotrunner_pool::Placement;
 use spotrunner_store as store;
-use spotrunner_store::BuilderRecord;
+use spotrunner_store::{BuilderRecord, StoreError};
 use tokio::{sync::OnceCell, time::timeout};
 
 use super::{labelled, legacy};
@@ -100,9 +100,13 @@ impl Fleet {
 
     /// As recorded, without asking the cloud.
     pub fn builders(&self) -> anyhow::Result<Vec<Machine>> {
-        let unreadable = || {
-            let folder = self.folder.display();
-            format!("cannot read the state folder {folder}; run this as its owner or as root, or see --state-dir")
+        let unreadable = |error: StoreError| {
+            let fix = match error {
+                StoreError::Io(_) | StoreError::Database(_) => "; run this as its owner or as root, or see --state-dir",
+                _ => "",
+            };
+            let what = format!("cannot read the state folder {}{fix}", self.folder.display());
+            anyhow::Error::from(error).context(what)
         };
         let machine = |record: BuilderRecord| Machine {
             name: VmName {
@@ -118,7 +122,7 @@ impl Fleet {
             address: record.access.as_ref().map(|access| access.address.clone()),
             origin: Origin::Builder(Box::new(record)),
         };
-        Ok(store::builders_in(&self.folder).with_context(unreadable)?.into_iter().map(machine).collect())
+        Ok(store::builders_in(&self.folder).map_err(unreadable)?.into_iter().map(machine).collect())
     }
 
     pub async fn legacy(&self, patience: Duration) -> anyhow::Result<&Vec<Machine>> {

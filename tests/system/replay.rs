@@ -141,7 +141,7 @@ fn bad_input_is_refused_with_its_cause_and_nothing_is_overwritten() {
         ("--trace trace.csv --html ./trace.csv", &["would overwrite"]),
     ];
     cases.iter().for_each(|(flags, parts)| refuses(&world, &format!("simulate -c config.toml {flags}"), parts));
-    refuses(&world, "tune --trace trace.csv --mean-wait 20s", &["too short to tell", "1 jobs"]);
+    refuses(&world, "tune --trace trace.csv --mean-wait 20s", &["too short to tell", "1 job over"]);
     refuses(&world, "tune --trace trace.csv --mean-wait 20s --output config.toml", &["overwrites nothing"]);
     refuses(&world, "tune --trace trace.csv", &["--mean-wait", "--p95-wait"]);
     assert!(!world.path("state").exists());

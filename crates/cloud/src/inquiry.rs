@@ -116,7 +116,9 @@ impl Inquiry {
     pub fn new() -> anyhow::Result<Self> {
         Ok(Self {
             http: TlsPem::default().http_client()?.timeout(CALL_TIMEOUT).build()?,
-            credentials: credentials::Builder::default().build().map_err(no_credentials),
+            credentials: credentials::Builder::default()
+                .build()
+                .map_err(|error| InquiryError::NoCredentials(error.to_string())),
             answers: Mutex::default(),
             turns: Semaphore::new(CALLS_AT_ONCE),
         })
@@ -163,7 +165,7 @@ impl Inquiry {
         let credentials = self.credentials.as_ref().map_err(Clone::clone)?;
         match timeout(CALL_TIMEOUT, credentials.headers(Default::default())).await {
             Ok(Ok(CacheableResource::New { data, .. })) => Ok(data),
-            Ok(Err(error)) => Err(no_credentials(error)),
+            Ok(Err(error)) => Err(InquiryError::NoCredentials(crate::gce::why_no_token(&error))),
             _ => Err(InquiryError::NoCredentials("no access token came in time".into())),
         }
     }
@@ -221,10 +223,6 @@ fn refusal(api: Api, status: u16, error: &Value) -> InquiryError {
         400 | 404 => InquiryError::NotFound(message),
         _ => InquiryError::Unanswered(format!("{api} answered {status}: {message}")),
     }
-}
-
-fn no_credentials(error: impl Into<anyhow::Error>) -> InquiryError {
-    InquiryError::NoCredentials(format!("{:#}", error.into()))
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -59,7 +59,9 @@ impl From<AdminError> for ErrorResponse {
     fn from(refusal: AdminError) -> Self {
         let status = match refusal {
             AdminError::NoSuchPool { .. } | AdminError::NoSuchBuilder(_) => StatusCode::NOT_FOUND,
-            AdminError::NothingToScale(_) | AdminError::Busy(_) | AdminError::TooLate(_) => StatusCode::CONFLICT,
+            AdminError::NothingToScale(_) | AdminError::Removed(_) | AdminError::Busy(_) | AdminError::TooLate(_) => {
+                StatusCode::CONFLICT
+            }
             AdminError::Unstored => StatusCode::INSUFFICIENT_STORAGE,
             AdminError::Unanswered => StatusCode::SERVICE_UNAVAILABLE,
         };

@@ -259,6 +259,7 @@ impl Manager {
         jobs.place_locally(&placeable, runners);
         Scaling { services, runners, jobs, builders, overrides, tasks, concurrent, mode }.run(&placeable);
         builders.save();
+        builders.note_used_projects(runners);
 
         self.disk_has_room &= self.services.disk_fault().is_none();
         self.services.health.beat(self.view().readiness());

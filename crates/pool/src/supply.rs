@@ -82,6 +82,10 @@ impl Supply {
         self.preemptions.get(STORM_PREEMPTIONS - 1).is_some_and(|oldest| !has_passed(*oldest, STORM_WINDOW, now))
     }
 
+    pub fn is_sold_out_anywhere(&self) -> bool {
+        self.blocks.values().any(|block| matches!(block.refusal, Shortage::SoldOut))
+    }
+
     pub(crate) fn block(&self, placement: &Placement) -> Option<&Block> {
         self.blocks.get(placement)
     }

@@ -74,6 +74,11 @@ pub struct Override {
     pub expires_at: Option<DateTime<Utc>>,
 }
 
+impl Override {
+    pub const MOST_IDLE: u32 = 10_000;
+    pub const MOST_DAYS: u32 = 366;
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ScheduledChange {
     pub at: DateTime<Utc>,

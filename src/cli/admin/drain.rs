@@ -9,7 +9,7 @@ use spotrunner_status::{Builder, BuilderCounts, BuilderState, Drain, DrainState,
 use tokio::time::{Instant, sleep};
 
 use super::{Client, Method, Shared, duration, listings::all_pools, print_json, read, say};
-use crate::admin_client::Failure;
+use crate::{admin_client::Failure, terminal::counted};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_ABSENCE: Duration = Duration::from_secs(120);
@@ -74,16 +74,24 @@ pub async fn begin(Arguments { wait, timeout, subject }: Arguments) -> anyhow::R
 
 pub async fn end(subject: Subject) -> anyhow::Result<()> {
     let client = subject.shared.client()?;
+    let before = client.get(&subject.own_route()).await?;
     let answer = client.send(Method::DELETE, &subject.route("drain"), |request| request).await?;
     if subject.shared.json {
         return print_json(&answer);
     }
-    say(format!("Ended the drain of {}", subject.name()))?;
-    if client.get::<Status>(&["status"]).await?.drain.since.is_some() {
+    let status: Status = client.get(&["status"]).await?;
+    say(match subject.is_drained(before)? {
+        true => format!("Ended the drain of {}", subject.name()),
+        false => format!("There was no drain of {}", subject.name()),
+    })?;
+    if status.drain.since.is_some() {
         return Ok(say("The whole manager is still drained; `spotrunner resume` ends that".into())?);
     }
     for pool in all_pools(&client).await?.iter().filter(|pool| pool.drain.since.is_some()) {
         say(format!("{0} is still drained; `spotrunner resume --pool {0}` ends that", pool.id))?;
+    }
+    if let Some(why) = status.not_ready_because {
+        say(format!("The manager is not ready: {why}"))?;
     }
     Ok(())
 }
@@ -97,8 +105,7 @@ async fn until_the_last_timeout(client: &Client) -> anyhow::Result<Duration> {
 /// Gives the last answer. Progress goes to stderr, which leaves stdout to the result.
 async fn await_end(client: &Client, subject: &Subject, mut answer: Value, timeout: Duration) -> anyhow::Result<Value> {
     let (began, mut patience, mut shown) = (Instant::now(), Patience::default(), String::new());
-    let mut route = subject.route("status");
-    route.truncate(2);
+    let route = subject.own_route();
     while let Some(remainder) = subject.remainder(answer.clone())? {
         ensure!(began.elapsed() < timeout, "gave up waiting, though the drain goes on: {remainder}");
         if shown != remainder {
@@ -131,6 +138,17 @@ impl Subject {
         }
     }
 
+    fn own_route(&self) -> Vec<&str> {
+        self.route("status").into_iter().take(2).collect()
+    }
+
+    fn is_drained(&self, answer: Value) -> anyhow::Result<bool> {
+        Ok(match self.builder {
+            Some(_) => read::<Builder>(answer)?.draining,
+            None => read::<Load>(answer)?.drain.since.is_some(),
+        })
+    }
+
     /// What the drain still waits for.
     fn remainder(&self, answer: Value) -> anyhow::Result<Option<String>> {
         const ENDED: &str = "someone has ended the drain";
@@ -140,11 +158,10 @@ impl Subject {
             return Ok(Some(builder.job.map_or("it is being deleted".into(), |job| format!("it runs job {job}"))));
         }
         let Load { drain, jobs, builders } = read(answer)?;
-        let count = |count: u32, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         Ok(match drain.state {
             DrainState::Serving => bail!(ENDED),
             DrainState::Draining => {
-                Some(format!("{} and {} left", count(jobs.total(), "job"), count(builders.total(), "builder")))
+                Some(format!("{} and {} left", counted(jobs.total(), "job"), counted(builders.total(), "builder")))
             }
             DrainState::Drained => None,
         })

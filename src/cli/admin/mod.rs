@@ -10,11 +10,12 @@ use std::{
     time::Duration,
 };
 
+use anyhow::ensure;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use spotrunner_config as config;
 use spotrunner_link::printable;
-use spotrunner_status::Configuration;
+use spotrunner_status::{Configuration, Override};
 
 use crate::admin_client::{Client, Destination, Method, read};
 
@@ -113,13 +114,23 @@ impl Shared {
 }
 
 async fn scale(Scale { pool, count, lasts, shared, .. }: Scale) -> anyhow::Result<()> {
+    ensure!(count <= Some(Override::MOST_IDLE), "a pool can keep at most {} idle builders", Override::MOST_IDLE);
+    ensure!(
+        lasts.is_none_or(|lasts| (1..=u64::from(Override::MOST_DAYS) * 86_400).contains(&lasts.as_secs())),
+        "--for takes a second to {} days. Without it, the override lasts until --clear",
+        Override::MOST_DAYS
+    );
     let (client, route) = (shared.client()?, ["pools", &pool, "scale"]);
     let body = json!({ "idle_count": count, "expires_in_seconds": lasts.map(|lasts| lasts.as_secs()) });
     let answer = match count {
         Some(_) => client.send(Method::PUT, &route, |request| request.json(&body)).await?,
         None => client.send(Method::DELETE, &route, |request| request).await?,
     };
-    if shared.json { print_json(&answer) } else { Ok(listings::target(&read(answer)?)?) }
+    if shared.json {
+        print_json(&answer)
+    } else {
+        Ok(listings::target(&read(answer)?, &client.get(&["status"]).await?)?)
+    }
 }
 
 async fn reload(shared: Shared) -> anyhow::Result<()> {

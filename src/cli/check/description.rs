@@ -6,6 +6,7 @@ use chrono::{DateTime, Utc};
 use spotrunner_config::{Loaded, Runner, Settings};
 
 use super::{most_vms, pool};
+use crate::terminal::counted;
 
 pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
     let mut lines = vec![
@@ -82,12 +83,5 @@ pub fn span(span: Duration) -> String {
         seconds if seconds >= 3600 && seconds % 3600 == 0 => format!("{} h", seconds / 3600),
         seconds if seconds >= 60 && seconds % 60 == 0 => format!("{} min", seconds / 60),
         seconds => format!("{seconds} s"),
-    }
-}
-
-pub fn counted(count: impl Into<u64>, noun: &str) -> String {
-    match count.into() {
-        1 => format!("1 {noun}"),
-        count => format!("{count} {noun}s"),
     }
 }

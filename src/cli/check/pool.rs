@@ -6,10 +6,8 @@ use spotrunner_config::{Pool, Settings};
 use spotrunner_job::NodeSetup;
 use spotrunner_pool::{Idle, Policy, Reuse};
 
-use super::{
-    description::{counted, span},
-    week,
-};
+use super::{description::span, week};
+use crate::terminal::counted;
 
 pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<Utc>) {
     let Pool { policy, shape, setup, .. } = pool;

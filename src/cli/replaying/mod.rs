@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use spotrunner_config as config;
 use spotrunner_replay::{Conditions, HOUR, Millis, SECOND, Trace, TracedJob, date_of, millis};
 
-use crate::flags::StateDir;
+use crate::{flags::StateDir, terminal::counted};
 
 const ASSUMED_BOOT: Millis = 45 * SECOND;
 
@@ -74,7 +74,7 @@ impl Flags {
             let is_known = names.len() > 1 || trace.jobs().iter().any(|job| job.pool.as_deref() == Some(name));
             ensure!(
                 is_known,
-                "no pool of the config and no job's runner is named {name:?}; `spotrunner check` has the ids"
+                "no pool of the config and no job's runner is named {name:?}; `spotrunner check` lists the runners by name"
             );
         }
         let time = self.from.unwrap_or(Millis::MIN)..self.until.unwrap_or(Millis::MAX);
@@ -90,8 +90,8 @@ impl Input {
         let (jobs, Conditions { boot, preemption_rate }) = (self.trace.jobs(), self.conditions);
         let (first, last) = (jobs[0].queued_at, jobs[jobs.len() - 1].queued_at);
         let mut text = format!(
-            "{} jobs of {}, over {}",
-            jobs.len(),
+            "{} of {}, over {}",
+            counted(jobs.len() as u64, "job"),
             self.source,
             spotrunner_status::span((last - first) / SECOND)
         );

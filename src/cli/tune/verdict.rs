@@ -4,15 +4,18 @@ use spotrunner_replay::{Advice, Cycle, Finding, Measure, SECOND, TOLERANCE, Verd
 use spotrunner_status::span;
 
 use super::report::Report;
-use crate::cli::simulate::{hours, wait};
+use crate::{
+    cli::simulate::{hours, wait},
+    terminal::counted,
+};
 
 impl Report<'_> {
     pub fn verdict(&self) -> String {
         let measure = if self.target.measure == Measure::Mean { "mean wait" } else { "p95 wait" };
         let (target, jobs) = (wait(self.target.seconds()), self.input.trace.jobs());
         let too_short = format!(
-            "The history is too short to tell: it has {} jobs over {}, and needs {} over {} days",
-            jobs.len(),
+            "The history is too short to tell: it has {} over {}, and needs {} over {} days",
+            counted(jobs.len() as u64, "job"),
             span((jobs[jobs.len() - 1].queued_at - jobs[0].queued_at) / SECOND),
             Advice::NEEDED_JOBS,
             Advice::NEEDED_DAYS,

@@ -38,6 +38,10 @@ fn the_listings_are_aligned_and_a_jobs_name_stays_text() {
     assert_has(&say("scale test 1 --for 2h"), &["test keeps 1 idle, by override until"]);
     assert_has(&say("pools"), &["serving", "1 (override until"]);
     assert_has(&say("scale test --clear"), &["test keeps 0 idle, by IdleCount"]);
+    assert_has(&say("resume"), &["There was no drain of the manager"]);
+    say("drain --pool test");
+    assert_has(&say("scale test --clear"), &["after `spotrunner resume --pool test`"]);
+    assert_has(&say("resume --pool test"), &["Ended the drain of pool test"]);
     assert_has(&say("events --pool test"), &["Creating machine: a job is waiting", "by=admin.sock"]);
     assert_has(&say("reload"), &["Reloaded", "Its pools: test"]);
     assert_eq!(serde_json::from_str::<Value>(&say("jobs --json")).unwrap()["jobs"][0]["id"], json!(id));
@@ -65,6 +69,8 @@ fn a_command_that_fails_says_why() {
     manager.becomes_ready(true);
     assert_has(&fails("scale tset 2"), &["no pool `tset`", "`test`"]);
     assert_has(&fails("scale test 2 --for 2"), &["such as 2h"]);
+    assert_has(&fails("scale test 10001"), &["at most 10000 idle builders"]);
+    assert_has(&fails("scale test 2 --for 9000h"), &["--for", "366 days"]);
     world.write_config("concurrent = -1");
     assert_has(&fails("reload"), &["old config stays", "\n  ", "config.toml:2: concurrent"]);
     assert_has(

@@ -185,3 +185,41 @@ fn faults_stand_as_problems_until_they_end() {
     world.gitlab.heal();
     wait_until("the problems to end", || api.get("/status")["problems"] == json!([]));
 }
+
+#[test]
+fn a_project_that_cannot_be_listed_is_no_problem_once_it_has_left_the_config() {
+    let world = World::new();
+    world.google.compute.fail(Call::List, CloudFault::MissingPermission, usize::MAX);
+    let manager = world.start(&world.pool(&[], ""));
+    let api = Api::of(&world, &manager);
+    assert_eq!(api.problem("stray")["subject"], "builds");
+    world.write_config(&format!("{LISTEN}{}", world.runner("shell")));
+    api.ok("POST /reload", "");
+    api.until("/status", |status| status["problems"] == json!([]));
+}
+
+#[test]
+fn a_refusal_that_is_no_stock_out_is_not_given_a_stock_outs_fix_and_ends_with_a_drain() {
+    let world = World::new();
+    world.google.compute.fail(Call::Insert, CloudFault::MissingPermission, usize::MAX);
+    let manager = world.start(&world.pool(&[], "IdleCount = 1"));
+    let api = Api::of(&world, &manager);
+    let problem = api.problem("no_vm");
+    assert!(!problem["fix"].as_str().unwrap().contains("google-zone"), "{problem}");
+    assert_eq!(problem["commands"], json!(["spotrunner doctor"]));
+    assert!(api.ok("POST /pools/test/drain", "")["held_back_by"].is_null());
+}
+
+#[test]
+fn a_pool_that_has_left_the_config_keeps_no_idle_builder_and_cannot_be_scaled() {
+    let world = World::new();
+    let manager = world.start(&world.pool(&[], "IdleCount = 1"));
+    let api = Api::of(&world, &manager);
+    let id = world.begin(world.held_job("job"));
+    world.write_config(&format!("{LISTEN}{}", world.runner_as("local", TOKEN, "shell")));
+    api.ok("POST /reload", "");
+    assert_eq!(api.get("/pools/test")["target"]["idle_count"], 0);
+    assert_eq!(api.call("PUT /pools/test/scale", r#"{"idle_count": 1}"#).status, 409);
+    world.release("job");
+    world.succeeded(id);
+}

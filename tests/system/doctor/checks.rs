@@ -165,6 +165,10 @@ fn what_cannot_be_checked_does_not_pass() {
     world.google.compute.fail(Call::Image, CloudFault::Unavailable, 3);
     world.diagnose(&config).exits(3).has("unchecked", "image", &["503"]);
 
+    let mut doctor = world.spotrunner(&["doctor"]);
+    doctor.env_remove("GOOGLE_APPLICATION_CREDENTIALS").env("GCE_METADATA_HOST", "127.0.0.1:9");
+    Diagnosis::of(&world, &mut doctor).exits(1).has("failed", "credentials", &["Connection refused"]);
+
     std::fs::write(world.path("key.json"), "{}").unwrap();
     world.diagnose(&config).exits(1).has("failed", "credentials", &["GOOGLE_APPLICATION_CREDENTIALS"]).has(
         "ok",

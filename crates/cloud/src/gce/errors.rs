@@ -1,7 +1,7 @@
 //! Turns Google's two error shapes, a refused call and a failed operation, into what to do next.
 
 use google_cloud_compute_v1::model::Operation;
-use google_cloud_gax::error::{Error, rpc::StatusDetails};
+use google_cloud_gax::error::{CredentialsError, Error, rpc::StatusDetails};
 
 use crate::CloudError;
 
@@ -14,9 +14,16 @@ pub fn no_credentials(cause: impl std::fmt::Display) -> CloudError {
     CloudError::Rejected(format!("there are no usable Google credentials ({cause}). {CREDENTIALS_FIX}"))
 }
 
+/// The SDK wraps the error in several more of its kind, which add nothing.
+pub fn why_no_token(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain: Vec<_> = anyhow::Chain::new(error).collect();
+    let innermost = chain.iter().rposition(|cause| cause.is::<CredentialsError>()).unwrap_or(0);
+    chain[innermost..].iter().map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
 pub fn refused(error: Error) -> CloudError {
     if error.is_authentication() {
-        return no_credentials(format_args!("{:#}", anyhow::Error::from(error)));
+        return no_credentials(why_no_token(&error));
     }
     let (Some(code), Some(status)) = (error.http_status_code(), error.status()) else {
         return CloudError::Unanswered(format!("cannot reach Compute Engine: {:#}", anyhow::Error::from(error)));

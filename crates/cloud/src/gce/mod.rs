@@ -9,6 +9,7 @@ use std::env;
 
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
+pub(crate) use errors::why_no_token;
 use errors::{failure_of, no_credentials, refused};
 use google_cloud_auth::credentials;
 use google_cloud_compute_v1::{

@@ -10,14 +10,11 @@ use axum::{
 };
 use serde::{Deserialize, Serialize};
 use spotrunner_manager::{Change, Scope};
-use spotrunner_status::Pool;
+use spotrunner_status::{Override, Pool};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{Answer, Backend, Caller, ErrorResponse, Peer, Shared};
-
-const MOST_IDLE: u32 = 10_000;
-const LONGEST_OVERRIDE: u32 = 366 * 86_400;
 
 #[derive(Serialize, ToSchema)]
 struct Pools {
@@ -68,7 +65,7 @@ async fn pool(State(backend): Shared, Path(Named { pool }): Path<Named>) -> Answ
     put, path = "/pools/{pool}/scale", tag = "pools", params(Named), request_body = Scale,
     responses(
         (status = OK, description = "The override is stored", body = Pool),
-        (status = CONFLICT, description = "The runner has no builders"),
+        (status = CONFLICT, description = "The runner has no builders, or has left the config"),
         (status = UNPROCESSABLE_ENTITY, description = "A field is missing, unknown or out of range"),
     )
 )]
@@ -100,9 +97,10 @@ fn read_scale(body: &[u8]) -> Result<(u32, Option<Duration>), ErrorResponse> {
         fits.then_some(number as u32)
             .ok_or_else(|| invalid(&format!("{name} must be a whole number from {least} to {most}")))
     };
-    let seconds = scale.expires_in_seconds.map(|seconds| whole("expires_in_seconds", seconds, 1, LONGEST_OVERRIDE));
+    let seconds =
+        scale.expires_in_seconds.map(|seconds| whole("expires_in_seconds", seconds, 1, Override::MOST_DAYS * 86_400));
     let lasts = seconds.transpose()?.map(|seconds| Duration::from_secs(seconds.into()));
-    Ok((whole("idle_count", scale.idle_count, 0, MOST_IDLE)?, lasts))
+    Ok((whole("idle_count", scale.idle_count, 0, Override::MOST_IDLE)?, lasts))
 }
 
 /// Clears the override.

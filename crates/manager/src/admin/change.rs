@@ -38,6 +38,8 @@ pub enum AdminError {
     NoSuchBuilder(String),
     #[error("`{0}` runs jobs on the manager's own host, so it has no builders to scale")]
     NothingToScale(String),
+    #[error("`{0}` has left the config, and only finishes its jobs. Scale a pool that the config has")]
+    Removed(String),
     #[error(
         "`{0}` is running a job. Drain it to let the job finish, or force the delete, which takes the job's builder away"
     )]
@@ -77,6 +79,9 @@ impl Steering<'_> {
                 if self.runners.get(&self.known_pool(pool)?).is_some_and(|it| it.config.pool.is_none()) =>
             {
                 return Err(AdminError::NothingToScale(pool.to_string()));
+            }
+            Change::Scale { pool, .. } if self.runners.get(pool).is_some_and(|it| it.is_retired) => {
+                return Err(AdminError::Removed(pool.to_string()));
             }
             &Change::Scale { ref pool, idle_count, lasts } => {
                 next.scales.insert(pool.clone(), Override { idle_count, expires_at: lasts.map(|lasts| now + lasts) });

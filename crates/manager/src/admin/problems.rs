@@ -97,16 +97,18 @@ fn polling(runner: &RunnerState) -> Option<Problem> {
 }
 
 fn supply(runner: &RunnerState) -> Option<Problem> {
-    let hold = runner.hold.as_ref()?;
-    let fix = match hold {
-        Hold::Unusable(_) => {
-            "Correct the pool's MachineOptions or the manager's permissions; `spotrunner doctor` names them"
-        }
-        Hold::BootsFailing(_) => "`spotrunner doctor --boot` shows the step that fails, and its fix",
-        Hold::NoVm(_) => {
-            "For a stock-out, add another google-zone or google-machine-type, or set on_demand_limit. For quota or permissions, run `spotrunner doctor`"
+    let (id, hold) = (runner.config.id.as_str(), runner.hold.as_ref()?);
+    let (fix, command) = match hold {
+        Hold::BootsFailing(_) => ("To see the step that fails, and its fix", format!("spotrunner doctor --boot={id}")),
+        Hold::NoVm(_) if runner.supply.is_sold_out_anywhere() => (
+            "For the stock-out, add another google-zone or google-machine-type, or set on_demand_limit. To check the rest",
+            "spotrunner doctor".into(),
+        ),
+        Hold::Unusable(_) | Hold::NoVm(_) => {
+            ("Correct what the problem names. To check the pool's whole set-up", "spotrunner doctor".into())
         }
         _ => return None,
     };
-    Some(ProblemKind::NoVm.about(runner.config.id.as_str(), format!("The pool cannot grow, as {hold}"), fix))
+    let cause = format!("The pool cannot grow, as {hold}");
+    Some(ProblemKind::NoVm.diagnosed(id, Diagnosis { cause, fix: fix.into(), commands: vec![command] }))
 }

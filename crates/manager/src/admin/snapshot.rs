@@ -112,10 +112,11 @@ impl View<'_> {
     fn describe_pool(&self, runner: &RunnerState, counts: Counts, is_full: bool, now: DateTime<Utc>) -> status::Pool {
         let (config, (jobs, builders)) = (&runner.config, counts);
         let (drained_since, scale) = (self.overrides.drain_of(&config.id), self.overrides.scales.get(&config.id));
+        let is_emptying = drained_since.is_some() || runner.is_retired;
         let target = config.pool.as_ref().map(|pool| {
             let (idle, period) = (pool.policy.schedule.at(now), pool.policy.schedule.period_at(now));
-            let (idle_count, source) = match (drained_since, scale, period) {
-                (Some(_), ..) => (0, Source::Drain),
+            let (idle_count, source) = match (is_emptying, scale, period) {
+                (true, ..) => (0, Source::Drain),
                 (_, Some(scale), _) => (scale.idle_count, Source::Override),
                 (.., Some(_)) => (idle.target(builders.busy), Source::Schedule),
                 _ => (idle.target(builders.busy), Source::Config),
@@ -123,7 +124,7 @@ impl View<'_> {
             let period = period.filter(|_| source == Source::Schedule).map(|period| period.text().into());
             Target { idle_count, idle_time_seconds: idle.time.as_secs(), source, period }
         });
-        let held_back_by = runner.hold.as_ref().map(Hold::to_string);
+        let held_back_by = runner.hold.as_ref().filter(|_| !is_emptying || jobs.waiting > 0).map(Hold::to_string);
         let not_taking_jobs_because = match config.limit {
             _ if self.is_stopping => Some("the manager is stopping".into()),
             _ if runner.is_retired => Some("the runner has left the config".into()),

@@ -11,11 +11,7 @@ mod tracked;
 mod trial;
 mod warming;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use actions::Action;
 use spotrunner_config::{Pool, Runner};
@@ -23,7 +19,7 @@ use spotrunner_pool::{BuilderName, Placement, ProjectId, RunnerId};
 use spotrunner_store::{BuilderEnd, BuilderRecord, Claim, EndKind, JobEntry, JobKey};
 use state::Transition;
 use task::BuilderTask;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 pub use tracked::TrackedBuilder;
 pub use trial::{Trial, TrialNews};
 
@@ -40,15 +36,15 @@ use crate::{
 pub struct Builders {
     services: Arc<Services>,
     by_name: BTreeMap<BuilderName, TrackedBuilder>,
-    /// The projects that are being searched for strays.
-    projects: BTreeSet<String>,
+    /// The projects that are being searched for strays, and whether each is still in use.
+    projects: BTreeMap<String, watch::Sender<bool>>,
     /// When each pool, or all of them, last had none but silent builders.
     blackouts: BTreeMap<String, Instant>,
 }
 
 impl Builders {
     pub fn new(services: Arc<Services>) -> Self {
-        Self { services, by_name: BTreeMap::new(), projects: BTreeSet::new(), blackouts: BTreeMap::new() }
+        Self { services, by_name: BTreeMap::new(), projects: BTreeMap::new(), blackouts: BTreeMap::new() }
     }
 
     pub fn get(&self, name: &BuilderName) -> Option<&TrackedBuilder> {

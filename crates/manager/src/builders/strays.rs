@@ -12,11 +12,14 @@ use std::{
 use spotrunner_cloud::{AgentMark, Cloud, CloudError, Power, Vm};
 use spotrunner_status::ProblemKind;
 use spotrunner_store::{BuilderRecord, Table};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 use tracing::{info, warn};
 
 use super::Builders;
-use crate::{Services, tasks::Tasks};
+use crate::{Services, runners::Runners, tasks::Tasks};
 
 const LIST_INTERVAL: Duration = Duration::from_secs(30);
 /// While there are strays, one of which may stop at any moment.
@@ -28,14 +31,26 @@ const MARK_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 impl Builders {
     pub(super) fn watch_project(&mut self, project: &str, tasks: &mut Tasks) {
-        if self.projects.insert(project.into()) {
+        if !self.projects.contains_key(project) {
+            let (sender, is_used) = watch::channel(true);
+            self.projects.insert(project.into(), sender);
             let sweeper = Sweeper {
                 services: self.services.clone(),
                 project: project.into(),
+                is_used,
                 reported: BTreeSet::new(),
                 with_agent: BTreeMap::new(),
             };
             tasks.spawn(|_| sweeper.run());
+        }
+    }
+
+    pub fn note_used_projects(&self, runners: &Runners) {
+        for (project, is_used) in &self.projects {
+            let mut pools = runners.iter().filter(|it| !it.is_retired).filter_map(|it| it.config.pool.as_ref());
+            let now = pools.any(|pool| pool.shape.project == *project)
+                || self.iter().any(|builder| builder.record.project == *project);
+            is_used.send_if_modified(|before| std::mem::replace(before, now) != now);
         }
     }
 }
@@ -43,6 +58,8 @@ impl Builders {
 struct Sweeper {
     services: Arc<Services>,
     project: String,
+    /// Whether a pool or a builder is in the project. One that was left is still searched, but may well refuse.
+    is_used: watch::Receiver<bool>,
     reported: BTreeSet<String>,
     /// With when that was last seen.
     with_agent: BTreeMap<String, Instant>,
@@ -53,12 +70,16 @@ impl Sweeper {
         let mut last_error = None;
         loop {
             let error = self.sweep().await.err().map(|error| error.to_string());
+            let error = error.filter(|_| *self.is_used.borrow());
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 warn!(project = self.project, error, "Cannot look for stray builders");
             }
             self.show(error.as_deref());
             last_error = error;
-            sleep(if self.reported.is_empty() { LIST_INTERVAL } else { WATCHFUL_INTERVAL }).await;
+            let interval = if self.reported.is_empty() { LIST_INTERVAL } else { WATCHFUL_INTERVAL };
+            if let Ok(Err(_loop_has_ended)) = timeout(interval, self.is_used.changed()).await {
+                return;
+            }
         }
     }
 

@@ -92,7 +92,7 @@ fn report_damage(services: &Services, job: &TakenJob, record: &JobRecord, condit
     let (key, id) = (job.key, job.ticket.id);
     let message = match condition {
         Condition::Whole | Condition::Uncopied => None,
-        Condition::Restored => Some(format!("state.db has lost the record of job {id}, which goes on from its copy")),
+        Condition::Restored => Some(format!("state.db has lost the record of job {id}, so its copy was used")),
         Condition::Lost => Some(format!(
             "The record of job {id} is lost, so the job is failed. Its script may still be running: look before you retry it"
         )),

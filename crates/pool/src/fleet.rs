@@ -74,6 +74,22 @@ pub struct WaitingJob {
     pub avoids: Option<usize>,
 }
 
+impl WaitingJob {
+    /// Tells whether a builder may serve it.
+    pub fn requirements(&self, reuse: Reuse) -> impl Fn(&Builder<'_>) -> bool {
+        let needed_until = self.deadline + WIND_DOWN;
+        move |builder| {
+            let trusted = !(self.protected && builder.tainted);
+            let allowed = match reuse {
+                Reuse::Any => true,
+                Reuse::Protect => trusted,
+                Reuse::SameProject => trusted && builder.last_project.is_none_or(|project| project == self.project),
+            };
+            allowed && builder.ends_at >= needed_until
+        }
+    }
+}
+
 impl State {
     pub fn is_in_service(self) -> bool {
         !matches!(self, Self::Unreachable | Self::Deleting(_))
@@ -86,16 +102,6 @@ impl State {
 }
 
 impl Builder<'_> {
-    pub fn may_serve(&self, job: &WaitingJob, reuse: Reuse) -> bool {
-        let trusted = !(job.protected && self.tainted);
-        let allowed = match reuse {
-            Reuse::Any => true,
-            Reuse::Protect => trusted,
-            Reuse::SameProject => trusted && self.last_project.is_none_or(|project| project == job.project),
-        };
-        allowed && self.ends_at >= job.deadline + WIND_DOWN
-    }
-
     pub fn is_coming(&self) -> bool {
         self.state.is_new() || self.state == State::Settling
     }

@@ -39,12 +39,12 @@ impl<'a> Planner<'a> {
     /// Outdated builders go last, to be idle when their turn comes. Tainted ones go first, which leaves the clean
     /// ones to protected jobs.
     fn best_for(&self, job: &WaitingJob) -> Option<usize> {
-        let mut best = None;
+        let (may_serve, mut best) = (job.requirements(self.given.policy.reuse), None);
         for (slot, &index) in self.idle.iter().enumerate() {
             let builder = &self.given.builders[index];
             let kind = (self.is_current(index), builder.tainted, builder.last_project == Some(job.project));
             let merit = Some((kind, builder.idle_since(), slot));
-            if merit > best && job.avoids != Some(index) && builder.may_serve(job, self.given.policy.reuse) {
+            if merit > best && job.avoids != Some(index) && may_serve(builder) {
                 best = merit;
             }
         }
@@ -54,7 +54,8 @@ impl<'a> Planner<'a> {
     /// Takes the first that may serve the job.
     fn claim_coming(&mut self, job: &WaitingJob) -> bool {
         let Situation { builders, policy, .. } = self.given;
-        let is_fit = |index: &usize| job.avoids != Some(*index) && builders[*index].may_serve(job, policy.reuse);
+        let may_serve = job.requirements(policy.reuse);
+        let is_fit = |index: &usize| job.avoids != Some(*index) && may_serve(&builders[*index]);
         self.coming.iter().position(is_fit).and_then(|slot| self.coming.remove(slot)).is_some()
     }
 

@@ -35,16 +35,16 @@ fn check_end(job: &SimulatedJob, log: &str, was_hindered: bool) -> Result<(), St
     // What a log that is cut or mended would have said cannot be told.
     let says = |text| log.contains(text) || job.log_refused_from.is_some() || job.log_damage.is_some();
     let setbacks = log.matches("could not get the job ready").count();
+    // Not only the latest of them: an attempt that was given up may fail after the next one.
+    let failed_to_start = job.failed_starts.iter().any(|(_, attempt)| Some(*attempt) == job.finished_by);
     let is_justified = match job.status {
         Status::Pending => false,
         Status::Running | Status::Canceling => !job.is_due(),
         Status::Canceled => true,
         Status::Success => job.finished_by.is_some() && !job.fails,
-        Status::Failed("script_failure") => match job.failed_starts.last() {
-            // One builder's word is not enough.
-            Some((_, attempt)) if Some(*attempt) == job.finished_by => job.is_local || job.failed_starts.len() > 1,
-            _ => job.finished_by.is_some() && job.fails,
-        },
+        // One builder's word is not enough.
+        Status::Failed("script_failure") if failed_to_start => job.is_local || job.failed_starts.len() > 1,
+        Status::Failed("script_failure") => job.finished_by.is_some() && job.fails,
         Status::Failed("job_execution_timeout") => job.may_time_out,
         Status::Failed("runner_system_failure") => {
             // A fault before the script is a reason to move, and one after it a reason to rerun if asked.

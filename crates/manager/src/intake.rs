@@ -54,8 +54,7 @@ impl Intake<'_> {
     fn has_room(&self, runner: &RunnerState) -> bool {
         let jobs = || self.jobs.iter().filter(|job| job.runner_id == runner.config.id && job.is_counted());
         let unplanned = jobs().filter(|job| job.is_unplanned()).count() as u32;
-        !runner.is_retired
-            && self.overrides.drain_of(&runner.config.id).is_none()
+        !self.overrides.is_emptying(runner)
             && runner.config.limit.is_none_or(|limit| jobs().count() as u32 + runner.poller.open() < limit)
             && (runner.config.pool.is_none() || unplanned + runner.poller.open() < runner.room)
     }

@@ -9,7 +9,7 @@ use spotrunner_status::Override;
 use spotrunner_store::{StoreError, Table};
 use tracing::info;
 
-use crate::Services;
+use crate::{Services, runners::RunnerState};
 
 const KEY: &str = "overrides";
 
@@ -27,6 +27,11 @@ impl Overrides {
     /// When the pool's own drain, or the manager's, began.
     pub fn drain_of(&self, pool: &RunnerId) -> Option<DateTime<Utc>> {
         self.drained_pools.get(pool).copied().or(self.drained_since)
+    }
+
+    /// Whether the runner is drained or has left the config, and so takes no job and keeps no spare.
+    pub fn is_emptying(&self, runner: &RunnerState) -> bool {
+        runner.is_retired || self.drain_of(&runner.config.id).is_some()
     }
 
     pub fn recall(services: &Services) -> Result<Self, StoreError> {

@@ -77,6 +77,7 @@ pub struct Override {
 impl Override {
     pub const MOST_IDLE: u32 = 10_000;
     pub const MOST_DAYS: u32 = 366;
+    pub const MOST_SECONDS: u32 = Self::MOST_DAYS * 86_400;
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

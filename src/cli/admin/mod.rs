@@ -116,7 +116,7 @@ impl Shared {
 async fn scale(Scale { pool, count, lasts, shared, .. }: Scale) -> anyhow::Result<()> {
     ensure!(count <= Some(Override::MOST_IDLE), "a pool can keep at most {} idle builders", Override::MOST_IDLE);
     ensure!(
-        lasts.is_none_or(|lasts| (1..=u64::from(Override::MOST_DAYS) * 86_400).contains(&lasts.as_secs())),
+        lasts.is_none_or(|lasts| (1..=u64::from(Override::MOST_SECONDS)).contains(&lasts.as_secs())),
         "--for takes a second to {} days. Without it, the override lasts until --clear",
         Override::MOST_DAYS
     );

@@ -98,7 +98,7 @@ fn read_scale(body: &[u8]) -> Result<(u32, Option<Duration>), ErrorResponse> {
             .ok_or_else(|| invalid(&format!("{name} must be a whole number from {least} to {most}")))
     };
     let seconds =
-        scale.expires_in_seconds.map(|seconds| whole("expires_in_seconds", seconds, 1, Override::MOST_DAYS * 86_400));
+        scale.expires_in_seconds.map(|seconds| whole("expires_in_seconds", seconds, 1, Override::MOST_SECONDS));
     let lasts = seconds.transpose()?.map(|seconds| Duration::from_secs(seconds.into()));
     Ok((whole("idle_count", scale.idle_count, 0, Override::MOST_IDLE)?, lasts))
 }

@@ -51,8 +51,7 @@ impl View<'_> {
             ));
         }
         // A drained pool asks nothing of GitLab or the cloud, so what it last heard cannot be put right.
-        let working =
-            |runner: &&RunnerState| !runner.is_retired && self.overrides.drain_of(&runner.config.id).is_none();
+        let working = |runner: &&RunnerState| !self.overrides.is_emptying(runner);
         problems
             .extend(self.runners.iter().filter(working).flat_map(|runner| [polling(runner), supply(runner)]).flatten());
         for scope in self.builders.blackouts() {

@@ -112,7 +112,7 @@ impl View<'_> {
     fn describe_pool(&self, runner: &RunnerState, counts: Counts, is_full: bool, now: DateTime<Utc>) -> status::Pool {
         let (config, (jobs, builders)) = (&runner.config, counts);
         let (drained_since, scale) = (self.overrides.drain_of(&config.id), self.overrides.scales.get(&config.id));
-        let is_emptying = drained_since.is_some() || runner.is_retired;
+        let is_emptying = self.overrides.is_emptying(runner);
         let target = config.pool.as_ref().map(|pool| {
             let (idle, period) = (pool.policy.schedule.at(now), pool.policy.schedule.period_at(now));
             let (idle_count, source) = match (is_emptying, scale, period) {

@@ -93,13 +93,17 @@ pub async fn jobs(client: &Client, mut answer: Value) -> anyhow::Result<()> {
 }
 
 /// What a pool does after a change to its override.
-pub fn target(pool: &Pool, status: &Status) -> io::Result<()> {
+pub async fn target(client: &Client, pool: &Pool) -> anyhow::Result<()> {
     let Some((target, origin)) = pool.target.as_ref().zip(pool.origin()) else {
-        return say(format!("{} has no builders", pool.id));
+        return Ok(say(format!("{} has no builders", pool.id))?);
     };
-    if target.source == Source::Drain {
+    if pool.drain.since.is_some() {
+        let status: Status = client.get(&["status"]).await?;
         let scope = if status.drain.since.is_some() { String::new() } else { format!(" --pool {}", pool.id) };
-        return say(format!("{} is drained, so this takes effect after `spotrunner resume{scope}`", pool.id));
+        return Ok(say(format!("{} is drained, so this takes effect after `spotrunner resume{scope}`", pool.id))?);
+    }
+    if target.source == Source::Drain {
+        return Ok(say(format!("{} has left the config, and keeps no idle builder", pool.id))?);
     }
     say(format!("{} keeps {} idle, by {origin}", pool.id, target.idle_count))?;
     if let Some(limit) = pool.limit.filter(|limit| target.idle_count + pool.builders.busy > *limit) {

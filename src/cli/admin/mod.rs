@@ -126,11 +126,7 @@ async fn scale(Scale { pool, count, lasts, shared, .. }: Scale) -> anyhow::Resul
         Some(_) => client.send(Method::PUT, &route, |request| request.json(&body)).await?,
         None => client.send(Method::DELETE, &route, |request| request).await?,
     };
-    if shared.json {
-        print_json(&answer)
-    } else {
-        Ok(listings::target(&read(answer)?, &client.get(&["status"]).await?)?)
-    }
+    if shared.json { print_json(&answer) } else { listings::target(&client, &read(answer)?).await }
 }
 
 async fn reload(shared: Shared) -> anyhow::Result<()> {

@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 use spotrunner_sandbox::compute::{Call, CloudFault};
 
-use super::Api;
+use super::{Api, operator};
 use crate::{
     harness::{FakeJob, Status, TOKEN, World, wait_until},
     scene::{LISTEN, ZONE, assert_has, machine},
@@ -220,6 +220,8 @@ fn a_pool_that_has_left_the_config_keeps_no_idle_builder_and_cannot_be_scaled() 
     api.ok("POST /reload", "");
     assert_eq!(api.get("/pools/test")["target"]["idle_count"], 0);
     assert_eq!(api.call("PUT /pools/test/scale", r#"{"idle_count": 1}"#).status, 409);
+    let cleared = operator(&world, "scale test --clear").output().unwrap();
+    assert_has(&String::from_utf8(cleared.stdout).unwrap(), &["test has left the config"]);
     world.release("job");
     world.succeeded(id);
 }

@@ -70,7 +70,6 @@ impl Sweeper {
         let mut last_error = None;
         loop {
             let error = self.sweep().await.err().map(|error| error.to_string());
-            let error = error.filter(|_| *self.is_used.borrow());
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 warn!(project = self.project, error, "Cannot look for stray builders");
             }
@@ -103,7 +102,15 @@ impl Sweeper {
 
     async fn sweep(&mut self) -> Result<(), CloudError> {
         let services = self.services.clone();
-        let mut strays = services.cloud.list(&self.project, &services.identity.manager_id).await?;
+        let mut strays = match services.cloud.list(&self.project, &services.identity.manager_id).await {
+            Err(error) if !*self.is_used.borrow() => {
+                if !self.reported.is_empty() {
+                    warn!(project = self.project, %error, "Cannot list a project that has left the config. Delete its stray builders by hand");
+                }
+                Vec::new()
+            }
+            listed => listed?,
+        };
         strays.retain(|vm| matches!(services.store.get::<BuilderRecord>(Table::Builders, &vm.name.name), Ok(None)));
         let names: BTreeSet<_> = strays.iter().map(|vm| &vm.name.name).collect();
         self.reported.retain(|name| names.contains(name));

@@ -85,6 +85,8 @@ impl Case {
             max_growth_rate: None,
             placements: ZONES.map(placement).into(),
             on_demand_limit: 0,
+            idle_counts_slots: false,
+            slots: 1,
             max_age: Policy::DEFAULT_MAX_AGE,
             maintenance: None,
             reuse: Reuse::Protect,

@@ -26,7 +26,7 @@ struct Attachment<'a> {
 /// The script of job N is at N - 1. Returns when the connection ends.
 pub async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, scripts: Arc<[Script]>) -> Option<()> {
     let mut frames = Framed::new(stream, Wire::for_agent());
-    let mut outbox = vec![Frame::Message(FromAgent::Hello { protocol: VERSION })];
+    let mut outbox = vec![Frame::Message(FromAgent::Hello { protocol: VERSION, shares: false })];
     let (mut attached, mut heartbeat) = (None::<Attachment>, Instant::now());
     loop {
         for frame in outbox.drain(..) {

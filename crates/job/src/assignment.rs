@@ -28,6 +28,8 @@ pub struct NodeSetup {
     pub network_check_url: Option<String>,
     /// For each wait.
     pub patience: Duration,
+    /// How many jobs the builder runs at once. 0, which an earlier manager sends, means 1.
+    pub slots: u32,
 }
 
 impl NodeSetup {

@@ -174,12 +174,14 @@ pub struct RunnerIdentity {
     pub executor: String,
     /// No other job runs on its host meanwhile.
     pub has_own_host: bool,
+    /// Set on a builder with several slots: the one that is this job's until it is released.
+    pub builder_slot: Option<u32>,
 }
 
 impl RunnerIdentity {
     /// Names the folders and volumes that are kept for later jobs. Alone on a host, each job finds the last one's.
     pub fn folder_slot(&self) -> u32 {
-        if self.has_own_host { 0 } else { self.concurrent_project_id }
+        self.builder_slot.unwrap_or(if self.has_own_host { 0 } else { self.concurrent_project_id })
     }
 }
 

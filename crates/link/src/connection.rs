@@ -37,8 +37,8 @@ impl Connection {
         let frames = FramedRead::with_capacity(link.open().await?, Wire::for_manager(), FIRST_BUFFER_BYTES);
         let mut connection = Self { frames, opened: Instant::now(), last_heard: Instant::now(), messages: 0 };
         match connection.frame().await? {
-            Some(Frame::Message(FromAgent::Hello { protocol: VERSION })) => Ok(connection),
-            Some(Frame::Message(FromAgent::Hello { protocol })) => Err(LinkError::Violation(format!(
+            Some(Frame::Message(FromAgent::Hello { protocol: VERSION, .. })) => Ok(connection),
+            Some(Frame::Message(FromAgent::Hello { protocol, .. })) => Err(LinkError::Violation(format!(
                 "it speaks version {protocol}, and this manager {VERSION}. Install both programs from one release"
             ))),
             Some(_) => Err(LinkError::Violation("it did not begin with a greeting".into())),
@@ -113,7 +113,8 @@ mod tests {
 
         async fn open(&self) -> Result<Box<dyn Stream>, LinkError> {
             let mut bytes = BytesMut::new();
-            Wire::for_agent().encode(Frame::Message(FromAgent::Hello { protocol: self.0 }), &mut bytes)?;
+            Wire::for_agent()
+                .encode(Frame::Message(FromAgent::Hello { protocol: self.0, shares: false }), &mut bytes)?;
             Ok(Box::new(std::io::Cursor::new(bytes.to_vec())))
         }
     }

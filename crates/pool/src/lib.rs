@@ -2,6 +2,7 @@
 
 mod capacity;
 mod fleet;
+mod idle;
 mod ids;
 mod maintenance;
 mod period;
@@ -15,11 +16,12 @@ mod tests;
 
 pub use capacity::Hold;
 pub use fleet::{Builder, Removal, Replacement, State, WIND_DOWN, WaitingJob};
+pub use idle::Idle;
 pub use ids::{BuilderName, ProjectId, RunnerId};
 pub use maintenance::Maintenance;
 pub use period::{Period, PeriodError};
 pub use planner::{Mode, Situation, plan};
-pub use policy::{Idle, Placement, Policy, Reuse, Variant};
+pub use policy::{Placement, Policy, Reuse, Variant};
 pub use schedule::{Schedule, Section, Stretch};
 pub use step::{Outdated, Plan, Retirement, Shortfall, Step};
 pub use supply::{Shortage, Supply};

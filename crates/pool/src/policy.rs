@@ -13,6 +13,11 @@ const USUAL_TIMEOUT: TimeDelta = TimeDelta::hours(1);
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub schedule: Schedule,
+    /// The schedule's counts are of free slots, as in a `docker-autoscaler` file, not of builders without a job.
+    pub idle_counts_slots: bool,
+    /// `jobs_per_builder`: from 1 to [`Policy::MOST_SLOTS`].
+    pub slots: u32,
+    /// Of VMs.
     pub limit: Option<u32>,
     /// Builders to keep, busy or idle, whatever the schedule says. At most `limit`.
     pub min_builders: u32,
@@ -34,6 +39,7 @@ pub struct Policy {
 impl Policy {
     pub const SHORTEST_MAX_AGE: Duration = Duration::from_secs(3600);
     pub const DEFAULT_MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+    pub const MOST_SLOTS: u32 = 64;
     pub const MOST_REPLACED_AT_ONCE: u32 = 5;
 
     /// The pool's ceiling. Without a `limit`, it leaves out builders that are unreachable, or being deleted or replaced.
@@ -50,26 +56,6 @@ impl Policy {
     /// How long before its end a builder's replacement begins.
     pub fn renewal_lead(&self) -> TimeDelta {
         self.useful_life() * 2
-    }
-}
-
-/// `IdleCount`, `IdleCountMin`, `IdleScaleFactor` and `IdleTime`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Idle {
-    pub count: u32,
-    pub count_min: u32,
-    pub scale_factor: f64,
-    pub time: Duration,
-}
-
-impl Idle {
-    /// How many spare builders to keep beside `busy` ones.
-    pub fn target(&self, busy: u32) -> u32 {
-        if self.scale_factor <= 0.0 {
-            return self.count;
-        }
-        let scaled = (f64::from(busy) * self.scale_factor) as u32;
-        scaled.max(self.count_min).max(1).min(self.count)
     }
 }
 

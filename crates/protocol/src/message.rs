@@ -15,7 +15,7 @@ pub const HEARTBEAT: Duration = Duration::from_secs(3);
 /// How long the agent gathers a talkative job's lines. Each frame wakes the manager, whatever its size.
 pub const LOG_PAUSE: Duration = Duration::from_secs(1);
 
-/// One attempt at one job. An agent holds at most one.
+/// One attempt at one job. An agent holds at most one, unless it was prepared with more slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RunId {
     pub job: u64,
@@ -47,6 +47,7 @@ pub enum ToAgent {
         preparation: Box<Preparation>,
     },
     /// Begin the run unless it has begun already. Has no answer; `Attach` follows it.
+    /// An agent with one slot first ends the run that it holds. One with more leaves the others alone.
     Start {
         run: RunId,
         assignment: Box<Assignment>,
@@ -67,6 +68,9 @@ pub enum ToAgent {
     },
     /// Abort the run that the agent holds, if any, clean up after it and wipe its spool.
     /// Answered by `Ready` or `NotReady`; an agent started with `--once` then exits.
+    ///
+    /// An agent with several slots ends only the run that is named, may have many of these under way, and answers
+    /// each with `Released`.
     Release {
         /// The run that is meant. Once that is released, a copy that was delayed leaves a later run alone.
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -85,12 +89,22 @@ pub enum ToAgent {
 pub enum FromAgent {
     Hello {
         protocol: u32,
+        /// It can be prepared with several slots.
+        #[serde(default)]
+        shares: bool,
     },
     Heartbeat,
     Ready,
     NotReady {
         step: HostStep,
         cause: String,
+    },
+    /// The run's slot is free. Also the answer for a run that the agent does not hold.
+    Released {
+        run: RunId,
+        /// Why the builder should get no more jobs. Those that it has carry on.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        unfit: Option<String>,
     },
     /// Sent after the log that precedes it.
     Ask {

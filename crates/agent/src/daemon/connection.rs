@@ -35,7 +35,7 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     agent.managers.send_modify(|count| *count += 1);
     let (reader, writer) = stream.into_split();
     let (outbox, queue) = mpsc::channel(2);
-    say(&outbox, FromAgent::Hello { protocol: VERSION }).await;
+    say(&outbox, FromAgent::Hello { protocol: VERSION, shares: false }).await;
     let listen = async {
         let (mut frames, mut _following) = (FramedRead::new(reader, Wire::for_agent()), None);
         while let Some(frame) = frames.next().await {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use spotrunner_cloud::Survey;
-use spotrunner_job::DockerSettings;
+use spotrunner_job::{DockerSettings, NodeSetup};
 use spotrunner_pool::{Maintenance, Policy, Reuse};
 
 use super::{container_optimized, image, mismatches, node, schedule, shape, takeover};
@@ -14,7 +14,8 @@ use crate::{
 };
 
 /// The keys of `[runners.spotrunner]` that only a pool has.
-pub(crate) const OWN_KEYS: [&str; 13] = [
+pub(crate) const OWN_KEYS: [&str; 14] = [
+    "jobs_per_builder",
     "max_age",
     "reuse",
     "on_demand_limit",
@@ -62,6 +63,8 @@ pub(crate) fn read(
     let takeover_keys = takeover::keys(docker, &engine);
     let policy = Policy {
         schedule: schedule::read(machine),
+        idle_counts_slots: false,
+        slots: slots(own),
         limit: if shape.static_address.is_some() { Some(1) } else { limit },
         min_builders: own.count("min_builders").unwrap_or(0),
         max_builds: machine.positive("MaxBuilds"),
@@ -73,7 +76,7 @@ pub(crate) fn read(
         reuse: own.choice("reuse", &REUSE).unwrap_or_default(),
         privileged: !takeover_keys.is_empty(),
     };
-    let setup = node::setup(own, &options, &shape, docker, max_wait);
+    let setup = NodeSetup { slots: policy.slots, ..node::setup(own, &options, &shape, docker, max_wait) };
     let prepull_images = own.count("prepull_images").unwrap_or(DEFAULT_PREPULL_IMAGES);
     let obstacles = container_optimized::obstacles(&shape, &engine, &setup, docker);
     let pool = Pool {
@@ -96,6 +99,14 @@ pub(crate) fn read(
     mismatches::report(&pool, own, &options, docker);
     options.report_the_rest();
     pool
+}
+
+fn slots(own: &Table<'_>) -> u32 {
+    let slots = own.count("jobs_per_builder").unwrap_or(1);
+    if !(1..=Policy::MOST_SLOTS).contains(&slots) {
+        own.at("jobs_per_builder").error(format!("write a number from 1 to {}", Policy::MOST_SLOTS));
+    }
+    slots.clamp(1, Policy::MOST_SLOTS)
 }
 
 fn maintenance(own: &Table<'_>) -> Option<Maintenance> {

@@ -47,6 +47,7 @@ pub(crate) fn setup(
         false => Ok(text.to_owned()),
     });
     NodeSetup {
+        slots: 1,
         awaits_cloud_init,
         sysctls: sysctls(own),
         awaits_gpu_driver: shape.accelerator.is_some()

@@ -53,7 +53,7 @@ pub async fn converse(reach: Reach, name: String, stream: DuplexStream) -> Optio
     let mut frames = Framed::new(stream, Wire::for_agent());
     let changed = world.lock().hosts.get(&name)?.changed.clone();
     let (mut told, mut beat) = (Told::default(), Instant::now());
-    let mut outbox = vec![Frame::Message(FromAgent::Hello { protocol: VERSION })];
+    let mut outbox = vec![Frame::Message(FromAgent::Hello { protocol: VERSION, shares: false })];
     let mut inbox = None;
     loop {
         // Packets wait out a short partition, and a long one ends the connection without a word.

@@ -106,6 +106,8 @@ impl World {
             max_growth_rate: None,
             placements: vec![spot("a"), spot("b")],
             on_demand_limit: 0,
+            idle_counts_slots: false,
+            slots: 1,
             max_age: Policy::DEFAULT_MAX_AGE,
             reuse: Reuse::Protect,
             privileged: true,

@@ -31,6 +31,8 @@ fn keeping(count: u32, seconds: u64) -> Setup {
         max_growth_rate: None,
         placements: vec![placement],
         on_demand_limit: 0,
+        idle_counts_slots: false,
+        slots: 1,
         max_age: Policy::DEFAULT_MAX_AGE,
         maintenance: None,
         reuse: Reuse::Protect,

@@ -36,6 +36,7 @@ impl Supervisor<'_> {
                 working_directory: services.working_directory.clone(),
                 executor: runner.executor().into(),
                 has_own_host: matches!(record.host, Some(JobHost::Vm { .. })),
+                builder_slot: None,
             },
             gitlab_chain: services.gitlab.chain(&self.job.receipt.server),
             tls: self.job.receipt.server.read_tls().map_err(|cause| Refusal::system(format!("{cause:#}")))?,

@@ -54,6 +54,7 @@ impl Case {
             Builder {
                 placement,
                 state,
+                slots: pool::Slots::empty(1),
                 created_at,
                 ends_at: created_at + self.policy.max_age,
                 uses: u32::from(!state.is_new()),

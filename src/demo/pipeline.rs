@@ -64,6 +64,8 @@ async fn succeeded(stage: &mut Stage, id: u64) -> anyhow::Result<Record> {
     let job = stage.gitlab.job(id);
     ended.with_context(|| job.log())?;
     ensure!(job.status == Status::Success, "the job `{}` failed:\n{}", job.job.name, job.log());
-    stage.say(&format!("job       `{}` passed", job.job.name));
+    let log = job.log();
+    let place = log.split_once("Using builder ").and_then(|(_, rest)| rest.split_once(", after waiting"));
+    stage.say(&format!("job       `{}` passed on {}", job.job.name, place.unwrap_or_default().0));
     Ok(job)
 }

@@ -30,6 +30,7 @@ impl Rehearsal {
         let runner = toml! {
             name = "demo"
             limit = 8
+            spotrunner = { jobs_per_builder = 2 }
             [machine]
             IdleCount = 1
             IdleTime = 4
@@ -40,8 +41,8 @@ impl Rehearsal {
                 "google-preemptible", "google-no-service-account",
             ]
         };
-        let notes = vec!["The pool keeps 1 builder idle, deletes others after 4 s unused, and has at most 8.\n".into()];
-        Self { concurrent: 4, runners: vec![runner], settles_at: Some(1), notes }
+        let note = "The pool runs 2 jobs on a builder, keeps 1 builder idle, and deletes others after 4 s unused.\n";
+        Self { concurrent: 4, runners: vec![runner], settles_at: Some(1), notes: vec![note.into()] }
     }
 
     pub fn of(path: &Path) -> anyhow::Result<Self> {

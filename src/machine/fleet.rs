@@ -213,7 +213,7 @@ impl Machine {
     /// `None` if only another manager could tell.
     pub fn is_busy(&self) -> Option<bool> {
         match &self.origin {
-            Origin::Builder(record) => Some(record.claim.is_some()),
+            Origin::Builder(record) => Some(!record.occupants.is_empty()),
             Origin::Labelled { is_abandoned: false } if self.state != State::Stopped => None,
             Origin::Labelled { .. } | Origin::Legacy { .. } => Some(false),
         }

@@ -120,7 +120,7 @@ fn unlocked_store(fleet: &Fleet) -> anyhow::Result<Option<Store>> {
 /// Stores the intent, which a manager that starts meanwhile carries out too.
 fn condemn(store: Store, name: &str, force: bool) -> anyhow::Result<()> {
     let Some(mut record) = store.get::<BuilderRecord>(Table::Builders, name)? else { return Ok(()) };
-    ensure!(force || record.claim.is_none() || record.end.is_some(), BUSY);
+    ensure!(force || record.occupants.is_empty() || record.end.is_some(), BUSY);
     let cause = "was deleted with `spotrunner machine rm`";
     record.end.get_or_insert(BuilderEnd::new(EndKind::Retired, cause, Utc::now()));
     Ok(store.put_builder(&record, Utc::now())?)

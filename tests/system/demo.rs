@@ -38,6 +38,7 @@ fn the_demo_runs_its_pipeline_and_leaves_nothing_behind() {
         "| cache miss",
         "| cache hit",
         "| Hello from commit",
+        "beside 1 other job",
         "deletes builder-",
         "6 jobs passed",
         "now stands at 1.",

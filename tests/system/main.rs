@@ -41,6 +41,7 @@ mod rotation;
 mod scan;
 mod scene;
 mod shapes;
+mod sharing;
 mod soak;
 mod stopping;
 mod templates;

@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use serde_json::Value;
 
 use crate::{
-    harness::{FakeJob, Ran, TOKEN, World, wait_until},
+    harness::{FakeJob, Manager, Ran, TOKEN, World, wait_until},
     scene::{assert_has, machine},
 };
 
@@ -44,6 +44,53 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
 
+/// Compares a replay with what the daemon did for these jobs. Returns the time of a boot.
+fn replays_alike(world: &World, manager: &Manager, ids: &[u64]) -> f64 {
+    wait_until("every job to be in the history", || json(world, "history").as_array().unwrap().len() == ids.len());
+    // The fake's own clock says how long each job was queued, and the history when it then had a builder.
+    let (history, start) = (json(world, "history"), world.gitlab.job(ids[0]).queued_at);
+    let moment = |value: &Value| value.as_str().unwrap().parse::<DateTime<Utc>>().unwrap();
+    let (mut jobs, mut waits) = (Vec::new(), Vec::new());
+    for entry in history.as_array().unwrap() {
+        let record = world.gitlab.job(entry["id"].as_u64().unwrap());
+        let taken = (moment(&entry["placed_at"]) - moment(&entry["taken_at"])).as_seconds_f64();
+        waits.push((record.taken_at.unwrap() - record.queued_at).as_secs_f64() + taken);
+        // Each a moment after the last, to keep their order.
+        let arrival = (record.queued_at - start).as_secs_f64() + (record.id - ids[0]) as f64 / 100.0;
+        jobs.push((arrival, number(&entry["duration_seconds"])));
+    }
+    write_trace(world, jobs);
+    let boot = manager.metric("boot_seconds_sum", "") / manager.metric("boot_seconds_count", "");
+    let result = &json(world, &format!("simulate -c config.toml --trace trace.csv --boot {boot}"))["results"][0];
+    assert_eq!(result["vms_created"], world.google.compute.all_vms_ever().len(), "{result}");
+    assert_eq!(result["peak_vms"], world.google.compute.most_vms(), "{result}");
+    let (real, replayed) = (waits.iter().sum::<f64>() / waits.len() as f64, number(&result["wait_mean_seconds"]));
+    // The daemon also polls once a second. Another rule for a burst would be off by a boot or more.
+    assert!((real - replayed).abs() < boot / 2.0 && replayed > boot / 3.0, "{waits:?}, and {result}");
+    println!("A boot of {boot:.2} s; mean waits of {real:.2} s in the daemon and {replayed:.2} s replayed");
+    boot
+}
+
+#[test]
+fn a_replay_of_jobs_that_share_builders_makes_as_many_vms_and_waits_alike() {
+    let world = World::new();
+    world.google.compute.change(|conditions| conditions.boot_time = Duration::from_secs(4));
+    let config = world.pool(&[], "IdleCount = 1\nIdleTime = 600\n[runners.spotrunner]\njobs_per_builder = 2");
+    let manager = world.start(&config.replace("concurrent = 4", "concurrent = 7"));
+    manager.has_builders("idle", 1);
+    // Two jobs take the spare, and five boot three builders.
+    let mut ids = world.gitlab.enqueue_all(vec![world.held_job("all"); 7]).unwrap();
+    ids.iter().for_each(|id| world.prints(*id, "started"));
+    manager.has_builders("idle", 1);
+    world.release("all");
+    ids.iter().for_each(|id| drop(world.succeeded(*id)));
+    ids.push(world.passes_a_job());
+    replays_alike(&world, &manager, &ids);
+    let report = json(&world, "simulate -c config.toml --trace trace.csv --boot 4");
+    assert_eq!(report["results"][0]["vms_created"], 5);
+    assert_has(&report["notes"].to_string(), &["does not model them slowing each other"]);
+}
+
 #[test]
 fn a_replay_of_the_daemons_own_jobs_makes_as_many_vms_and_waits_alike() {
     let world = World::new();
@@ -60,29 +107,7 @@ fn a_replay_of_the_daemons_own_jobs_makes_as_many_vms_and_waits_alike() {
     let made = world.google.compute.all_vms_ever().len();
     manager.has_builders("idle", made as u32);
     ids.extend(world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 2]).unwrap());
-    wait_until("every job to be in the history", || json(&world, "history").as_array().unwrap().len() == ids.len());
-
-    // The fake's own clock says how long each job was queued, and the history when it then had a builder.
-    let (history, start) = (json(&world, "history"), world.gitlab.job(ids[0]).queued_at);
-    let moment = |value: &Value| value.as_str().unwrap().parse::<DateTime<Utc>>().unwrap();
-    let (mut jobs, mut waits) = (Vec::new(), Vec::new());
-    for entry in history.as_array().unwrap() {
-        let record = world.gitlab.job(entry["id"].as_u64().unwrap());
-        let taken = (moment(&entry["placed_at"]) - moment(&entry["taken_at"])).as_seconds_f64();
-        waits.push((record.taken_at.unwrap() - record.queued_at).as_secs_f64() + taken);
-        // Each a moment after the last, to keep their order.
-        let arrival = (record.queued_at - start).as_secs_f64() + (record.id - ids[0]) as f64 / 100.0;
-        jobs.push((arrival, number(&entry["duration_seconds"])));
-    }
-    write_trace(&world, jobs);
-    let boot = manager.metric("boot_seconds_sum", "") / manager.metric("boot_seconds_count", "");
-    let result = &json(&world, &format!("simulate -c config.toml --trace trace.csv --boot {boot}"))["results"][0];
-    assert_eq!(result["vms_created"], world.google.compute.all_vms_ever().len(), "{result}");
-    assert_eq!(result["peak_vms"], world.google.compute.most_vms(), "{result}");
-    let (real, replayed) = (waits.iter().sum::<f64>() / waits.len() as f64, number(&result["wait_mean_seconds"]));
-    // The daemon also polls once a second. Another rule for a burst would be off by a boot or more.
-    assert!((real - replayed).abs() < boot / 2.0 && replayed > boot / 3.0, "{waits:?}, and {result}");
-    println!("{made} VMs; a boot of {boot:.2} s; mean waits of {real:.2} s in the daemon and {replayed:.2} s replayed");
+    let boot = replays_alike(&world, &manager, &ids);
 
     assert_eq!(json(&world, "simulate -c config.toml")["boot_source"], "assumed", "no builder has ended yet");
     assert_eq!(run(&world, "drain --wait").code, 0);

@@ -30,20 +30,27 @@ pub struct Connection {
     opened: Instant,
     last_heard: Instant,
     messages: u64,
+    shares: bool,
 }
 
 impl Connection {
     pub async fn open(link: &dyn Link) -> Result<Self, LinkError> {
         let frames = FramedRead::with_capacity(link.open().await?, Wire::for_manager(), FIRST_BUFFER_BYTES);
-        let mut connection = Self { frames, opened: Instant::now(), last_heard: Instant::now(), messages: 0 };
+        let mut connection =
+            Self { frames, opened: Instant::now(), last_heard: Instant::now(), messages: 0, shares: false };
         match connection.frame().await? {
-            Some(Frame::Message(FromAgent::Hello { protocol: VERSION, .. })) => Ok(connection),
+            Some(Frame::Message(FromAgent::Hello { protocol: VERSION, shares })) => Ok(Self { shares, ..connection }),
             Some(Frame::Message(FromAgent::Hello { protocol, .. })) => Err(LinkError::Violation(format!(
                 "it speaks version {protocol}, and this manager {VERSION}. Install both programs from one release"
             ))),
             Some(_) => Err(LinkError::Violation("it did not begin with a greeting".into())),
             None => Err(LinkError::NoAgent),
         }
+    }
+
+    /// Whether the agent can run several jobs at once.
+    pub fn shares(&self) -> bool {
+        self.shares
     }
 
     /// If it is canceled, nothing more may be sent.

@@ -1,10 +1,12 @@
 //! Reaches a builder, over SSH or as a local process, and starts the agent there.
 
+mod channel;
 mod connection;
 mod local;
 mod program;
 mod real_hosts;
 mod session;
+mod sessions;
 mod ssh;
 mod upload;
 

@@ -126,7 +126,7 @@ impl Hosts for RealHosts {
 
     fn vm(&self, _: &str, access: &Access) -> Arc<dyn Link> {
         let (dialer, uploads, program) = (self.dialer.clone(), self.uploads.clone(), self.program_for(access));
-        Arc::new(SshLink { access: access.clone(), dialer, uploads, program, session: Default::default() })
+        Arc::new(SshLink { access: access.clone(), dialer, uploads, program, sessions: Default::default() })
     }
 
     fn local(&self, name: &str) -> Arc<dyn Link> {

@@ -173,6 +173,7 @@ impl From<russh::Error> for LinkError {
             russh::Error::UnknownKey | russh::Error::NoCommonAlgo { kind: russh::AlgorithmKind::Key, .. } => {
                 Self::WrongHostKey
             }
+            russh::Error::ConnectionTimeout => Self::Unreachable("SSH did not answer in time".into()),
             other => Self::Unreachable(printable(&format!("SSH: {other}"))),
         }
     }

@@ -1,11 +1,11 @@
-//! What the loop, a builder's task and its job's supervisor share about that builder.
+//! What the loop, a builder's task and its jobs' supervisors share about that builder.
 
-use std::sync::{Arc, Mutex, OnceLock, atomic::AtomicBool};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, atomic::AtomicBool};
 
 use chrono::{DateTime, Utc};
 use spotrunner_config::Runner;
-use spotrunner_protocol::{RunId, ToAgent};
-use spotrunner_store::{BuilderEnd, EndKind};
+use spotrunner_protocol::RunId;
+use spotrunner_store::{BuilderEnd, Claim, EndKind};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -17,9 +17,17 @@ pub struct BuilderHandle {
     pub release: Notify,
     /// Its default disk takes quota that another builder needs.
     pub must_yield_disk: AtomicBool,
-    /// Unknown only if the record is of the first release, or has fallen behind.
-    released_run: Mutex<Option<RunId>>,
+    /// Those that the agent has yet to answer.
+    releases: Mutex<Vec<Release>>,
     pub pull_list: watch::Sender<Option<Arc<PullList>>>,
+}
+
+/// An attempt that the agent is to clean up after.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Release {
+    pub claim: Claim,
+    /// Unknown only for one slot, if the record is of the first release or has fallen behind.
+    pub run: Option<RunId>,
 }
 
 /// What an idle builder is to pull. The runner has the registry credentials.
@@ -63,13 +71,13 @@ impl BuilderHandle {
         self.stored.cancel();
     }
 
-    pub fn ask_release(&self, run: Option<RunId>) {
-        *self.released_run.lock().expect("nothing panics under this lock") = run;
+    pub fn ask_release(&self, release: Release) {
+        self.releases().push(release);
         self.release.notify_one();
     }
 
-    pub fn release_order(&self) -> ToAgent {
-        ToAgent::Release { run: *self.released_run.lock().expect("nothing panics under this lock") }
+    pub fn releases(&self) -> MutexGuard<'_, Vec<Release>> {
+        self.releases.lock().expect("nothing panics under this lock")
     }
 
     pub fn ask_to_pull(&self, pull_list: Arc<PullList>) {

@@ -8,7 +8,7 @@ use spotrunner_gitlab::ApiError;
 use spotrunner_link::Link;
 use spotrunner_pool::{BuilderName, Placement, Removal, RunnerId};
 use spotrunner_protocol::Access;
-use spotrunner_store::{BootPhase, BuilderEnd, JobKey, Setback, Slot};
+use spotrunner_store::{BootPhase, BuilderEnd, Claim, JobKey, Setback, Slot};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{builder_handle::BuilderHandle, taken_job::TakenJob};
@@ -31,12 +31,16 @@ pub enum BuilderNews {
     Stalled,
     Created,
     Passed(BootPhase, Duration),
-    Ready(Access, Arc<dyn Link>),
+    Ready {
+        access: Access,
+        link: Arc<dyn Link>,
+        slots: u32,
+    },
     Answering,
     Silent,
     /// Silent for long, though the cloud says that it runs.
     Unresponsive,
-    Released,
+    Released(Claim),
     Unfit(String),
     Ended(BuilderEnd),
     Removal(Removal),
@@ -66,6 +70,8 @@ pub struct HostRequest {
     pub is_resuming: bool,
     /// An earlier attempt's script may still be running.
     pub is_rerun: bool,
+    /// The builder of that script.
+    pub left_behind: Option<BuilderName>,
     /// The builder on which it has failed before its script.
     pub avoids: Option<BuilderName>,
     pub reply: oneshot::Sender<Offered>,
@@ -74,10 +80,22 @@ pub struct HostRequest {
 
 #[derive(Clone, PartialEq)]
 pub enum Wait {
-    /// For one of the `concurrent` jobs to end, which `max_wait` does not bound.
+    /// For one of the `concurrent` jobs to end.
     Turn,
+    /// For the jobs on a shared builder to end.
+    Emptying,
     /// With the fault that holds the pool back, if any.
     Builder(Option<String>),
+}
+
+impl Wait {
+    pub const NO_SLOT: &str =
+        "no VM can be added, and the free slots are barred by `reuse`, or on builders that are to be replaced";
+
+    /// `max_wait` is for faults. A wait for other jobs may take as long as they do.
+    pub fn is_bounded(&self) -> bool {
+        matches!(self, Self::Builder(_))
+    }
 }
 
 impl HostRequest {
@@ -92,6 +110,7 @@ impl fmt::Display for Wait {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Turn => write!(formatter, "Waiting for another job to end, since `concurrent` are running"),
+            Self::Emptying => write!(formatter, "Waiting for a builder to empty: {}", Self::NO_SLOT),
             Self::Builder(None) => write!(formatter, "Waiting for a builder"),
             Self::Builder(Some(fault)) => write!(formatter, "Waiting for a builder: {fault}"),
         }
@@ -110,6 +129,9 @@ pub struct Lease {
     pub project: String,
     pub placement: Placement,
     pub is_warm: bool,
+    /// The job's own, on a builder that has several.
+    pub slot: Option<u32>,
+    pub neighbours: usize,
     pub link: Arc<dyn Link>,
     pub handle: Arc<BuilderHandle>,
     /// `None` for a job whose runner has left the config.

@@ -167,7 +167,7 @@ impl Manager {
         match news {
             JobNews::NeedsHost(request) => {
                 let lease = self.builders.reclaim(&job.taken, &request, &job.runner_id, &mut self.runners);
-                self.jobs.await_host(key, request, lease);
+                self.jobs.await_host(key, request, lease, &self.runners);
             }
             JobNews::Pulled(images) => {
                 if let Some(runner) = self.runners.get_mut(&job.runner_id).filter(|it| it.config.pool.is_some()) {

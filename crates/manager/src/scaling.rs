@@ -53,10 +53,10 @@ impl Scaling<'_> {
         let members: Vec<_> = self.builders.iter().filter(|builder| builder.record.pool == *id).collect();
         let is_its_own = |key: &JobKey| self.jobs.get(*key).is_some_and(|job| job.runner_id == *id);
         let keys: Vec<_> = placeable.iter().copied().filter(is_its_own).collect();
-        let plan = self.plan(runner, pool, &members, &keys);
+        let mut plan = self.plan(runner, pool, &members, &keys);
         let names: Vec<_> =
             members.iter().filter(|_| !plan.steps.is_empty()).map(|builder| builder.record.name.clone()).collect();
-        for step in plan.steps {
+        for step in std::mem::take(&mut plan.steps) {
             match step {
                 Step::Assign { job, builder } => {
                     let lease = self.jobs.get(keys[job]).and_then(|job| {
@@ -77,7 +77,7 @@ impl Scaling<'_> {
                 Step::Delete { builder, why } => self.delete(&names[builder], &why.to_string()),
             }
         }
-        self.note_hold(id, plan.room, plan.hold, &keys);
+        self.note_hold(id, plan, &keys);
     }
 
     /// `members` are in order of name.
@@ -121,14 +121,18 @@ impl Scaling<'_> {
     }
 
     /// Tells the operator and the waiting jobs what holds the pool back.
-    fn note_hold(&mut self, id: &RunnerId, room: u32, hold: Option<Hold>, waiting: &[JobKey]) {
+    fn note_hold(&mut self, id: &RunnerId, Plan { room, hold, crowded_out, .. }: Plan, waiting: &[JobKey]) {
         let Some(runner) = self.runners.get_mut(id) else { return };
         let fault = hold.as_ref().filter(|hold| hold.is_fault() && **hold != Hold::Surveying);
         if let Some(hold) = fault.filter(|hold| runner.hold.as_ref() != Some(hold)) {
             warn!(pool = id.as_str(), reason = %hold, "Leaving jobs in GitLab's queue unless a builder is ready");
         }
-        for request in waiting.iter().filter_map(|key| self.jobs.get(*key)?.request()) {
-            request.explain(Wait::Builder(fault.map(Hold::to_string)));
+        for (index, key) in waiting.iter().enumerate() {
+            let Some(request) = self.jobs.get(*key).and_then(|job| job.request()) else { continue };
+            request.explain(match crowded_out.binary_search(&index) {
+                Ok(_) => Wait::Emptying,
+                Err(_) => Wait::Builder(fault.map(Hold::to_string)),
+            });
         }
         (runner.room, runner.hold) = (room, hold);
     }

@@ -95,8 +95,8 @@ impl<'a> Capacity<'a> {
         self.booting > 0
     }
 
-    pub fn is_over_limit(&self) -> bool {
-        self.policy.limit.is_some_and(|limit| self.total > limit)
+    pub fn over_limit(&self) -> u32 {
+        self.policy.limit.map_or(0, |limit| self.total.saturating_sub(limit))
     }
 
     pub fn is_held_by_limit(&self) -> bool {

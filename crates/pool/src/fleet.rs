@@ -1,8 +1,10 @@
 //! What the planner is shown: builders and waiting jobs.
 
+use std::time::Duration;
+
 use chrono::{DateTime, TimeDelta, Utc};
 
-use crate::{Outdated, Placement, ProjectId, Reuse};
+use crate::{Outdated, Placement, Policy, ProjectId, Reuse};
 
 /// Life that a builder must have beyond a job's deadline, for stopping the job and reading its log.
 pub const WIND_DOWN: TimeDelta = TimeDelta::minutes(5);
@@ -19,6 +21,7 @@ pub enum State {
     Idle {
         since: DateTime<Utc>,
     },
+    /// Has at least one job.
     Busy,
     /// Has no job and does not answer.
     Unreachable,
@@ -38,6 +41,7 @@ pub enum Removal {
 pub struct Builder<'a> {
     pub placement: &'a Placement,
     pub state: State,
+    pub slots: Slots,
     pub created_at: DateTime<Utc>,
     /// When the cloud will end the VM, at the earliest.
     pub ends_at: DateTime<Utc>,
@@ -50,6 +54,23 @@ pub struct Builder<'a> {
     /// How it differs from a builder made now, apart from its placement and age, which the planner can see.
     pub outdated: Option<Outdated>,
     pub replacement: Option<Replacement>,
+}
+
+/// How a builder's slots are used. With one slot, its state says it all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slots {
+    pub total: u32,
+    pub running: u32,
+    /// Will be free in a moment.
+    pub settling: u32,
+    /// One of them holds a job of a protected ref, or what that has left.
+    pub has_protected: bool,
+}
+
+impl Slots {
+    pub const fn empty(total: u32) -> Self {
+        Self { total, running: 0, settling: 0, has_protected: false }
+    }
 }
 
 /// How far the builder that was made to take another's place has come.
@@ -88,6 +109,15 @@ impl WaitingJob {
             allowed && builder.ends_at >= needed_until
         }
     }
+
+    fn taints(&self, policy: &Policy) -> bool {
+        policy.privileged && !self.protected
+    }
+
+    /// The other direction of `reuse`: what the job could do to those that are there before it.
+    pub fn endangers(&self, builder: &Builder<'_>, policy: &Policy) -> bool {
+        policy.reuse != Reuse::Any && builder.slots.has_protected && self.taints(policy)
+    }
 }
 
 impl State {
@@ -101,7 +131,50 @@ impl State {
     }
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
+    pub fn ordered(placement: &'a Placement, slots: u32, life: Duration, now: DateTime<Utc>) -> Self {
+        Self {
+            placement,
+            state: State::Ordered { stalled: false },
+            slots: Slots::empty(slots),
+            created_at: now,
+            ends_at: now + life,
+            uses: 0,
+            last_project: None,
+            tainted: false,
+            unfit: None,
+            outdated: None,
+            replacement: None,
+        }
+    }
+
+    /// Notes all but the change of state.
+    pub fn admit(&mut self, job: &WaitingJob, policy: &Policy) {
+        (self.slots.running, self.uses) = (self.running() + 1, self.uses + 1);
+        self.slots.has_protected |= job.protected;
+        self.tainted |= job.taints(policy);
+        self.last_project = Some(job.project);
+    }
+
+    pub fn running(&self) -> u32 {
+        self.slots.running.max(u32::from(self.state == State::Busy))
+    }
+
+    /// How many more jobs it can hold, now or in a moment. A lower `jobs_per_builder` holds for earlier builders too.
+    pub fn vacancies(&self, policy: &Policy) -> u32 {
+        let builds_left = policy.max_builds.map_or(u32::MAX, |most| most.saturating_sub(self.uses));
+        self.slots.total.min(policy.slots).saturating_sub(self.running()).min(builds_left)
+    }
+
+    pub(crate) fn has_free_slot(&self) -> bool {
+        let is_ready = match self.state {
+            State::Idle { .. } | State::Busy => true,
+            State::Settling => self.slots.settling > 0,
+            _ => false,
+        };
+        is_ready && self.running() + self.slots.settling < self.slots.total
+    }
+
     pub fn is_coming(&self) -> bool {
         self.state.is_new() || self.state == State::Settling
     }

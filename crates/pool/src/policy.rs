@@ -44,8 +44,18 @@ impl Policy {
 
     /// The pool's ceiling. Without a `limit`, it leaves out builders that are unreachable, or being deleted or replaced.
     pub fn most_vms(&self, concurrent: u32) -> u32 {
-        self.limit
-            .unwrap_or_else(|| concurrent.saturating_add(self.schedule.largest_idle_count()).max(self.min_builders))
+        let spares = self.spares_for(self.schedule.largest_idle_count());
+        self.limit.unwrap_or_else(|| concurrent.saturating_add(spares).max(self.min_builders))
+    }
+
+    /// How many jobs a new builder can hold at once.
+    pub fn new_slots(&self) -> u32 {
+        self.slots.min(self.max_builds.unwrap_or(u32::MAX)).max(1)
+    }
+
+    /// How many new builders make up one of the schedule's counts.
+    pub fn spares_for(&self, idle_count: u32) -> u32 {
+        if self.idle_counts_slots { idle_count.div_ceil(self.new_slots()) } else { idle_count }
     }
 
     /// With less life than this left, a builder goes whether or not another is ready.
@@ -89,11 +99,11 @@ impl fmt::Display for Placement {
     }
 }
 
-/// Which jobs may follow each other on one builder.
+/// Which jobs may follow each other on one builder, or run there side by side.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Reuse {
     Any,
-    /// A protected ref's job never follows a privileged job of an unprotected ref.
+    /// A protected ref's job never follows a privileged job of an unprotected ref, nor runs beside one.
     #[default]
     Protect,
     /// As `Protect`, and only within one project.

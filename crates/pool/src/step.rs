@@ -11,6 +11,8 @@ pub struct Plan {
     pub room: u32,
     /// Why no further VM can be counted on.
     pub hold: Option<Hold>,
+    /// Jobs that can have no VM, and none of the free slots. They wait for a shared builder to empty.
+    pub crowded_out: Vec<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

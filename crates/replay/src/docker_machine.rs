@@ -74,5 +74,5 @@ pub(crate) fn plan(situation: Situation<'_>, intake: Intake) -> Plan {
         // The pool is tended between any two requests.
         _ => tally.idle.min(1),
     };
-    Plan { steps, room: if intake.may_ask { room } else { 0 }, hold: None }
+    Plan { steps, room: if intake.may_ask { room } else { 0 }, ..Plan::default() }
 }

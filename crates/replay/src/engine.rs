@@ -6,8 +6,12 @@ use chrono::{DateTime, Utc};
 use spotrunner_pool::{Placement, ProjectId, Shortfall, State, Step, WaitingJob};
 
 use crate::{
-    Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of, outcome::Timeline, queue::Queue,
-    replayed_pool::ReplayedPool, trace, trace::LONGEST_SPAN,
+    Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of,
+    outcome::Timeline,
+    queue::Queue,
+    replayed_pool::{Attempt, ReplayedPool},
+    trace,
+    trace::LONGEST_SPAN,
 };
 
 /// A manager is running before the first job comes, so its spares get this many boot times, at no cost.
@@ -71,7 +75,7 @@ pub(crate) fn replay_ticking(
     tick: Option<Millis>,
 ) -> Result<Outcome, ReplayError> {
     if let Some(pool) = setup.pools.iter().find(|pool| pool.policy.most_vms(0) > MOST_SPARES) {
-        let spares = pool.policy.schedule.largest_idle_count().max(pool.policy.min_builders);
+        let spares = pool.policy.spares_for(pool.policy.schedule.largest_idle_count()).max(pool.policy.min_builders);
         if spares > MOST_SPARES {
             return Err(ReplayError::TooManySpares(pool.id.clone()));
         }
@@ -122,7 +126,8 @@ impl Engine<'_> {
             self.decide();
             let mut counts = Slice::default();
             self.pools.iter().for_each(|pool| counts += pool.counts);
-            counts.waiting = self.queue.len() as i64 + i64::from(self.in_flight) - counts.busy;
+            let running: u32 = self.pools.iter().map(|pool| pool.running).sum();
+            counts.waiting = self.queue.len() as i64 + i64::from(self.in_flight - running);
             self.outcome.peak_vms = self.outcome.peak_vms.max(counts.vms() as u32);
             if self.arrived == self.jobs.len() && counts.waiting + counts.busy == 0 {
                 let end = *tail_ends_at.get_or_insert(self.now + LONGEST_TAIL);
@@ -163,8 +168,7 @@ impl Engine<'_> {
             match happening {
                 Happening::Booted => pool.set_state(slot, State::Idle { since: self.date }),
                 Happening::JobEnded => {
-                    pool.vms[slot].job = None;
-                    pool.set_state(slot, State::Settling);
+                    pool.end_attempt(slot, self.now);
                     self.settling.push((index, id));
                     self.end_attempt();
                 }
@@ -191,14 +195,17 @@ impl Engine<'_> {
 
     fn preempt(&mut self, pool: usize, slot: usize) {
         self.pools[pool].supply.preempted(self.date);
-        let Some((job, since)) = self.pools[pool].remove(slot).job else { return };
-        self.end_attempt();
-        self.outcome.lost += self.now - since;
-        self.outcome.preempted_attempts += 1;
-        self.preemptions[job] += 1;
-        match self.preemptions[job] < MOST_ATTEMPTS {
-            true => self.enqueue(job),
-            false => self.outcome.jobs_given_up += 1,
+        let mut vm = self.pools[pool].remove(slot);
+        vm.divide_time(self.now);
+        for Attempt { job, used, .. } in vm.attempts {
+            self.end_attempt();
+            self.outcome.lost += used;
+            self.outcome.preempted_attempts += 1;
+            self.preemptions[job] += 1;
+            match self.preemptions[job] < MOST_ATTEMPTS {
+                true => self.enqueue(job),
+                false => self.outcome.jobs_given_up += 1,
+            }
         }
     }
 
@@ -213,7 +220,7 @@ impl Engine<'_> {
         }
         for (pool, id) in self.settling.drain(..) {
             let pool = &mut self.pools[pool];
-            pool.find(id).into_iter().for_each(|slot| pool.set_state(slot, State::Idle { since: self.date }));
+            pool.find(id).into_iter().for_each(|slot| pool.settle(slot, self.date));
             pool.needs_plan = true;
         }
         loop {
@@ -279,12 +286,13 @@ impl Engine<'_> {
 
     fn assign(&mut self, index: usize, place: usize, slot: usize) {
         let pool = &mut self.pools[index];
-        let (job, builder) = (pool.waiting[place], &mut pool.builders[slot]);
-        let TracedJob { project, protected, duration, .. } = self.jobs[job];
-        (builder.uses, builder.last_project) = (builder.uses + 1, Some(ProjectId(project)));
-        builder.tainted |= pool.setup.policy.privileged && !protected;
+        let job = pool.waiting[place];
+        let TracedJob { protected, duration, .. } = self.jobs[job];
+        pool.builders[slot].admit(&pool.needs[place], &pool.setup.policy);
         pool.set_state(slot, State::Busy);
-        pool.vms[slot].job = Some((job, self.now));
+        pool.running += 1;
+        pool.vms[slot].divide_time(self.now);
+        pool.vms[slot].attempts.push(Attempt { job, protected, ends_at: self.now + duration, used: 0 });
         self.outcome.waits[job] += self.now;
         self.events.push(Reverse((self.now + duration, pool.vms[slot].id, Happening::JobEnded, index as u32)));
     }

@@ -11,13 +11,30 @@ use crate::{MINUTE, Millis, PoolSetup, Rules, SECOND, Slice, date_of, docker_mac
 /// How often a pool is planned while something slow is pending: a renewal, a maintenance period or Spot's return.
 const REVIEW: Millis = MINUTE;
 
-#[derive(Clone, Copy)]
 pub(crate) struct Vm {
     pub id: u64,
     pub created_at: Millis,
-    /// The job that it runs, and since when.
-    pub job: Option<(usize, Millis)>,
+    /// The jobs that it runs.
+    pub attempts: Vec<Attempt>,
+    /// Its time until then is divided among them.
+    divided_at: Millis,
     replaces: Option<u64>,
+}
+
+pub(crate) struct Attempt {
+    pub job: usize,
+    pub protected: bool,
+    pub ends_at: Millis,
+    /// Its share of the VM's time.
+    pub used: Millis,
+}
+
+impl Vm {
+    /// Comes before each change to `attempts`.
+    pub fn divide_time(&mut self, now: Millis) {
+        let share = (now - std::mem::replace(&mut self.divided_at, now)) / self.attempts.len().max(1) as Millis;
+        self.attempts.iter_mut().for_each(|attempt| attempt.used += share);
+    }
 }
 
 pub(crate) struct ReplayedPool<'a> {
@@ -30,6 +47,8 @@ pub(crate) struct ReplayedPool<'a> {
     pub waiting: Vec<usize>,
     pub needs: Vec<WaitingJob>,
     pub counts: Slice,
+    /// The jobs on its builders.
+    pub running: u32,
     /// How many more jobs the last plan allows, and how many have been since.
     pub room: u32,
     pub unplanned: u32,
@@ -55,6 +74,7 @@ impl<'a> ReplayedPool<'a> {
             waiting: Vec::new(),
             needs: Vec::new(),
             counts: Slice::default(),
+            running: 0,
             room: 0,
             unplanned: 0,
             needs_plan: true,
@@ -70,7 +90,7 @@ impl<'a> ReplayedPool<'a> {
     }
 
     pub fn is_below_limit(&self) -> bool {
-        self.setup.most_jobs.is_none_or(|limit| self.counts.busy + (self.waiting.len() as i64) < limit.into())
+        self.setup.most_jobs.is_none_or(|limit| self.running + (self.waiting.len() as u32) < limit)
     }
 
     pub fn plan(&mut self, concurrent: u32, is_below_concurrent: bool, now: DateTime<Utc>) -> Plan {
@@ -92,20 +112,10 @@ impl<'a> ReplayedPool<'a> {
     }
 
     pub fn add(&mut self, id: u64, placement: &'a Placement, life: Duration, replaces: Option<usize>, now: Millis) {
-        let created_at = date_of(now);
-        self.builders.push(Builder {
-            placement,
-            state: State::Booting,
-            created_at,
-            ends_at: created_at + life,
-            uses: 0,
-            last_project: None,
-            tainted: false,
-            unfit: None,
-            outdated: None,
-            replacement: None,
-        });
-        self.vms.push(Vm { id, created_at: now, job: None, replaces: replaces.map(|slot| self.vms[slot].id) });
+        let ordered = Builder::ordered(placement, self.setup.policy.slots, life, date_of(now));
+        self.builders.push(Builder { state: State::Booting, ..ordered });
+        let replaces = replaces.map(|slot| self.vms[slot].id);
+        self.vms.push(Vm { id, created_at: now, attempts: Vec::new(), divided_at: now, replaces });
         self.counts.booting += 1;
         self.stand_ins += u32::from(self.stands_in(placement));
         self.tell_predecessor(self.vms.len() - 1, Some(Replacement::UnderWay));
@@ -114,6 +124,7 @@ impl<'a> ReplayedPool<'a> {
     pub fn remove(&mut self, slot: usize) -> Vm {
         self.tell_predecessor(slot, None);
         let builder = self.builders.remove(slot);
+        self.running -= builder.slots.running;
         *self.count_of(builder.state) -= 1;
         self.stand_ins -= u32::from(self.stands_in(builder.placement));
         self.vms.remove(slot)
@@ -131,14 +142,35 @@ impl<'a> ReplayedPool<'a> {
         }
     }
 
+    /// The builder goes on settling until [`Self::settle`].
+    pub fn end_attempt(&mut self, slot: usize, now: Millis) {
+        let (vm, slots) = (&mut self.vms[slot], &mut self.builders[slot].slots);
+        vm.divide_time(now);
+        let ended = vm.attempts.iter().position(|attempt| attempt.ends_at <= now).expect("an event for each attempt");
+        vm.attempts.remove(ended);
+        (slots.running, slots.settling, self.running) = (slots.running - 1, slots.settling + 1, self.running - 1);
+        if vm.attempts.is_empty() {
+            self.set_state(slot, State::Settling);
+        }
+    }
+
+    pub fn settle(&mut self, slot: usize, now: DateTime<Utc>) {
+        let builder = &mut self.builders[slot];
+        builder.slots.settling = 0;
+        builder.slots.has_protected = self.vms[slot].attempts.iter().any(|attempt| attempt.protected);
+        if builder.state == State::Settling {
+            self.set_state(slot, State::Idle { since: now });
+        }
+    }
+
     /// The manager plans every second. With no event, only these moments can give another plan.
     pub fn wakes_at(&self) -> Millis {
         self.schedule_changes_at.min(self.next_expiry).min(self.next_review)
     }
 
     pub fn has_expiry_pending(&self) -> bool {
-        let busy = self.counts.busy as u32;
-        let kept = self.scheduled.target(busy).max(self.setup.policy.min_builders.saturating_sub(busy));
+        let (busy, policy) = (self.counts.busy as u32, &self.setup.policy);
+        let kept = policy.spares_for(self.scheduled.target(busy)).max(policy.min_builders.saturating_sub(busy));
         self.counts.spare() > kept.into()
     }
 

@@ -44,6 +44,7 @@ impl Setup {
     pub fn under_docker_machine(mut self) -> Self {
         for PoolSetup { policy, most_jobs, .. } in &mut self.pools {
             (policy.limit, policy.min_builders) = (*most_jobs, 0);
+            (policy.slots, policy.idle_counts_slots) = (1, false);
             if policy.schedule.is_from_off_peak_keys() {
                 policy.schedule = Schedule::constant(policy.schedule.otherwise());
             }

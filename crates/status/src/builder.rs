@@ -18,8 +18,14 @@ pub struct Builder {
     pub ends_at: DateTime<Utc>,
     /// How many jobs it has been given.
     pub uses: u32,
-    /// The id of the job that it runs.
+    /// The id of the job that it runs. Of several, the first of `jobs`.
     pub job: Option<u64>,
+    /// The ids of all that it runs, in the order that it got them.
+    #[serde(default)]
+    pub jobs: Vec<u64>,
+    /// How many jobs it can run at once.
+    #[serde(default = "one")]
+    pub slots: u32,
     pub draining: bool,
     /// Why it gets no more jobs, or is being deleted.
     pub reason: Option<String>,
@@ -45,7 +51,16 @@ impl BuilderState {
     }
 }
 
+fn one() -> u32 {
+    1
+}
+
 impl Builder {
+    /// An earlier manager tells of `job` alone.
+    pub fn running(&self) -> Vec<String> {
+        self.job.iter().chain(self.jobs.iter().skip(1)).map(u64::to_string).collect()
+    }
+
     pub fn placement(&self) -> String {
         format!("{} {} in {}", if self.spot { "Spot" } else { "standard" }, self.machine_type, self.zone)
     }

@@ -16,6 +16,8 @@ pub struct Pool {
     pub limit: Option<u32>,
     /// Builders that are kept, busy or idle, unless the pool is drained.
     pub min_builders: u32,
+    /// Absent for a runner without builders.
+    pub jobs_per_builder: Option<u32>,
     pub drain: Drain,
     pub builders: BuilderCounts,
     pub jobs: JobCounts,
@@ -52,6 +54,9 @@ pub struct JobCounts {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Target {
     pub idle_count: u32,
+    /// The count is of free slots instead, as in a `docker-autoscaler` or `instance` runner's policies.
+    #[serde(default)]
+    pub counts_slots: bool,
     /// How long a builder beyond that count idles before it is deleted.
     pub idle_time_seconds: u64,
     pub source: Source,

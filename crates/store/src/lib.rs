@@ -1,11 +1,13 @@
 //! The state folder: a SQLite database of JSON records and their history, and each job's payload and log.
 
 mod damage;
+mod format;
 mod history;
 mod job_files;
 mod job_key;
 mod job_log;
 mod job_record;
+mod occupants;
 mod records;
 mod snapshot;
 #[cfg(test)]
@@ -30,13 +32,12 @@ use nix::{
     sys::statvfs::statvfs,
     unistd::{AccessFlags, access},
 };
+pub use occupants::{Claim, Occupant, Occupants};
 pub use records::*;
 use rusqlite::{Connection, OptionalExtension, Row};
 use serde::{Serialize, de::DeserializeOwned};
 pub use snapshot::builders_in;
 
-/// Raised only by a change that the previous release could not read. Additions leave it alone.
-const FORMAT: u32 = 1;
 /// Kept free for the logs and results of the jobs already taken.
 const RESERVE_BYTES: u64 = 32 * 1024 * 1024;
 /// The same, for a running job's files and its local agent's.
@@ -54,7 +55,8 @@ pub enum StoreError {
     #[error("another spotrunner is using it. Stop that one, or give this one its own --state-dir")]
     InUse,
     #[error(
-        "it is in format {0}, and this release reads up to format {FORMAT}. Run the newer release, or drain it and start this one on an empty --state-dir"
+        "it is in format {0}, and this release reads up to format {latest}. Run the newer release, or drain it and start this one on an empty --state-dir",
+        latest = format::LATEST
     )]
     TooNew(u32),
     #[error("{0} MB are free, and {reserve} MB are kept for running jobs. Free some space", reserve = RESERVE_BYTES >> 20)]
@@ -167,7 +169,9 @@ impl Store {
     /// Takes no note in the history, so it serves for a record that cannot be read.
     pub fn remove(&self, table: Table, key: &str) -> Result<(), StoreError> {
         self.fault_hook.check()?;
-        remove(&self.database(), table.name(), key)
+        let database = self.database();
+        remove(&database, table.name(), key)?;
+        format::fit_to_records(&database)
     }
 
     /// Whether another job could be stored, as far as can be told without writing.
@@ -209,16 +213,11 @@ impl Store {
 /// Reads the records through, which finds damage that matters at the cost of a few pages.
 fn open_database(folder: &Path) -> Result<Connection, StoreError> {
     let database = Connection::open(folder.join(DATABASE))?;
-    let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    if format > FORMAT {
-        return Err(StoreError::TooNew(format));
-    }
+    format::read(&database)?;
     database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 250")?;
     database.execute_batch(SCHEMA)?;
-    if format < FORMAT {
-        database.pragma_update(None, "user_version", FORMAT)?;
-    }
     [Table::Builders, Table::Jobs, Table::Facts].into_iter().try_for_each(|table| damage::check(&database, table))?;
+    format::fit_to_records(&database)?;
     Ok(database)
 }
 

@@ -11,7 +11,7 @@ use spotrunner_protocol::Access;
 use spotrunner_status::Diagnosis;
 use uuid::Uuid;
 
-use crate::{JobEntry, JobKey, JobLog};
+use crate::{JobEntry, JobLog, Occupants};
 
 /// Written before the cloud is asked for the VM, and removed once the cloud says that it is gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,10 +42,11 @@ pub struct BuilderRecord {
     pub uses: u32,
     pub last_project: Option<ProjectId>,
     pub tainted: bool,
-    /// The attempt that it runs, or has yet to clean up after.
-    pub claim: Option<Claim>,
-    /// GitLab's id for the job of `claim`, by which the agent knows it.
-    pub claimed_job_id: Option<u64>,
+    /// How many jobs it can run at once.
+    #[serde(default = "one")]
+    pub slots: u32,
+    #[serde(flatten)]
+    pub occupants: Occupants,
     /// Why it gets no more jobs.
     pub unfit: Option<String>,
     /// Set once it is to be deleted.
@@ -55,15 +56,21 @@ pub struct BuilderRecord {
     pub notes: BuilderNotes,
 }
 
+fn one() -> u32 {
+    1
+}
+
+impl BuilderRecord {
+    pub fn is_shared(&self) -> bool {
+        self.slots > 1
+    }
+}
+
 /// What only the history needs. None is worth a write of its own.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BuilderNotes {
     pub boot_phases: BTreeMap<String, Duration>,
-    /// That of its latest job.
-    pub project: Option<String>,
-    /// The latest attempt that ended before the builder did.
-    pub finished: Option<Claim>,
 }
 
 /// Until the VM runs, its port 22 answers, its agent is started, and the agent has made it ready.
@@ -87,12 +94,6 @@ impl BootPhase {
             Self::Prepare => "prepare",
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Claim {
-    pub job: JobKey,
-    pub attempt: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

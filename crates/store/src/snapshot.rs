@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags};
 
-use crate::{BuilderRecord, FORMAT, StoreError};
+use crate::{BuilderRecord, StoreError, format};
 
 /// In order of name. A folder that no manager has used has none.
 pub fn builders_in(folder: &Path) -> Result<Vec<BuilderRecord>, StoreError> {
@@ -21,10 +21,6 @@ pub(crate) fn open(folder: &Path) -> Result<Option<Connection>, StoreError> {
         return Ok(None);
     }
     let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-    match database.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        // The manager is still making its tables.
-        0 => Ok(None),
-        format if format > FORMAT => Err(StoreError::TooNew(format)),
-        _ => Ok(Some(database)),
-    }
+    // Until it has a format, the manager is still making its tables.
+    Ok((format::read(&database)? > 0).then_some(database))
 }

@@ -57,12 +57,32 @@ fn a_later_format_is_refused_by_name_and_left_alone() {
     Store::open(folder.path(), FaultHook::default())
         .unwrap()
         .database()
-        .pragma_update(None, "user_version", 2)
+        .pragma_update(None, "user_version", 3)
         .unwrap();
     for _ in 0..2 {
         let error = Store::open(folder.path(), FaultHook::default()).err().unwrap().to_string();
-        assert!(error.contains("format 2") && error.contains("newer release"), "{error}");
+        assert!(error.contains("format 3") && error.contains("newer release"), "{error}");
     }
+}
+
+#[test]
+fn the_first_release_is_shut_out_for_just_as_long_as_there_is_a_shared_builder() {
+    let (folder, now) = (tempfile::tempdir().unwrap(), Default::default());
+    let open = || Store::open(folder.path(), FaultHook::default()).unwrap();
+    let format = |store: &Store| format::read(&store.database()).unwrap();
+    let builder =
+        |name: &str, slots| BuilderRecord { name: name.into(), slots, ..serde_json::from_str(FIRST_BUILDER).unwrap() };
+    let store = open();
+    store.put_builder(&builder("alone", 1), now).unwrap();
+    assert_eq!(format(&store), 1);
+    ["a", "b", "c"].into_iter().for_each(|name| store.put_builder(&builder(name, 2), now).unwrap());
+    drop(store);
+    let store = open();
+    store.remove_builder(&builder("a", 2), now).unwrap();
+    store.put(Table::Builders, "c", &"damaged").unwrap();
+    assert_eq!(format(&store), 2);
+    store.remove_builder(&builder("b", 2), now).unwrap();
+    assert_eq!(format(&store), 1);
 }
 
 #[test]

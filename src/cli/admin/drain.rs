@@ -155,7 +155,11 @@ impl Subject {
         if self.builder.is_some() {
             let builder: Builder = read(answer)?;
             ensure!(builder.draining || builder.state >= BuilderState::Deleting, ENDED);
-            return Ok(Some(builder.job.map_or("it is being deleted".into(), |job| format!("it runs job {job}"))));
+            return Ok(Some(match &builder.running()[..] {
+                [] => "it is being deleted".into(),
+                [job] => format!("it runs job {job}"),
+                jobs => format!("it runs jobs {}", jobs.join(", ")),
+            }));
         }
         let Load { drain, jobs, builders } = read(answer)?;
         Ok(match drain.state {

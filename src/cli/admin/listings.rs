@@ -56,7 +56,9 @@ pub async fn pools(_: &Client, mut answer: Value) -> anyhow::Result<()> {
             builders(pool.builders.idle),
             builders(pool.builders.booting),
             cell(pool.limit),
-            cell(target.map(|(target, origin)| format!("{} ({origin})", target.idle_count))),
+            cell(target.map(|(target, origin)| {
+                format!("{}{} ({origin})", target.idle_count, if target.counts_slots { " slots" } else { "" })
+            })),
             cell(pool.next_change.as_ref()),
         ]
     });
@@ -74,9 +76,10 @@ pub async fn builders(client: &Client, mut answer: Value) -> anyhow::Result<()> 
         (read::<Vec<Builder>>(answer["builders"].take())?, client.get::<Status>(&["status"]).await?.now);
     let rows = builders.into_iter().map(|builder| {
         let (placement, age) = (builder.placement(), span((now - builder.created_at).num_seconds()));
+        let jobs = builder.job.map(|_| builder.running().join(","));
         let note = builder.reason.or(builder.draining.then(|| "draining".into()));
         let (state, uses) = (word(builder.state), builder.uses.to_string());
-        [builder.name, builder.pool, state, cell(builder.job), uses, age, placement, cell(note)]
+        [builder.name, builder.pool, state, cell(jobs), uses, age, placement, cell(note)]
     });
     Ok(table::print(["BUILDER", "POOL", "STATE", "JOB", "USES", "AGE", "MACHINE", "NOTE"], rows)?)
 }

@@ -99,6 +99,10 @@ impl Scenario {
                 .into(),
         );
         note(
+            policies().any(|policy| policy.new_slots() > 1),
+            "Jobs that share a builder last as recorded: the replay does not model them slowing each other".into(),
+        );
+        note(
             self.ignores_off_peak,
             "gitlab-runner has ignored the OffPeak keys since 14.0, and so do its rules here".into(),
         );

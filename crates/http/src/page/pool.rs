@@ -21,7 +21,7 @@ pub fn render(snapshot: &Snapshot, pool: &Pool) -> Markup {
             (badge(builder.state.label()))
             @if let Some(reason) = &builder.reason { " " (reason) } @else if builder.draining { " " (badge("draining")) }
         };
-        let job = text(builder.job.map(|id| format!("#{id}")).unwrap_or_default());
+        let job = text(builder.running().iter().map(|id| format!("#{id}")).collect::<Vec<_>>().join(" "));
         [text(&builder.name), state, text(builder.placement()), job, text(builder.uses), age(builder.created_at, now)]
     });
     html! {
@@ -32,8 +32,9 @@ pub fn render(snapshot: &Snapshot, pool: &Pool) -> Markup {
             }
             dl {
                 @if let Some((target, origin)) = pool.target.as_ref().zip(pool.origin()) {
-                    div { dt { "Target" } dd { (target.idle_count) " idle, by " (origin) } }
+                    div { dt { "Target" } dd { (target.idle_count) @if target.counts_slots { " free slots" } @else { " idle" } ", by " (origin) } }
                     div { dt { "Builders" } dd { (pool.builders.total()) @if let Some(limit) = pool.limit { " of " (limit) } } }
+                    @if let Some(slots @ 2..) = pool.jobs_per_builder { div { dt { "Jobs per builder" } dd { (slots) } } }
                 } @else {
                     div { dt { "Executor" } dd { (pool.executor) ", on the manager's host" } }
                 }

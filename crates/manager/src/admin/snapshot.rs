@@ -6,7 +6,7 @@ use std::{
 };
 
 use chrono::{DateTime, Utc};
-use spotrunner_pool::{Hold, State};
+use spotrunner_pool::Hold;
 use spotrunner_status as status;
 use spotrunner_status::{BuilderCounts, Drain, DrainState, JobCounts, JobState, Sample, Source, Target};
 
@@ -71,9 +71,9 @@ impl View<'_> {
             *by_pool.entry(&builder.record.pool).or_default().1.of(builder.state().for_operator()) += 1;
         }
         let counts_of = |id: &str| by_pool.get(id).copied().unwrap_or_default();
-        let busy = self.builders.iter().filter(|builder| builder.planned_state() == State::Busy);
-        let hosts: BTreeMap<_, _> =
-            busy.filter_map(|builder| Some((builder.record.claim?.job, &builder.record.name))).collect();
+        let placed =
+            self.builders.iter().flat_map(|builder| builder.running().map(|it| (it.claim.job, &builder.record.name)));
+        let hosts: BTreeMap<_, _> = placed.collect();
         let jobs = self.jobs.iter().map(|job| {
             self.describe_job(
                 job,
@@ -115,14 +115,16 @@ impl View<'_> {
         let is_emptying = self.overrides.is_emptying(runner);
         let target = config.pool.as_ref().map(|pool| {
             let (idle, period) = (pool.policy.schedule.at(now), pool.policy.schedule.period_at(now));
+            let in_use = if pool.policy.idle_counts_slots { jobs.running } else { builders.busy };
             let (idle_count, source) = match (is_emptying, scale, period) {
                 (true, ..) => (0, Source::Drain),
                 (_, Some(scale), _) => (scale.idle_count, Source::Override),
-                (.., Some(_)) => (idle.target(builders.busy), Source::Schedule),
-                _ => (idle.target(builders.busy), Source::Config),
+                (.., Some(_)) => (idle.target(in_use), Source::Schedule),
+                _ => (idle.target(in_use), Source::Config),
             };
             let period = period.filter(|_| source == Source::Schedule).map(|period| period.text().into());
-            Target { idle_count, idle_time_seconds: idle.time.as_secs(), source, period }
+            let counts_slots = pool.policy.idle_counts_slots;
+            Target { idle_count, counts_slots, idle_time_seconds: idle.time.as_secs(), source, period }
         });
         let held_back_by = runner.hold.as_ref().filter(|_| !is_emptying || jobs.waiting > 0).map(Hold::to_string);
         let not_taking_jobs_because = match config.limit {
@@ -142,6 +144,7 @@ impl View<'_> {
             executor: config.executor().into(),
             limit: config.limit,
             min_builders: config.pool.as_ref().map_or(0, |pool| pool.policy.min_builders),
+            jobs_per_builder: config.pool.as_ref().map(|pool| pool.policy.slots),
             drain: drain(drained_since, counts, runner.poller.hopeful()),
             builders,
             jobs,
@@ -155,8 +158,8 @@ impl View<'_> {
 
     fn describe_builder(&self, builder: &TrackedBuilder) -> status::Builder {
         let record = &builder.record;
-        let job =
-            record.claim.filter(|_| builder.planned_state() == State::Busy).and_then(|claim| self.jobs.get(claim.job));
+        let jobs: Vec<_> =
+            builder.running().filter_map(|it| Some(self.jobs.get(it.claim.job)?.taken.ticket.id)).collect();
         status::Builder {
             name: record.name.to_string(),
             pool: record.pool.to_string(),
@@ -169,7 +172,9 @@ impl View<'_> {
             created_at: record.created_at,
             ends_at: record.created_at + record.life,
             uses: record.uses,
-            job: job.map(|job| job.taken.ticket.id),
+            job: jobs.first().copied(),
+            jobs,
+            slots: record.slots,
             draining: self.overrides.drained_builders.contains(&record.name)
                 || self.overrides.drain_of(&record.pool).is_some(),
             reason: record.end.as_ref().map(|end| format!("it {}", end.cause)).or_else(|| record.unfit.clone()),
@@ -204,6 +209,7 @@ impl View<'_> {
             _ if *request.why_waiting.borrow() == Some(Wait::Turn) => {
                 format!("`concurrent` = {} jobs are running", self.concurrent)
             }
+            _ if *request.why_waiting.borrow() == Some(Wait::Emptying) => Wait::NO_SLOT.into(),
             Some(hold) if booting == 0 => hold.to_string(),
             Some(hold) => format!("builders are booting ({booting}), and {hold}"),
             None if booting == 0 => "a builder is cleaning up or being replaced".into(),

@@ -27,6 +27,9 @@ impl Builders {
         for mut record in records {
             let is_relabeled = relabeled.contains(&record.name);
             record.tainted |= are_behind;
+            if are_behind && record.is_shared() {
+                record.unfit.get_or_insert("it may hold jobs that its record does not tell of".into());
+            }
             if record.agent_build != self.services.hosts.agent_build() {
                 record.unfit.get_or_insert("its agent is of another release".into());
             }
@@ -35,15 +38,17 @@ impl Builders {
             if let Some(access) = record.access.as_mut().filter(|access| access.jump.is_some() && jump.is_some()) {
                 access.jump = jump;
             }
-            record.claim.iter().for_each(|claim| jobs.reserve_key(claim.job));
-            let is_left_over = record.claim.is_some_and(|claim| jobs.get(claim.job).is_none());
+            record.occupants.iter().for_each(|occupant| jobs.reserve_key(occupant.claim.job));
+            let left_over: Vec<_> =
+                record.occupants.iter().filter(|it| jobs.get(it.claim.job).is_none()).cloned().collect();
             info!(builder = record.name.as_str(), pool = record.pool.as_str(), uses = record.uses, "Machine adopted");
             self.watch_project(&record.project, tasks);
             let builder = self.track(record, true, runners, tasks);
             builder.is_dirty = is_relabeled || are_behind;
-            if is_left_over {
-                // A record that is behind may name an earlier run than the one that the agent holds.
-                builder.release(builder.record.claimed_job_id.filter(|_| !are_behind));
+            // A record that is behind may name an earlier run than the one that has an only slot now.
+            let names_the_run = !are_behind || builder.record.is_shared();
+            for occupant in left_over {
+                builder.release(occupant.claim.job, occupant.job_id.filter(|_| names_the_run));
             }
         }
         Ok(())

@@ -16,8 +16,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use actions::Action;
 use spotrunner_config::{Pool, Runner};
 use spotrunner_pool::{BuilderName, Placement, ProjectId, RunnerId};
-use spotrunner_store::{BuilderEnd, BuilderRecord, Claim, EndKind, JobEntry, JobKey};
-use state::Transition;
+use spotrunner_store::{BuilderEnd, BuilderRecord, Claim, EndKind, JobEntry, JobKey, Occupant};
 use task::BuilderTask;
 use tokio::{sync::watch, time::Instant};
 pub use tracked::TrackedBuilder;
@@ -58,7 +57,9 @@ impl Builders {
 
     /// Whether a script of the job may be running on any of them.
     pub fn may_be_running(&self, job: JobKey) -> bool {
-        self.iter().any(|it| it.is_claimed_by(job) && it.state().deletion().is_none_or(|deletion| !deletion.is_halted))
+        self.iter().any(|it| {
+            it.claims_of(job).next().is_some() && it.state().deletion().is_none_or(|deletion| !deletion.is_halted)
+        })
     }
 
     /// After a reload, and at the start.
@@ -81,20 +82,25 @@ impl Builders {
         let (earlier, ticket) = (&self.get(name)?.record, &job.ticket);
         let is_privileged = runner.pool.as_ref().is_some_and(|pool| pool.policy.privileged);
         let mut record = BuilderRecord {
-            claim: Some(Claim { job: job.key, attempt }),
-            claimed_job_id: Some(ticket.id),
             uses: earlier.uses + 1,
             last_project: Some(ProjectId(ticket.project_id)),
             tainted: earlier.tainted || (is_privileged && !ticket.protected),
             ..earlier.clone()
         };
-        record.notes.project = Some(JobEntry::project_of(ticket));
+        let claim = Claim { job: job.key, attempt };
+        record.occupants.push(Occupant {
+            claim,
+            job_id: Some(ticket.id),
+            slot: earlier.occupants.free_slot(),
+            protected: ticket.protected,
+            project: Some(JobEntry::project_of(ticket)),
+            has_finished: false,
+        });
         self.store(&record)?;
         self.services.count_action(&record, Action::Used);
         let builder = self.by_name.get_mut(name)?;
         (builder.record, builder.is_dirty) = (record, false);
-        builder.apply(Transition::Assigned);
-        builder.lease(Some(runner))
+        builder.lease(claim, Some(runner))
     }
 
     /// For a job that needs a host: returns the one that this attempt has, and lets go of those of earlier ones.
@@ -105,16 +111,26 @@ impl Builders {
         runner_id: &RunnerId,
         runners: &mut Runners,
     ) -> Option<Lease> {
-        let (mut lease, mut given_up) = (None, Vec::new());
-        for (name, builder) in self.by_name.iter_mut().filter(|(_, builder)| builder.is_claimed_by(job.key)) {
-            if builder.record.claim == Some(Claim { job: job.key, attempt: request.attempt }) {
-                lease = builder.lease(runners.config(runner_id));
+        let (current, mut lease) = (Claim { job: job.key, attempt: request.attempt }, None);
+        let (mut given_up, mut left) = (Vec::new(), Vec::new());
+        for (name, builder) in self.by_name.iter_mut().filter(|(_, it)| it.claims_of(job.key).next().is_some()) {
+            // Only the VM's end stops a script for certain. Without one, the other jobs on it can finish.
+            let can_be_left = || {
+                let has_neighbours = builder.running().any(|other| other.claim.job != job.key);
+                has_neighbours && builder.handle.ending().is_none() && request.left_behind.as_ref() != Some(name)
+            };
+            if builder.claims_of(job.key).any(|claim| claim == current) {
+                lease = builder.lease(current, runners.config(runner_id));
             } else if request.avoids.as_ref() == Some(name) {
-                builder.release(Some(job.ticket.id));
+                builder.release(job.key, Some(job.ticket.id));
+            } else if can_be_left() {
+                builder.release(job.key, Some(job.ticket.id));
+                left.push(name.clone());
             } else {
                 given_up.push(name.clone());
             }
         }
+        left.iter().for_each(|name| self.mark_unfit(name, "one of its jobs gave it up".into()));
         for name in given_up {
             self.end(&name, BuilderEnd::new(EndKind::Broken, "was given up by its job", self.services.now()), runners);
         }
@@ -123,10 +139,7 @@ impl Builders {
 
     /// `id` is GitLab's.
     pub fn release(&mut self, job: JobKey, id: u64) {
-        self.by_name
-            .values_mut()
-            .filter(|builder| builder.is_claimed_by(job))
-            .for_each(|builder| builder.release(Some(id)));
+        self.by_name.values_mut().for_each(|builder| builder.release(job, Some(id)));
     }
 
     pub fn save(&mut self) {
@@ -188,8 +201,8 @@ impl Services {
             uses: 0,
             last_project: None,
             tainted: false,
-            claim: None,
-            claimed_job_id: None,
+            slots: pool.policy.slots,
+            occupants: Default::default(),
             unfit: None,
             end: None,
             notes: Default::default(),

@@ -24,9 +24,9 @@ impl Builders {
                 builder.record.notes.boot_phases.insert(phase.name().into(), took);
                 metrics.boot_phase.with_label_values(&[&builder.record.pool, phase.name()]).observe(took.as_secs_f64());
             }
-            BuilderNews::Ready(access, link) => {
+            BuilderNews::Ready { access, link, slots } => {
                 builder.apply(Transition::Booted);
-                (builder.record.access, builder.link) = (Some(access), Some(link));
+                (builder.record.access, builder.link, builder.record.slots) = (Some(access), Some(link), slots);
                 (builder.record.idle_since, builder.is_dirty) = (now, true);
                 let (pool, took) =
                     (builder.record.pool.as_str(), self.services.since(builder.record.created_at).as_secs_f64());
@@ -38,10 +38,7 @@ impl Builders {
             BuilderNews::Answering => builder.apply(Transition::Answered),
             BuilderNews::Silent => builder.apply(Transition::FellSilent(Instant::now())),
             BuilderNews::Unresponsive => self.judge_silence(name, runners),
-            BuilderNews::Released => {
-                builder.apply(Transition::CleanedUp);
-                (builder.record.claim, builder.record.idle_since, builder.is_dirty) = (None, now, true);
-            }
+            BuilderNews::Released(claim) => builder.cleaned_up(claim, now),
             BuilderNews::Unfit(cause) => self.mark_unfit(name, cause),
             BuilderNews::Ended(end) => self.end(name, end, runners),
             BuilderNews::Removal(removal) => builder.apply(Transition::Removal(removal)),

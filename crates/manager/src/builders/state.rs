@@ -37,9 +37,11 @@ pub struct Deletion {
     pub is_halted: bool,
 }
 
+/// Follows from the builder's occupants.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Occupancy {
     Free,
+    /// At least one job.
     Running,
     CleaningUp,
 }
@@ -55,9 +57,6 @@ pub enum Transition {
     Removal(Removal),
     DeleteFailing,
     Halted,
-    Assigned,
-    JobLeft,
-    CleanedUp,
 }
 
 impl Deletion {
@@ -66,40 +65,35 @@ impl Deletion {
     }
 }
 
-impl Lifecycle {
+impl Life {
     /// For a new record, or one from before a restart.
     pub fn of(record: &BuilderRecord) -> Self {
-        let life = match (&record.end, &record.access) {
+        match (&record.end, &record.access) {
             (Some(_), access) => Life::Deleting(Deletion::asked(access.is_some())),
             (None, Some(_)) => Life::Adopting,
             (None, None) => Life::Ordered { stalled: false },
-        };
-        Self { life, occupancy: if record.claim.is_some() { Occupancy::Running } else { Occupancy::Free } }
+        }
     }
+}
 
+impl Lifecycle {
     /// `None` if the transition is not legal in this state.
     pub fn after(self, transition: Transition) -> Option<Self> {
         use Life::*;
-        use Occupancy::*;
         use Transition as T;
-        let occupied = |occupancy| Some(Self { occupancy, ..self });
-        let life = match (self.life, self.occupancy, transition) {
-            (Ready, Free, T::Assigned) => return occupied(Running),
-            (_, Running | CleaningUp, T::JobLeft) => return occupied(CleaningUp),
-            (_, CleaningUp, T::CleanedUp) => return occupied(Free),
+        let life = match (self.life, transition) {
+            (Ordered { .. }, T::Stalled) => Ordered { stalled: true },
+            (Ordered { .. }, T::Created) => Booting,
+            (Booting, T::Booted) | (Adopting | Unreachable { .. }, T::Answered) => Ready,
+            (Adopting | Ready | Unreachable { .. }, T::FellSilent(since)) => Unreachable { since },
 
-            (Ordered { .. }, _, T::Stalled) => Ordered { stalled: true },
-            (Ordered { .. }, _, T::Created) => Booting,
-            (Booting, _, T::Booted) | (Adopting | Unreachable { .. }, _, T::Answered) => Ready,
-            (Adopting | Ready | Unreachable { .. }, _, T::FellSilent(since)) => Unreachable { since },
-
-            (Deleting(it), _, T::Removal(removal)) => Deleting(Deletion { removal, ..it }),
-            (Deleting(it), _, T::DeleteFailing) => Deleting(Deletion { is_failing: true, ..it }),
-            (Deleting(it), _, T::Halted) => Deleting(Deletion { is_halted: true, ..it }),
+            (Deleting(it), T::Removal(removal)) => Deleting(Deletion { removal, ..it }),
+            (Deleting(it), T::DeleteFailing) => Deleting(Deletion { is_failing: true, ..it }),
+            (Deleting(it), T::Halted) => Deleting(Deletion { is_halted: true, ..it }),
             // Its task's earlier news may still be on the way.
-            (Deleting(it), _, T::Created) => Deleting(Deletion { was_created: true, ..it }),
-            (Deleting(_), _, T::Stalled | T::Booted | T::Answered | T::FellSilent(_) | T::Ended) => self.life,
-            (_, _, T::Ended) => Deleting(Deletion::asked(self.was_created())),
+            (Deleting(it), T::Created) => Deleting(Deletion { was_created: true, ..it }),
+            (Deleting(_), T::Stalled | T::Booted | T::Answered | T::FellSilent(_) | T::Ended) => self.life,
+            (_, T::Ended) => Deleting(Deletion::asked(self.was_created())),
             _ => return None,
         };
         Some(Self { life, ..self })
@@ -181,14 +175,12 @@ mod tests {
             T::Removal(Removal::Accepted),
             T::DeleteFailing,
             T::Halted,
-            T::Assigned,
-            T::JobLeft,
-            T::CleanedUp,
         ];
         let mut states = [
             (Life::Ordered { stalled: false }, Occupancy::Free),
             (Life::Adopting, Occupancy::Free),
             (Life::Adopting, Occupancy::Running),
+            (Life::Adopting, Occupancy::CleaningUp),
         ]
         .map(|(life, occupancy)| Lifecycle { life, occupancy })
         .to_vec();

@@ -2,15 +2,20 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
+use chrono::{DateTime, Utc};
 use spotrunner_config::Runner;
 use spotrunner_link::Link;
-use spotrunner_pool::{self as pool, Outdated, Replacement, State};
+use spotrunner_pool::{self as pool, Outdated, Replacement, Slots, State};
 use spotrunner_protocol::RunId;
-use spotrunner_store::{BuilderRecord, JobKey};
+use spotrunner_store::{BuilderRecord, Claim, JobKey, Occupant};
 use tracing::error;
 
-use super::state::{Lifecycle, Occupancy, Transition};
-use crate::{builder_handle::BuilderHandle, event::Lease, runners::RunnerState};
+use super::state::{Life, Lifecycle, Occupancy, Transition};
+use crate::{
+    builder_handle::{BuilderHandle, Release},
+    event::Lease,
+    runners::RunnerState,
+};
 
 pub struct TrackedBuilder {
     pub record: BuilderRecord,
@@ -19,28 +24,41 @@ pub struct TrackedBuilder {
     pub(super) handle: Arc<BuilderHandle>,
     pub(super) link: Option<Arc<dyn Link>>,
     pub(super) was_told_to_pull: Vec<String>,
-    state: Lifecycle,
+    life: Life,
+    /// The occupants that have left, and are being cleaned up after.
+    leaving: Vec<Claim>,
 }
 
 impl TrackedBuilder {
     pub(super) fn new(record: BuilderRecord, handle: Arc<BuilderHandle>, link: Option<Arc<dyn Link>>) -> Self {
-        Self { state: Lifecycle::of(&record), record, is_dirty: false, handle, link, was_told_to_pull: Vec::new() }
+        let (life, was_told_to_pull, leaving) = (Life::of(&record), Vec::new(), Vec::new());
+        Self { record, is_dirty: false, handle, link, was_told_to_pull, life, leaving }
     }
 
     pub fn state(&self) -> Lifecycle {
-        self.state
+        let occupancy = match self.record.occupants.len() {
+            0 => Occupancy::Free,
+            occupants if occupants == self.leaving.len() => Occupancy::CleaningUp,
+            _ => Occupancy::Running,
+        };
+        Lifecycle { life: self.life, occupancy }
+    }
+
+    /// The occupants that have not left. A builder that is being deleted has none.
+    pub fn running(&self) -> impl Iterator<Item = &Occupant> {
+        self.record.occupants.iter().filter(|it| self.record.end.is_none() && !self.leaving.contains(&it.claim))
     }
 
     pub fn planned_state(&self) -> State {
-        self.state.for_planner(self.record.idle_since)
+        self.state().for_planner(self.record.idle_since)
     }
 
     pub(super) fn apply(&mut self, transition: Transition) {
-        match self.state.after(transition) {
-            Some(state) => self.state = state,
-            None if cfg!(test) => panic!("{transition:?} is not legal in {:?}", self.state),
+        match self.state().after(transition) {
+            Some(state) => self.life = state.life,
+            None if cfg!(test) => panic!("{transition:?} is not legal in {:?}", self.life),
             None => {
-                error!(builder = self.record.name.as_str(), ?transition, state = ?self.state, "spotrunner met a bug")
+                error!(builder = self.record.name.as_str(), ?transition, state = ?self.life, "spotrunner met a bug")
             }
         }
     }
@@ -50,6 +68,7 @@ impl TrackedBuilder {
         pool::Builder {
             placement: &record.placement,
             state: self.planned_state(),
+            slots: self.slots(),
             created_at: record.created_at,
             ends_at: record.created_at + record.life,
             uses: record.uses,
@@ -64,32 +83,55 @@ impl TrackedBuilder {
         }
     }
 
-    pub(super) fn lease(&self, runner: Option<Arc<Runner>>) -> Option<Lease> {
-        let BuilderRecord { name, project, placement, uses, .. } = self.record.clone();
+    fn slots(&self) -> Slots {
+        let (total, occupants) = (self.record.slots, &self.record.occupants);
+        let running = (occupants.len() - self.leaving.len()) as u32;
+        let (total, settling) = match self.life {
+            Life::Adopting => (total, total.saturating_sub(running)),
+            Life::Unreachable { .. } => (running, 0),
+            _ => (total, self.leaving.len() as u32),
+        };
+        Slots { total, running, settling, has_protected: occupants.iter().any(|occupant| occupant.protected) }
+    }
+
+    pub(super) fn lease(&self, claim: Claim, runner: Option<Arc<Runner>>) -> Option<Lease> {
+        let record = &self.record;
+        let occupant = record.occupants.iter().find(|occupant| occupant.claim == claim)?;
         Some(Lease {
-            name,
-            project,
-            placement,
-            is_warm: uses > 1,
+            name: record.name.clone(),
+            project: record.project.clone(),
+            placement: record.placement.clone(),
+            is_warm: record.uses as usize > record.occupants.len(),
+            slot: record.is_shared().then_some(occupant.slot),
+            neighbours: self.running().filter(|other| other.claim != claim).count(),
             link: self.link.clone()?,
             handle: self.handle.clone(),
             runner,
         })
     }
 
-    pub(super) fn is_claimed_by(&self, job: JobKey) -> bool {
-        self.record.claim.is_some_and(|claim| claim.job == job)
+    pub(super) fn claims_of(&self, job: JobKey) -> impl Iterator<Item = Claim> {
+        self.record.occupants.iter().map(|occupant| occupant.claim).filter(move |claim| claim.job == job)
     }
 
-    /// Has the agent clean up. `job` is GitLab's id.
-    pub(super) fn release(&mut self, job: Option<u64>) {
-        if self.handle.ending().is_none() {
-            self.record.notes.finished = self.record.claim;
+    /// Has the agent clean up after each of the job's attempts. `id` is GitLab's.
+    pub(super) fn release(&mut self, job: JobKey, id: Option<u64>) {
+        for occupant in self.record.occupants.iter_mut().filter(|occupant| occupant.claim.job == job) {
+            let claim = occupant.claim;
+            occupant.has_finished |= self.handle.ending().is_none();
+            if !self.leaving.contains(&claim) {
+                self.leaving.push(claim);
+                self.handle.ask_release(Release { claim, run: id.map(|job| RunId { job, attempt: claim.attempt }) });
+            }
         }
-        if self.state.occupancy == Occupancy::Running {
-            self.handle
-                .ask_release(job.zip(self.record.claim).map(|(job, claim)| RunId { job, attempt: claim.attempt }));
+    }
+
+    pub(super) fn cleaned_up(&mut self, claim: Claim, now: DateTime<Utc>) {
+        self.leaving.retain(|other| *other != claim);
+        self.record.occupants.retain(|occupant| occupant.claim != claim);
+        if self.record.occupants.is_empty() {
+            self.record.idle_since = now;
         }
-        self.apply(Transition::JobLeft);
+        self.is_dirty = true;
     }
 }

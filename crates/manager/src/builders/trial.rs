@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use spotrunner_config::{Pool, Runner};
 use spotrunner_link::Link;
 use spotrunner_pool::{BuilderName, Placement};
-use spotrunner_store::{BootPhase, BuilderEnd, EndKind};
+use spotrunner_store::{BootPhase, BuilderEnd, BuilderRecord, EndKind};
 use tokio::sync::mpsc;
 
 use super::task::BuilderTask;
@@ -31,7 +31,7 @@ pub enum TrialNews {
 
 impl Trial {
     pub fn begin(services: Arc<Services>, runner: &Runner, pool: Pool, placement: Placement, life: Duration) -> Self {
-        let record = services.new_builder(runner, &pool, placement, life);
+        let record = BuilderRecord { slots: 1, ..services.new_builder(runner, &pool, placement, life) };
         let (name, handle) = (record.name.clone(), Arc::new(BuilderHandle::default()));
         let (sender, events) = mpsc::channel(64);
         let task = BuilderTask::new(services.clone(), Events(sender), record, handle.clone(), false);
@@ -44,7 +44,7 @@ impl Trial {
         while let Some(event) = self.events.recv().await {
             match event {
                 Event::Builder { news: BuilderNews::Passed(step, time), .. } => return TrialNews::Passed(step, time),
-                Event::Builder { news: BuilderNews::Ready(_, link), .. } => return TrialNews::Ready(link),
+                Event::Builder { news: BuilderNews::Ready { link, .. }, .. } => return TrialNews::Ready(link),
                 Event::Builder { news: BuilderNews::Ended(end), .. } => return TrialNews::Ended(end),
                 _ => {}
             }

@@ -90,12 +90,14 @@ impl Jobs {
     }
 
     /// `lease` is for the builder that the attempt had before a restart.
-    pub fn await_host(&mut self, key: JobKey, request: HostRequest, lease: Option<Lease>) {
+    pub fn await_host(&mut self, key: JobKey, request: HostRequest, lease: Option<Lease>, runners: &Runners) {
         let Some(job) = self.by_key.get_mut(&key) else { return };
         let is_resuming = request.is_resuming;
         (job.standing, job.slot) = (Standing::Waiting(request), job.slot.filter(|_| lease.is_some()));
         match lease {
-            Some(lease) => job.offer(Offered::Vm(job.slot.unwrap_or_default(), lease)),
+            Some(lease) if let Some(slot) = job.slot => job.offer(Offered::Vm(slot, lease)),
+            // The restart came before the job's own record had its host.
+            Some(lease) => self.place_on_builder(key, lease, runners),
             None if is_resuming => job.offer(Offered::BuilderIsGone),
             None => {}
         }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{SinkExt, StreamExt};
-use spotrunner_job::{Assignment, Failure, Outcome};
+use spotrunner_job::{Assignment, Failure, Outcome, RunnerIdentity};
 use spotrunner_protocol::{Frame, FromAgent, Grant, HEARTBEAT, HostStep, RunId, ToAgent, VERSION, Wire};
 use tokio::{
     io::{AsyncWriteExt, DuplexStream},
@@ -24,7 +24,9 @@ pub struct Run {
     asking: Option<Grant>,
     granted: Arc<Notify>,
     cancel: CancellationToken,
+    pub has_begun: bool,
     pub is_in_script: bool,
+    concurrent_id: u32,
     pub outcome: Option<Outcome>,
     is_setback: bool,
     /// What names its checkout and volumes.
@@ -51,9 +53,9 @@ struct Told {
 pub async fn converse(reach: Reach, name: String, stream: DuplexStream) -> Option<()> {
     let world = &reach.world;
     let mut frames = Framed::new(stream, Wire::for_agent());
-    let changed = world.lock().hosts.get(&name)?.changed.clone();
+    let (changed, shares) = world.lock().hosts.get(&name).map(|host| (host.changed.clone(), !host.has_early_agent))?;
     let (mut told, mut beat) = (Told::default(), Instant::now());
-    let mut outbox = vec![Frame::Message(FromAgent::Hello { protocol: VERSION, shares: false })];
+    let mut outbox = vec![Frame::Message(FromAgent::Hello { protocol: VERSION, shares })];
     let mut inbox = None;
     loop {
         // Packets wait out a short partition, and a long one ends the connection without a word.
@@ -125,25 +127,39 @@ impl State {
             ToAgent::Prepare { .. } if host.boot_fault == Some(3) => {
                 return Some(FromAgent::NotReady { step: HostStep::PullHelper, cause: "no route".into() });
             }
-            ToAgent::Prepare { .. } => return Some(FromAgent::Ready),
-            ToAgent::Release { .. } => {
-                (host.run, host.last_job) = (None, None);
+            ToAgent::Prepare { preparation } => {
+                host.slots = if host.has_early_agent { 1 } else { preparation.setup.slots };
                 return Some(FromAgent::Ready);
             }
-            ToAgent::Start { run, assignment } if host.run.is_none() => self.start(world, name, run, &assignment),
-            ToAgent::Attach { run, .. } if host.run.as_ref().is_none_or(|held| held.id != run) => {
+            ToAgent::Release { run } if host.slots > 1 => {
+                let run = run.expect("a release on a shared builder names its run");
+                host.runs.remove(&run);
+                host.unreleased.retain(|other| *other != run);
+                host.released.push(run);
+                return Some(FromAgent::Released { run, unfit: host.is_untidy.then(|| "a container stays".into()) });
+            }
+            ToAgent::Release { .. } => {
+                (host.runs, host.unreleased) = Default::default();
+                let untidy = || FromAgent::NotReady { step: HostStep::CleanUp, cause: "a container stays".into() };
+                return Some(if host.is_untidy { untidy() } else { FromAgent::Ready });
+            }
+            ToAgent::Start { run, .. } if host.runs.contains_key(&run) || host.released.contains(&run) => {}
+            ToAgent::Start { run, assignment } if host.runs.is_empty() || host.slots > 1 => {
+                self.start(world, name, run, &assignment);
+            }
+            ToAgent::Attach { run, .. } if !host.runs.contains_key(&run) => {
                 return Some(FromAgent::NoSuchRun { run });
             }
             ToAgent::Attach { run, offset } => told.attached = Some((run, offset)),
             ToAgent::Grant { run, grant } => {
-                let held = host.run.as_mut().filter(|held| held.id == run && held.asking == Some(grant))?;
+                let held = host.runs.get_mut(&run).filter(|held| held.asking == Some(grant))?;
                 held.asking = None;
                 held.granted.notify_one();
                 let canceled_at = self.jobs[&run.job].canceled_at.filter(|_| grant == Grant::Script);
                 let is_unheeded = canceled_at.zip(self.life_began).is_some_and(|(canceled, began)| canceled < began);
                 self.require(!is_unheeded, || format!("{run:?} was canceled before this start, and got its grant"));
             }
-            ToAgent::Cancel { run, .. } => host.run.as_ref().filter(|held| held.id == run)?.cancel.cancel(),
+            ToAgent::Cancel { run, .. } => host.runs.get(&run)?.cancel.cancel(),
             _ => {}
         }
         None
@@ -161,11 +177,23 @@ impl State {
         let task = tokio::spawn(player.play(cancel.clone(), assignment.time_left)).abort_handle();
         let folder = (identity.short_token.clone(), self.jobs[&id.job].project, identity.folder_slot());
         self.check_place(name, id, &folder);
+        self.check_neighbours(name, id, identity);
         let (host, job) = (self.hosts.get_mut(name).unwrap(), self.jobs.get_mut(&id.job).unwrap());
-        let (asking, outcome) = (None, None);
-        host.run =
-            Some(Run { id, asking, granted, cancel, is_in_script: false, outcome, is_setback: false, folder, task });
-        host.last_job = Some(id.job);
+        let run = Run {
+            id,
+            asking: None,
+            granted,
+            cancel,
+            has_begun: false,
+            is_in_script: false,
+            concurrent_id: identity.concurrent_id,
+            outcome: None,
+            is_setback: false,
+            folder,
+            task,
+        };
+        host.runs.insert(id, run);
+        host.unreleased.push(id);
         job.is_harmed |= host.is_harmed;
         // A local agent that has crashed unseen cannot be told from one whose start was cut short.
         let is_new =
@@ -185,8 +213,7 @@ impl State {
         let is_its_own = runner_of(&folder.0) == job.runner
             && is_local == job.is_local
             && maker.is_none_or(|runner| runner == job.runner);
-        let is_in_use =
-            |host: &Host| host.run.as_ref().is_some_and(|run| run.outcome.is_none() && run.folder == *folder);
+        let is_in_use = |host: &Host| host.runs.values().any(|run| run.outcome.is_none() && run.folder == *folder);
         let clashes = is_local && self.hosts.values().any(|host| host.is_local && is_in_use(host));
         // The manager knows of a failure only if it has heard of it.
         let knows_of = |attempt| String::from_utf8_lossy(&job.log).contains(&format!("@{}.{attempt} end", id.job));
@@ -196,6 +223,26 @@ impl State {
         self.require(is_its_own, || format!("{id:?} got {name}, or the settings, of another runner"));
         self.require(!clashes, || format!("{id:?} got the folder of another job"));
         self.require(!returns, || format!("{id:?} went back to {name}, which had failed it"));
+    }
+
+    fn check_neighbours(&mut self, name: &str, id: RunId, identity: &RunnerIdentity) {
+        let host = &self.hosts[name];
+        let any = |is_so: &dyn Fn(&Run) -> bool| host.runs.values().any(is_so);
+        let is_running = |run: &Run| run.has_begun && run.outcome.is_none() && self.jobs[&run.id.job].is_wanted();
+        let faults = [
+            (host.runs.len() as u32 >= host.slots, "a full builder"),
+            (identity.builder_slot.is_some() != (host.slots > 1), "the wrong idea of its builder"),
+            (any(&|run| run.folder.2 == identity.folder_slot()), "a neighbour's slot"),
+            (
+                !self.is_damaged && any(&|it| is_running(it) && it.concurrent_id == identity.concurrent_id),
+                "a neighbour's id",
+            ),
+            (!self.jobs[&id.job].protected && any(&|run| self.jobs[&run.id.job].protected), "a protected neighbour"),
+        ];
+        if !host.runs.is_empty() {
+            self.count("jobs that began beside another");
+        }
+        faults.into_iter().for_each(|(is_so, what)| self.require(!is_so, || format!("{id:?} got {what} on {name}")));
     }
 
     fn news(&mut self, name: &str, told: &mut Told) -> Vec<Frame<FromAgent>> {
@@ -209,7 +256,7 @@ impl State {
             news.push(Frame::Message(FromAgent::Sick { cause: "Docker does not answer".into() }));
         }
         let Some((run, offset)) = &mut told.attached else { return news };
-        let Some(held) = host.run.as_ref().filter(|held| held.id == *run) else { return news };
+        let Some(held) = host.runs.get(run) else { return news };
         let spool = &self.jobs[&run.job].spools[&run.attempt];
         // Cut without regard to lines, so that a crash or a loss can fall inside one.
         for piece in spool[(*offset as usize).min(spool.len())..].chunks(11) {
@@ -287,10 +334,8 @@ impl Player {
     fn begin_script(&self) {
         let (mut state, id) = (self.world.lock(), self.id);
         let scripts = || {
-            state
-                .hosts
-                .values()
-                .filter_map(|host| Some((host, host.run.as_ref().filter(|run| run.is_in_script)?.id.job)))
+            let runs = state.hosts.values().flat_map(|host| host.runs.values().map(move |run| (host, run)));
+            runs.filter(|(_, run)| run.is_in_script).map(|(host, run)| (host, run.id.job))
         };
         let overlaps = scripts().any(|(_, job)| job == id.job);
         let others = scripts()
@@ -315,7 +360,7 @@ impl Player {
         state.require(!overlaps, || format!("{id:?} started while an earlier attempt was still running"));
         state.require(is_within, || format!("{id:?} exceeds concurrent"));
         drop(state);
-        self.change(|run| run.is_in_script = true);
+        self.change(|run| (run.has_begun, run.is_in_script) = (true, true));
     }
 
     async fn print(&self, text: &str) {
@@ -342,7 +387,7 @@ impl Player {
     fn change(&self, change: impl FnOnce(&mut Run)) {
         let mut state = self.world.lock();
         let host = state.hosts.get_mut(&self.name).unwrap();
-        change(host.run.as_mut().unwrap());
+        change(host.runs.get_mut(&self.id).unwrap());
         host.changed.notify_waiters();
     }
 }

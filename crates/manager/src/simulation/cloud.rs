@@ -143,7 +143,9 @@ impl State {
             self.count("VMs made");
             self.add_machine(order.vm.clone(), &order.manager_id, Some(runner), order.placement.spot).is_forgotten =
                 is_forgotten;
-            let host = Host::new(takes + self.millis(0..8000), self.is(Spell::BootsFail).then(|| self.random.u8(..4)));
+            let mut host =
+                Host::new(takes + self.millis(0..8000), self.is(Spell::BootsFail).then(|| self.random.u8(..4)));
+            host.has_early_agent = self.one_in(12);
             self.hosts.insert(name.clone(), host);
             let booted = name.clone();
             world.later(takes, move |state, _| {
@@ -173,21 +175,18 @@ impl State {
             .hosts
             .get(name)
             .filter(|host| !host.is_abandoned())
-            .and_then(Host::healthy_job)
-            .filter(|id| self.jobs[id].is_wanted());
+            .and_then(|host| host.healthy_jobs().find(|id| self.jobs[id].is_wanted()));
         let was_cut_off = self.hosts.get(name).is_some_and(|host| host.was_cut_off);
         // A builder whose record is lost, or whose job is, cannot speak for the others.
         let is_fellow = |host: &&Host| {
-            let has_job = host.run.as_ref().is_some_and(|run| self.jobs[&run.id.job].is_wanted());
-            has_job
-                && host.cut_off_with == host.run.as_ref().map(|run| run.id.job)
+            host.runs.keys().any(|run| self.jobs[&run.job].is_wanted() && host.cut_off_with.contains(&run.job))
                 && !host.is_harmed
                 && !host.is_forgotten
                 && host.going_down.is_none()
         };
         let is_excused = was_cut_off && self.hosts.values().filter(is_fellow).count() < 2;
-        if let Some(run) = self.hosts.get(name).and_then(|host| host.run.as_ref()).filter(|_| is_excused) {
-            self.jobs.get_mut(&run.id.job).unwrap().is_harmed = true;
+        for run in self.hosts.get(name).filter(|_| is_excused).into_iter().flat_map(|host| host.runs.keys()) {
+            self.jobs.get_mut(&run.job).unwrap().is_harmed = true;
         }
         self.require(victim.is_none() || is_excused, || format!("{name} was taken down under job {victim:?}"));
         let takes = self.millis(1000..15_000);

@@ -112,8 +112,8 @@ impl State {
         for (name, host) in self.hosts.iter_mut().filter(|(name, host)| !host.is_local && is_meant(name)) {
             host.is_forgotten = true;
             self.cloud.machines.get_mut(name).into_iter().for_each(|machine| machine.is_forgotten = true);
-            if let Some(job) = host.last_job {
-                self.jobs.get_mut(&job).unwrap().has_forgotten_builder = true;
+            for run in &host.unreleased {
+                self.jobs.get_mut(&run.job).unwrap().has_forgotten_builder = true;
             }
         }
     }

@@ -1,10 +1,10 @@
 //! The machines that agents run on, and the way to them.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use spotrunner_link::{Hosts, Link, LinkError, Stream};
-use spotrunner_protocol::{Access, Jump};
+use spotrunner_protocol::{Access, Jump, RunId};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep},
@@ -38,6 +38,8 @@ pub struct Host {
     /// Whether by preemption.
     pub going_down: Option<bool>,
     pub is_sick: bool,
+    /// It cannot clean up after a job.
+    pub is_untidy: bool,
     /// It fails every job before the script, and does not know it.
     pub cannot_start_jobs: bool,
     /// A job that it failed has started elsewhere.
@@ -50,11 +52,15 @@ pub struct Host {
     pub is_harmed: bool,
     /// It was there when the manager lost the way to every builder.
     pub was_cut_off: bool,
-    /// The job that it held then.
-    pub cut_off_with: Option<u64>,
-    pub run: Option<Run>,
-    /// It outlasts a crash of the agent.
-    pub last_job: Option<u64>,
+    /// The jobs that it held then.
+    pub cut_off_with: Vec<u64>,
+    /// Its agent is of a release that knows of one job at a time.
+    pub has_early_agent: bool,
+    pub slots: u32,
+    pub runs: BTreeMap<RunId, Run>,
+    /// These outlast a crash of the agent.
+    pub unreleased: Vec<RunId>,
+    pub released: Vec<RunId>,
     pub uses: u32,
     pub is_tainted: bool,
     pub changed: Arc<Notify>,
@@ -73,6 +79,7 @@ impl Host {
             cut_off_until: Instant::now(),
             going_down: None,
             is_sick: false,
+            is_untidy: false,
             cannot_start_jobs: false,
             blamed_at: None,
             is_forgotten: false,
@@ -80,9 +87,12 @@ impl Host {
             hostility: None,
             is_harmed: false,
             was_cut_off: false,
-            cut_off_with: None,
-            run: None,
-            last_job: None,
+            cut_off_with: Vec::new(),
+            has_early_agent: false,
+            slots: 1,
+            runs: BTreeMap::new(),
+            unreleased: Vec::new(),
+            released: Vec::new(),
             uses: 0,
             is_tainted: false,
             changed: Arc::default(),
@@ -93,13 +103,15 @@ impl Host {
         (Instant::now() >= self.opens_at && self.boot_fault != Some(1)).then(|| "ssh-ed25519 key".into())
     }
 
-    /// The job that would be lost to nothing but the manager's own doing.
-    pub fn healthy_job(&self) -> Option<u64> {
-        self.run.as_ref().filter(|run| !self.is_harmed && run.outcome.is_none()).map(|run| run.id.job)
+    /// The jobs that would be lost to nothing but the manager's own doing. One whose script has yet to start moves
+    /// away from a sick builder.
+    pub fn healthy_jobs(&self) -> impl Iterator<Item = u64> {
+        let is_healthy = |run: &&Run| !self.is_harmed && run.outcome.is_none() && (run.has_begun || !self.is_sick);
+        self.runs.values().filter(is_healthy).map(|run| run.id.job)
     }
 
     pub fn is_abandoned(&self) -> bool {
-        let is_in_script = self.run.as_ref().is_some_and(|run| run.is_in_script);
+        let is_in_script = self.runs.values().any(|run| run.is_in_script);
         self.has_agent && !is_in_script && self.last_visit.elapsed() > Duration::from_secs(30 * 60)
     }
 
@@ -109,7 +121,7 @@ impl Host {
     }
 
     pub fn power_off(&mut self) {
-        (self.is_on, self.run) = (false, None);
+        (self.is_on, self.runs) = (false, BTreeMap::new());
     }
 }
 

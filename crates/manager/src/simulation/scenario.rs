@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{
     damage::Damage,
     gitlab::{SimulatedJob, Status},
-    hosts::Hostility,
+    hosts::{Host, Hostility},
     setup::{Edit, ZONES},
     world::{Spell, State, World},
 };
@@ -62,7 +62,9 @@ fn upset(state: &mut State) -> Upset {
         9 => Upset::Quit,
         10 => Upset::Upgrade,
         11 | 12 => Upset::Damage(state.random.choice(Damage::ALL).unwrap()),
-        _ => Upset::Edit(state.random.choice([Rename, RotateToken, Swap, Remove, Remove, Reshape, NewImage]).unwrap()),
+        _ => Upset::Edit(
+            state.random.choice([Rename, RotateToken, Swap, Remove, Remove, Reshape, Reslot, NewImage]).unwrap(),
+        ),
     }
 }
 
@@ -105,7 +107,7 @@ fn enqueue(state: &mut State, id: u64) {
 
 /// Most faults matter only while jobs run, so they wait for that.
 fn lie_in_wait(state: &mut State, world: &World, jobs: usize) {
-    if state.hosts.values().filter(|host| host.healthy_job().is_some()).count() >= jobs {
+    if state.hosts.values().flat_map(Host::healthy_jobs).count() >= jobs {
         strike(state, world);
     } else if state.began.elapsed() < ACTION {
         world.later(Duration::from_secs(3), move |state, world| lie_in_wait(state, world, jobs));
@@ -174,7 +176,7 @@ fn cast_spell(state: &mut State) {
     // With the cloud in reach, a lone silent builder cannot be told from a hung one, unless its jump host is silent too.
     if spells == [BuildersCutOff] && !state.setup.has_jump_host {
         for host in state.hosts.values_mut().filter(|host| !host.is_local) {
-            (host.was_cut_off, host.cut_off_with) = (true, host.run.as_ref().map(|run| run.id.job));
+            (host.was_cut_off, host.cut_off_with) = (true, host.runs.keys().map(|run| run.job).collect());
         }
     }
 }
@@ -183,11 +185,19 @@ fn harm_host(state: &mut State, world: &World) {
     let is_target = |name: &&String| state.hosts[*name].is_on;
     let names: Vec<_> = state.hosts.keys().filter(is_target).cloned().collect();
     let Some(name) = state.random.choice(names) else { return };
-    let kind = if state.hosts[&name].is_local { 0 } else { state.random.u32(..17) };
+    let kind = if state.hosts[&name].is_local { 0 } else { state.random.u32(..19) };
     let (notice, span, deletes) = (state.millis(500..30_000), state.millis(1000..250_000), state.one_in(2));
     use Hostility::*;
     let hostility = state.random.choice([EndlessLog, HugeFrame, Garbage, OtherJob, Flood]);
     state.was_hindered = true;
+    // Neither entitles the manager to give up a script that runs there.
+    if kind >= 17 {
+        let host = state.hosts.get_mut(&name).unwrap();
+        *(if kind == 17 { &mut host.is_sick } else { &mut host.is_untidy }) = true;
+        host.changed.notify_waiters();
+        state.note(format!("{name} is {}", if kind == 17 { "sick" } else { "untidy" }));
+        return state.count("builders that are sick or cannot clean up");
+    }
     if kind >= 14 {
         state.hosts.get_mut(&name).unwrap().cannot_start_jobs = true;
         state.note(format!("{name} can start no job"));
@@ -199,18 +209,14 @@ fn harm_host(state: &mut State, world: &World) {
     let what = match kind {
         0 => {
             host.has_agent = false;
-            if let Some(run) = host.run.take().filter(|_| host.is_local) {
-                state.jobs.get_mut(&run.id.job).unwrap().crashed_locally = Some(run.id.attempt);
+            for run in std::mem::take(&mut host.runs).into_keys().filter(|_| host.is_local) {
+                state.jobs.get_mut(&run.job).unwrap().crashed_locally = Some(run.attempt);
             }
             "agent crashes"
         }
-        1 | 2 => {
+        1..=3 => {
             host.cut_off_until = Instant::now() + span;
             "partitions"
-        }
-        3 => {
-            host.is_sick = true;
-            "sick builders"
         }
         4 | 5 => {
             host.hostility = hostility;
@@ -236,7 +242,7 @@ fn harm_host(state: &mut State, world: &World) {
 fn mark_harmed(state: &mut State, name: &str) {
     let host = state.hosts.get_mut(name).unwrap();
     host.is_harmed = true;
-    if let Some(run) = &host.run {
-        state.jobs.get_mut(&run.id.job).unwrap().is_harmed = true;
+    for run in host.runs.keys() {
+        state.jobs.get_mut(&run.job).unwrap().is_harmed = true;
     }
 }

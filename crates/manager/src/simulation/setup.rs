@@ -15,6 +15,7 @@ pub struct Setup {
     pub concurrent: u32,
     pub limit: u32,
     pub max_builds: u32,
+    pub slots: u32,
     pub on_demand_limit: u32,
     pub long_polling: bool,
     pub idle_count: u32,
@@ -50,6 +51,7 @@ pub enum Edit {
     /// Or put back.
     Remove,
     Reshape,
+    Reslot,
     NewImage,
 }
 
@@ -63,13 +65,14 @@ impl Setup {
         }
         random.shuffle(&mut entries);
         Self {
-            concurrent: random.u32(1..6),
+            concurrent: random.u32(1..7),
             limit,
             min_builders: random.u32(..6).saturating_sub(2).min(if limit == 0 { 3 } else { limit }),
             has_jump_host: random.u32(..4) == 0,
             shape: 0,
             image: 0,
-            max_builds: random.u32(..3),
+            max_builds: [0, 0, 0, 1, 2, 5][random.usize(..6)],
+            slots: choose_slots(random),
             on_demand_limit: random.u32(..2),
             long_polling: random.bool(),
             idle_count: random.u32(..3),
@@ -91,6 +94,7 @@ impl Setup {
             Edit::Swap => self.entries.swap(index, other),
             Edit::Remove => entry.is_present = !entry.is_present || is_the_last,
             Edit::Reshape => self.shape += 1,
+            Edit::Reslot => (self.slots, self.shape) = (choose_slots(random), self.shape + 1),
             Edit::NewImage => self.image += 1,
         }
     }
@@ -117,7 +121,7 @@ impl Setup {
     }
 
     fn table(&self, &Entry { runner, is_local, name, .. }: &Entry) -> String {
-        let Self { limit, max_builds, on_demand_limit, min_builders, shape, idle_count, idle_time, .. } = self;
+        let Self { limit, max_builds, slots, on_demand_limit, min_builders, shape, idle_count, idle_time, .. } = self;
         let ([first, second], requests, rate) = (ZONES, self.request_concurrency, self.max_growth_rate);
         let jump = if self.has_jump_host { JUMP_HOST } else { "" };
         let token = token(runner, self.rotations[runner]);
@@ -140,7 +144,7 @@ impl Setup {
             limit = {limit}
             request_concurrency = {requests}
             docker = {{ image = "alpine", privileged = true }}
-            spotrunner = {{ on_demand_limit = {on_demand_limit}, min_builders = {min_builders}{jump} }}
+            spotrunner = {{ jobs_per_builder = {slots}, on_demand_limit = {on_demand_limit}, min_builders = {min_builders}{jump} }}
             [runners.machine]
             MachineDriver = "google"
             MachineName = "ci-%s"
@@ -152,6 +156,10 @@ impl Setup {
             "#
         )
     }
+}
+
+fn choose_slots(random: &mut fastrand::Rng) -> u32 {
+    [1, 1, 2, 3, 4, 64][random.usize(..6)]
 }
 
 fn token(runner: usize, rotation: u32) -> String {

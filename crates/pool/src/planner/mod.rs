@@ -2,10 +2,13 @@
 
 mod rolling;
 mod serving;
+mod sharing;
+mod spares;
 
-use std::{cmp::Reverse, collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, time::Duration};
 
 use chrono::{DateTime, TimeDelta, Utc};
+use sharing::Opening;
 
 use crate::{
     Builder, Idle, Outdated, Placement, Plan, Policy, Removal, Retirement, Shortfall, State, Step, Supply, WaitingJob,
@@ -45,9 +48,10 @@ pub fn plan(situation: Situation<'_>) -> Plan {
     let mut planner = Planner::new(situation, &on_demand);
     planner.inspect();
     planner.retire_outdated();
+    planner.close_outdated();
     let unserved = planner.serve_waiting();
     planner.trim_spares();
-    if situation.mode == Mode::Serving && unserved == 0 {
+    if situation.mode == Mode::Serving && unserved.is_empty() {
         planner.add_replacements();
         planner.add_spares();
     }
@@ -65,10 +69,16 @@ struct Planner<'a> {
     idle: Vec<usize>,
     /// In ascending order.
     coming: VecDeque<usize>,
-    /// For each builder without a job, why it is to be replaced now. Empty if none is.
+    /// Builders that have a job or are claimed by one, and can hold more.
+    openings: Vec<Opening<'a>>,
+    /// A busy builder has free slots that it may not fill.
+    has_closed_slots: bool,
+    /// For each builder that could take a job, why it is to be replaced now. Empty if none is.
     outdated: Vec<Option<Outdated>>,
     spares_ordered: u32,
     busy: u32,
+    /// The jobs on the `busy` builders.
+    running: u32,
     /// Builders that have a job, or could get one.
     in_service: u32,
     steps: Vec<Step>,
@@ -79,14 +89,17 @@ impl<'a> Planner<'a> {
         let Situation { policy, supply, builders, now, .. } = given;
         let mut eventual = Capacity::new(policy, on_demand, supply, now);
         let (mut idle, mut leaving) = (Vec::with_capacity(builders.len()), Vec::new());
-        let (mut busy, mut in_service) = (0, 0);
+        let (mut busy, mut running, mut in_service) = (0, 0, 0);
         for (index, builder) in builders.iter().enumerate() {
             match builder.state {
                 State::Deleting(Removal::Asked | Removal::Accepted) => leaving.push(builder),
                 state => eventual.add(builder.placement, state),
             }
             match builder.state {
-                State::Busy => busy += 1,
+                State::Busy => {
+                    (busy, running) = (busy + 1, running + builder.running());
+                    idle.extend((builder.vacancies(policy) > 0).then_some(index));
+                }
                 State::Deleting(_) => {}
                 _ => idle.push(index),
             }
@@ -102,15 +115,19 @@ impl<'a> Planner<'a> {
             eventual,
             idle,
             coming: VecDeque::new(),
+            openings: Vec::new(),
+            has_closed_slots: false,
             outdated: Vec::new(),
             spares_ordered: 0,
             busy,
+            running,
             in_service,
             steps: Vec::new(),
         }
     }
 
-    /// Sorts the builders without a job, which all begin in `idle`, into the unfit, the coming and the idle.
+    /// Sorts the builders that could take a job, which all begin in `idle`, into the unfit, the open, the coming and
+    /// the idle.
     fn inspect(&mut self) {
         let Situation { policy, builders, now, .. } = self.given;
         if self.idle.is_empty() {
@@ -121,7 +138,11 @@ impl<'a> Planner<'a> {
         idle.retain(|&index| {
             let builder = &builders[index];
             if let Some(why) = self.unfitness(builder, must_last_until) {
-                self.delete(index, why);
+                // One that has jobs gets no more, and so goes after its last.
+                match builder.state {
+                    State::Busy => self.has_closed_slots = true,
+                    _ => self.delete(index, why),
+                }
                 return false;
             }
             if let Some(why) = judge(builder) {
@@ -130,6 +151,8 @@ impl<'a> Planner<'a> {
             }
             if builder.is_coming() {
                 self.coming.push_back(index);
+            } else if builder.state == State::Busy {
+                self.openings.push(Opening { index: Some(index), builder: builder.clone() });
             }
             builder.idle_since().is_some()
         });
@@ -139,14 +162,15 @@ impl<'a> Planner<'a> {
     fn unfitness(&self, builder: &Builder<'_>, must_last_until: DateTime<Utc>) -> Option<Retirement> {
         let Situation { policy, now, .. } = self.given;
         let is_idle = builder.idle_since().is_some();
-        let stands_in_for_spot = policy.on_demand_limit > 0 && is_idle && self.is_spot_pool && !builder.placement.spot;
+        let is_ready = is_idle || builder.state == State::Busy;
+        let stands_in_for_spot = policy.on_demand_limit > 0 && is_ready && self.is_spot_pool && !builder.placement.spot;
         if let Some(cause) = builder.unfit {
             Some(Retirement::Unfit(cause.into()))
         } else if let Some(builds) = policy.max_builds.filter(|builds| builder.uses >= *builds) {
             Some(Retirement::MaxBuilds(builds))
         } else if builder.ends_at < must_last_until {
             Some(Retirement::NearItsEnd)
-        } else if is_idle && self.eventual.is_over_limit() {
+        } else if is_idle && self.eventual.over_limit() > 0 {
             Some(Retirement::OverLimit)
         } else if stands_in_for_spot && self.present.spot_is_back() && self.has_earned_its_boot(builder) {
             Some(Retirement::SpotIsBack)
@@ -166,59 +190,6 @@ impl<'a> Planner<'a> {
         builder.uses > 0 || self.given.waiting.is_empty()
     }
 
-    fn trim_spares(&mut self) {
-        let Situation { builders, mode, now, .. } = self.given;
-        if mode == Mode::Emptying {
-            for index in std::mem::take(&mut self.idle).into_iter().chain(std::mem::take(&mut self.coming)) {
-                self.delete(index, Retirement::Emptying);
-            }
-            return;
-        }
-        let (target, idle_time) = (self.scheduled.target(self.busy), self.scheduled.time);
-        let surplus = self.idle.len().saturating_sub(self.spares_wanted() as usize);
-        if surplus == 0 {
-            return;
-        }
-        // With no idle time, even a builder from before the clock was set back has had it.
-        let cutoff = if idle_time.is_zero() { DateTime::<Utc>::MAX_UTC } else { now - idle_time };
-        let has_expired = |index: &mut usize| builders[*index].idle_since().is_some_and(|since| since <= cutoff);
-        let mut expired: Vec<_> = self.idle.extract_if(.., has_expired).collect();
-        expired.sort_by_key(|index| Reverse(builders[*index].idle_since()));
-        for index in expired.drain(expired.len().saturating_sub(surplus)..).rev() {
-            self.delete(index, Retirement::Surplus { target, idle_time });
-        }
-        self.idle.append(&mut expired);
-    }
-
-    /// For the idle target and the floor together.
-    fn spares_wanted(&self) -> u32 {
-        self.scheduled.target(self.busy).max(self.given.policy.min_builders.saturating_sub(self.busy))
-    }
-
-    fn add_spares(&mut self) {
-        let Situation { builders, policy, .. } = self.given;
-        let target = self.scheduled.target(self.busy);
-        while self.spares() < target && self.create(policy.max_age, Shortfall::BelowIdleTarget { target }) {
-            self.spares_ordered += 1;
-        }
-        let floor = policy.min_builders;
-        while self.in_service < floor && self.create(policy.max_age, Shortfall::BelowFloor { floor }) {
-            self.spares_ordered += 1;
-        }
-        // A pool that takes no jobs for want of VMs would otherwise never learn that they are back.
-        let is_starved = self.spares() == 0 && self.present.dependable().is_err();
-        let stands_in = |builder: &Builder<'_>| !builder.placement.spot && !matches!(builder.state, State::Deleting(_));
-        let pays_extra = self.is_spot_pool
-            && !self.present.spot_is_back()
-            && self.present.spot_is_worth_a_try()
-            && builders.iter().any(stands_in);
-        // Any builder on its way answers the same question.
-        let may_probe = !self.present.is_growing() && !self.is_at_ceiling();
-        if (is_starved || pays_extra) && may_probe && self.create(policy.max_age, Shortfall::Probe) {
-            self.spares_ordered += 1;
-        }
-    }
-
     fn is_current(&self, builder: usize) -> bool {
         self.outdated.get(builder).is_none_or(Option::is_none)
     }
@@ -227,32 +198,40 @@ impl<'a> Planner<'a> {
         self.in_service >= self.given.policy.most_vms(self.given.concurrent)
     }
 
-    fn spares(&self) -> u32 {
-        (self.idle.len() + self.coming.len()) as u32 + self.spares_ordered
-    }
-
-    fn finish(self, unserved: u32) -> Plan {
+    fn finish(mut self, unserved: Vec<usize>) -> Plan {
+        let Situation { builders, policy, mode, .. } = self.given;
+        let is_crowded = self.has_closed_slots || self.openings.iter().any(|it| it.builder.state == State::Busy);
+        // Each builder that must empty stands for one unserved job.
+        let lacking = unserved.len() as u32;
+        let emptying = self.leave_to_empty(lacking + self.eventual.over_limit());
         let is_sound = self.present.fault().is_none();
-        let under_way = self.coming.iter().map(|index| self.given.builders[*index].placement);
+        let is_expected = |placement: &Placement| is_sound && self.present.is_proven(placement);
+        let ready = self.idle.iter().map(|index| builders[*index].vacancies(policy));
+        let under_way = self.coming.iter().map(|index| &builders[*index]);
+        let under_way = under_way.filter(|it| is_expected(it.placement)).map(|it| it.vacancies(policy));
+        let open = self.openings.iter().map(|opening| &opening.builder);
+        let open = open.filter(|it| it.state == State::Busy || is_expected(it.placement));
         let just_ordered = self.steps.iter().filter_map(|step| match step {
-            Step::Create { placement, why, .. } if *why != Shortfall::JobWaiting => Some(placement),
+            Step::Create { placement, why, .. } if *why != Shortfall::JobWaiting && is_expected(placement) => {
+                Some(policy.new_slots())
+            }
             _ => None,
         });
-        let expected =
-            under_way.chain(just_ordered).filter(|placement| is_sound && self.present.is_proven(placement)).count();
+        let at_hand: u32 = ready.chain(under_way).chain(open.map(|it| it.vacancies(policy))).chain(just_ordered).sum();
         let dependable = self.present.dependable();
-        let room = ((self.idle.len() + expected) as u32).saturating_add(*dependable.as_ref().unwrap_or(&0));
-        let room = if self.given.mode == Mode::Serving { room.saturating_sub(unserved) } else { 0 };
-        Plan { steps: self.steps, room, hold: dependable.err() }
+        let room = at_hand.saturating_add(dependable.as_ref().unwrap_or(&0).saturating_mul(policy.new_slots()));
+        let room = if mode == Mode::Serving { room.saturating_sub(lacking.saturating_sub(emptying)) } else { 0 };
+        let crowded_out = if is_crowded { unserved } else { Vec::new() };
+        Plan { steps: self.steps, room, hold: dependable.err(), crowded_out }
     }
 
-    fn create(&mut self, life: Duration, why: Shortfall) -> bool {
-        let Some(placement) = self.present.next() else { return false };
+    fn create(&mut self, life: Duration, why: Shortfall) -> Option<&'a Placement> {
+        let placement = self.present.next()?;
         self.in_service += 1;
         self.present.add(placement, ORDERED);
         self.eventual.add(placement, ORDERED);
         self.steps.push(Step::Create { placement: placement.clone(), life, why });
-        true
+        Some(placement)
     }
 
     fn delete(&mut self, builder: usize, why: Retirement) {

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use super::{Mode, Planner, Situation};
+use super::{Mode, Opening, Planner, Situation};
 use crate::{Builder, Outdated, Placement, Policy, Removal, Replacement, Retirement, Shortfall, State};
 
 /// The end of a maintenance period, when builders that would not last until the next one are replaced.
@@ -84,6 +84,24 @@ impl Planner<'_> {
         }
     }
 
+    /// A shared builder may never be between jobs, so a few at a time get no more. Not while new VMs are in doubt.
+    pub(super) fn close_outdated(&mut self) {
+        if self.outdated.is_empty() || self.given.mode != Mode::Serving {
+            return;
+        }
+        let is_outdated = |opening: &Opening<'_>| opening.index.is_some_and(|index| !self.is_current(index));
+        let can_be_renewed = |builder| !self.eventual.without(builder).dependable().is_err_and(|hold| hold.is_fault());
+        let mut unreplaced: Vec<_> = self.openings.iter().filter(|it| is_outdated(it)).collect();
+        let is_replaced = |opening: &mut &Opening<'_>| opening.builder.replacement == Some(Replacement::Ready);
+        let mut closed: Vec<_> = unreplaced.extract_if(.., is_replaced).map(|opening| opening.index).collect();
+        unreplaced.retain(|opening| opening.builder.replacement.is_none());
+        unreplaced.sort_by_key(|opening| opening.builder.ends_at);
+        closed
+            .extend(unreplaced.iter().filter(|it| can_be_renewed(&it.builder)).take(self.at_once()).map(|it| it.index));
+        self.openings.retain(|opening| !closed.contains(&opening.index));
+        self.has_closed_slots |= !closed.is_empty();
+    }
+
     pub(super) fn add_replacements(&mut self) {
         let Situation { builders, policy, concurrent, .. } = self.given;
         if self.outdated.is_empty() {
@@ -99,11 +117,10 @@ impl Planner<'_> {
                 continue;
             }
             let has_room = self.in_service < policy.most_vms(concurrent).saturating_add(Policy::MOST_REPLACED_AT_ONCE);
-            if allowed == 0 || !has_room || !self.create(policy.max_age, Shortfall::Replaces { builder, why }) {
+            if allowed == 0 || !has_room || !self.order_spare(Shortfall::Replaces { builder, why }) {
                 break;
             }
             allowed -= 1;
-            self.spares_ordered += 1;
         }
     }
 

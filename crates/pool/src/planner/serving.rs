@@ -1,39 +1,76 @@
-//! Gives each waiting job an idle builder, or one that is on its way, or a new one.
+//! Gives each waiting job a free slot, or one that is on its way, or a new builder.
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::{ORDERED, Planner, Situation};
-use crate::{Placement, Retirement, Shortfall, Step, WIND_DOWN, WaitingJob};
+use super::{ORDERED, Opening, Planner, Situation};
+use crate::{Builder, Placement, Retirement, Shortfall, State, Step, WIND_DOWN, WaitingJob};
 
 impl<'a> Planner<'a> {
-    /// Returns how many jobs are left with no builder on its way.
-    pub(super) fn serve_waiting(&mut self) -> u32 {
-        let later = self.assign_idle();
-        let (mut unserved, mut can_create) = (0, true);
-        for job in later {
-            if self.claim_coming(job) {
+    /// Returns the jobs that are left with no builder on its way.
+    pub(super) fn serve_waiting(&mut self) -> Vec<usize> {
+        let waiting = self.given.waiting;
+        let later = self.assign_free_slots();
+        let (mut unserved, mut can_create) = (Vec::new(), true);
+        for index in later {
+            if self.claim_coming(&waiting[index]) {
                 continue;
             }
-            can_create = can_create && self.create_for(job);
-            unserved += u32::from(!can_create);
+            can_create = can_create && self.create_for(&waiting[index]);
+            unserved.extend((!can_create).then_some(index));
         }
-        self.make_way(unserved);
+        self.make_way(unserved.len().div_ceil(self.given.policy.new_slots() as usize));
         unserved
     }
 
     /// Returns the jobs that got none.
-    fn assign_idle(&mut self) -> Vec<&'a WaitingJob> {
+    fn assign_free_slots(&mut self) -> Vec<usize> {
         let mut later = Vec::new();
         for (index, job) in self.given.waiting.iter().enumerate() {
-            let Some(slot) = self.best_for(job) else {
-                later.push(job);
+            let Some(mut opening @ Opening { index: Some(builder), .. }) = self.take_free_slot(job) else {
+                later.push(index);
                 continue;
             };
-            let builder = self.idle.swap_remove(slot);
             self.steps.push(Step::Assign { job: index, builder });
-            self.busy += 1;
+            (self.busy, self.running) = (self.busy + u32::from(opening.builder.running() == 0), self.running + 1);
+            opening.builder.admit(job, self.given.policy);
+            opening.builder.state = State::Busy;
+            self.keep_open(opening);
         }
         later
+    }
+
+    /// Beside other jobs if it can, unless that takes an outdated builder where a current one is idle.
+    fn take_free_slot(&mut self, job: &WaitingJob) -> Option<Opening<'a>> {
+        let beside = self.best_opening(job, |builder| builder.has_free_slot());
+        let is_current = |place: &usize| self.openings[*place].index.is_none_or(|index| self.is_current(index));
+        if let Some(place) = beside.filter(is_current) {
+            return Some(self.openings.swap_remove(place));
+        }
+        if let Some(place) = self.just_emptied_for(job) {
+            return self.coming.remove(place).map(|index| self.open(index));
+        }
+        match (beside, self.best_for(job)) {
+            (_, Some(place)) if beside.is_none() || self.is_current(self.idle[place]) => {
+                let index = self.idle.swap_remove(place);
+                Some(self.open(index))
+            }
+            _ => beside.map(|place| self.openings.swap_remove(place)),
+        }
+    }
+
+    /// A shared builder's other slots need not wait while it cleans up after its last job.
+    fn just_emptied_for(&self, job: &WaitingJob) -> Option<usize> {
+        let Situation { builders, policy, .. } = self.given;
+        let may_serve = job.requirements(policy.reuse);
+        self.coming.iter().take_while(|_| policy.slots > 1).position(|&index| {
+            let builder = &builders[index];
+            let is_allowed = || job.avoids != Some(index) && may_serve(builder) && !job.endangers(builder, policy);
+            builder.has_free_slot() && self.is_current(index) && is_allowed()
+        })
+    }
+
+    fn open(&self, index: usize) -> Opening<'a> {
+        Opening { index: Some(index), builder: self.given.builders[index].clone() }
     }
 
     /// Outdated builders go last, to be idle when their turn comes. Tainted ones go first, which leaves the clean
@@ -51,12 +88,24 @@ impl<'a> Planner<'a> {
         best.map(|(.., slot)| slot)
     }
 
-    /// Takes the first that may serve the job.
+    /// Beside other jobs if it can, and otherwise on the first builder that may serve it.
     fn claim_coming(&mut self, job: &WaitingJob) -> bool {
+        if let Some(place) = self.best_opening(job, |_| true) {
+            let opening = self.openings.swap_remove(place);
+            self.claim(opening, job);
+            return true;
+        }
         let Situation { builders, policy, .. } = self.given;
         let may_serve = job.requirements(policy.reuse);
         let is_fit = |index: &usize| job.avoids != Some(*index) && may_serve(&builders[*index]);
-        self.coming.iter().position(is_fit).and_then(|slot| self.coming.remove(slot)).is_some()
+        let Some(index) = self.coming.iter().position(is_fit).and_then(|place| self.coming.remove(place)) else {
+            return false;
+        };
+        let mut opening = self.open(index);
+        // What its last jobs have left will be gone by then.
+        opening.builder.slots.has_protected = false;
+        self.claim(opening, job);
+        true
     }
 
     fn create_for(&mut self, job: &WaitingJob) -> bool {
@@ -69,13 +118,16 @@ impl<'a> Planner<'a> {
             self.delete(index, Retirement::MakesWayForJob);
         }
         let needed = Duration::from_secs((job.deadline + WIND_DOWN - now).num_seconds().max(0) as u64 + 1);
-        self.create(policy.max_age.max(needed), Shortfall::JobWaiting)
+        let life = policy.max_age.max(needed);
+        let Some(placement) = self.create(life, Shortfall::JobWaiting) else { return false };
+        self.claim(Opening { index: None, builder: Builder::ordered(placement, policy.slots, life, now) }, job);
+        true
     }
 
-    /// For each job that can have no VM now, deletes an idle builder if, and only if, that lets another be made.
-    fn make_way(&mut self, jobs: u32) {
+    /// For each VM that jobs need and cannot have now, deletes an idle builder if, and only if, that lets another be made.
+    fn make_way(&mut self, vms: usize) {
         let builders = self.given.builders;
-        if jobs == 0 {
+        if vms == 0 {
             return;
         }
         // What a delete frees depends on the builder's placement alone.
@@ -87,7 +139,7 @@ impl<'a> Planner<'a> {
             }
         }
         let mut is_deleted = vec![false; self.idle.len()];
-        for _ in 0..jobs {
+        for _ in 0..vms {
             if self.eventual.next().is_none() {
                 queues.retain(|(_, slots)| !slots.is_empty());
                 queues.sort_unstable_by_key(|(_, slots)| slots[0]);

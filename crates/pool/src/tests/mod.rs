@@ -4,6 +4,7 @@ mod crowds;
 mod decisions;
 mod properties;
 mod rolling;
+mod sharing;
 mod transcripts;
 
 use std::time::Duration;
@@ -16,6 +17,7 @@ use super::*;
 struct Vm {
     placement: Placement,
     state: State,
+    slots: Slots,
     created_at: DateTime<Utc>,
     ends_at: DateTime<Utc>,
     uses: u32,
@@ -62,6 +64,7 @@ fn vm(state: State) -> Vm {
     Vm {
         placement: spot("a"),
         state,
+        slots: Slots::empty(1),
         created_at: start(),
         ends_at,
         uses: 0,
@@ -75,10 +78,12 @@ fn vm(state: State) -> Vm {
 
 impl Vm {
     fn view(&self) -> Builder<'_> {
-        let Self { ref placement, state, created_at, ends_at, uses, last_project, tainted, outdated, .. } = *self;
+        let Self { ref placement, state, slots, created_at, ends_at, uses, last_project, tainted, outdated, .. } =
+            *self;
         Builder {
             placement,
             state,
+            slots,
             created_at,
             ends_at,
             uses,
@@ -160,6 +165,8 @@ impl World {
             match step {
                 Step::Assign { job, builder } => {
                     let (vm, needs) = (&mut self.vms[*builder], self.waiting[*job]);
+                    vm.slots.running = vm.view().running() + 1;
+                    vm.slots.has_protected |= needs.protected;
                     (vm.state, vm.uses, vm.last_project) = (State::Busy, vm.uses + 1, Some(needs.project));
                     vm.tainted |= !needs.protected;
                     served.push(*job);
@@ -173,6 +180,7 @@ impl World {
                         created_at: self.now,
                         ends_at: self.now + *life,
                         replaces,
+                        slots: Slots::empty(self.policy.slots),
                         ..vm(state)
                     });
                 }
@@ -192,6 +200,8 @@ impl World {
         while let Some(vm) = self.vms.get(index).cloned() {
             let exists = |other: &Vm| other.placement == vm.placement && !matches!(other.state, State::Ordered { .. });
             let fits = self.count(exists);
+            self.vms[index].slots.settling = 0;
+            self.vms[index].slots.has_protected &= vm.state == State::Busy;
             self.vms[index].state = match vm.state {
                 State::Ordered { .. } if self.sold_out.contains(&vm.placement) || fits >= self.quota => {
                     let refusal = if fits >= self.quota { Shortage::OverQuota { fits } } else { Shortage::SoldOut };
@@ -219,6 +229,16 @@ impl World {
     }
 
     fn end_jobs(&mut self) {
-        self.vms.iter_mut().filter(|vm| vm.state == State::Busy).for_each(|vm| vm.state = State::Settling);
+        while let Some(index) = self.vms.iter().position(|vm| vm.state == State::Busy) {
+            self.end_job_on(index);
+        }
+    }
+
+    fn end_job_on(&mut self, index: usize) {
+        let vm = &mut self.vms[index];
+        (vm.slots.running, vm.slots.settling) = (vm.view().running() - 1, vm.slots.settling + 1);
+        if vm.slots.running == 0 {
+            vm.state = State::Settling;
+        }
     }
 }

@@ -11,31 +11,33 @@ use super::*;
 fn policies() -> impl Strategy<Value = Policy> {
     let idle = (0..5_u32, 0..3_u32, select(vec![0.0, 0.5, 1.5]), select(vec![0, 30, 120]));
     let bounds = (option::of(1..8_u32), option::of(1..3_u32), option::of(1..4_u32), 0..3_u32);
-    (idle, bounds, select(vec![Reuse::Any, Reuse::Protect, Reuse::SameProject]), select(vec![0, 0, 1, 3, 7_u32]))
-        .prop_map(
-            |(
-                (count, count_min, scale_factor, seconds),
-                (limit, max_builds, max_growth_rate, on_demand_limit),
+    let reuse = select(vec![Reuse::Any, Reuse::Protect, Reuse::SameProject]);
+    (idle, bounds, reuse, select(vec![0, 0, 1, 3, 7_u32]), select(vec![1, 1, 2, 4])).prop_map(
+        |(
+            (count, count_min, scale_factor, seconds),
+            (limit, max_builds, max_growth_rate, on_demand_limit),
+            reuse,
+            floor,
+            slots,
+        )| {
+            Policy {
+                schedule: Schedule::constant(Idle {
+                    count,
+                    count_min,
+                    scale_factor,
+                    time: Duration::from_secs(seconds),
+                }),
+                limit,
+                min_builders: floor.min(limit.unwrap_or(floor)),
+                max_builds,
+                max_growth_rate,
+                on_demand_limit,
                 reuse,
-                floor,
-            )| {
-                Policy {
-                    schedule: Schedule::constant(Idle {
-                        count,
-                        count_min,
-                        scale_factor,
-                        time: Duration::from_secs(seconds),
-                    }),
-                    limit,
-                    min_builders: floor.min(limit.unwrap_or(floor)),
-                    max_builds,
-                    max_growth_rate,
-                    on_demand_limit,
-                    reuse,
-                    ..World::new().policy
-                }
-            },
-        )
+                slots,
+                ..World::new().policy
+            }
+        },
+    )
 }
 
 fn vms() -> impl Strategy<Value = Vm> {
@@ -65,7 +67,10 @@ fn worlds() -> impl Strategy<Value = World> {
         .prop_map(|(project, protected, hours)| job(project, protected, hours));
     let sold_out = subsequence(vec![spot("a"), spot("b")], 0..=2);
     (policies(), vec(vms(), 0..8), vec(jobs, 0..8), sold_out, select(vec![1, 3, 1000, 1000])).prop_map(
-        |(policy, vms, waiting, sold_out, quota)| World { policy, vms, waiting, sold_out, quota, ..World::new() },
+        |(policy, mut vms, waiting, sold_out, quota)| {
+            vms.iter_mut().skip(1).for_each(|vm| vm.slots = Slots::empty(policy.slots));
+            World { policy, vms, waiting, sold_out, quota, ..World::new() }
+        },
     )
 }
 
@@ -90,22 +95,28 @@ proptest! {
             prop_assert!(within(Some(Policy::MOST_REPLACED_AT_ONCE), &|vm| vm.replaces.is_some() && vm.state.is_new()));
             prop_assert!(within(policy.max_growth_rate, &|vm| vm.state.is_new()));
             prop_assert!(within(Some(policy.on_demand_limit), &|vm| vm.is_counted() && !vm.placement.spot));
-            let mut touched = Vec::new();
+            let (mut vms, mut deleted): (Vec<_>, Vec<_>) = (before.vms.iter().map(Vm::view).collect(), Vec::new());
             for step in &plan.steps {
                 let (Step::Assign { builder, .. } | Step::Delete { builder, .. }) = step else { continue };
-                let vm = &before.vms[*builder];
-                prop_assert!(!touched.contains(builder) && !matches!(vm.state, State::Busy | State::Deleting(_)));
-                touched.push(*builder);
+                let vm = &mut vms[*builder];
+                prop_assert!(!deleted.contains(builder) && !matches!(vm.state, State::Deleting(_)));
                 if let Step::Delete { why: Retirement::Replaced(_), .. } = step {
-                    let is_ready = |new: &Vm| new.replaces == Some(vm.id) && new.state.is_in_service() && !new.state.is_new();
+                    let id = before.vms[*builder].id;
+                    let is_ready = |new: &Vm| new.replaces == Some(id) && new.state.is_in_service() && !new.state.is_new();
                     prop_assert!(before.vms.iter().any(is_ready));
                 }
-                let Step::Assign { job, .. } = step else { continue };
+                let Step::Assign { job, .. } = step else {
+                    prop_assert_eq!(vm.running(), 0);
+                    deleted.push(*builder);
+                    continue;
+                };
                 let job = before.waiting[*job];
-                prop_assert!(vm.view().idle_since().is_some() && vm.uses < policy.max_builds.unwrap_or(u32::MAX));
+                prop_assert!(vm.has_free_slot() && vm.uses < policy.max_builds.unwrap_or(u32::MAX));
                 prop_assert!(vm.ends_at > job.deadline);
-                prop_assert!(policy.reuse == Reuse::Any || !(vm.tainted && job.protected));
                 prop_assert!(policy.reuse != Reuse::SameProject || vm.last_project.is_none_or(|last| last == job.project));
+                vm.admit(&job, policy);
+                prop_assert!(vm.running() <= vm.slots.total);
+                prop_assert!(policy.reuse == Reuse::Any || !(vm.tainted && vm.slots.has_protected));
             }
             world.advance();
             if round % 4 == 3 {

@@ -89,6 +89,24 @@ fn a_preempted_job_runs_again_and_only_spot_is_preempted() {
 }
 
 #[test]
+fn jobs_share_a_builder_and_its_time_counts_once() {
+    let (jobs, setup) = (jobs(&[(0, 3555), (10, 900), (100, 900), (200, 900)]), keeping(0, 0).with(|it| it.slots = 3));
+    assert_eq!(played(&jobs, &setup), (vec![45, 35, 0, 45], 90, 2));
+    assert_eq!(replay(&jobs, &setup, CALM).unwrap().figures().busy_vm_hours, (3555.0 + 900.0) / 3600.0);
+    assert_eq!(played(&jobs, &setup.clone().with(|it| it.limit = Some(2))).0[2], 845, "`limit` still counts jobs");
+    assert_eq!(played(&jobs, &setup.under_docker_machine()).2, 4);
+}
+
+#[test]
+fn a_preemption_cuts_short_every_job_on_the_builder_and_loses_its_time_once() {
+    let rows: Vec<_> = (0..800).map(|index| (index / 4 * 30_000, 3600)).collect();
+    let (setup, stormy) = (keeping(0, 0).with(|it| it.slots = 4), Conditions { preemption_rate: 0.2, ..CALM });
+    let figures = replay(&jobs(&rows), &setup, stormy).unwrap().figures();
+    assert!(figures.preempted_attempts > 0 && figures.preempted_attempts.is_multiple_of(4), "{figures:?}");
+    assert!((figures.busy_vm_hours - (800 - figures.jobs_given_up) as f64 / 4.0).abs() < 0.001, "{figures:?}");
+}
+
+#[test]
 fn a_replay_that_would_not_end_is_refused() {
     let month = jobs(&[(0, 30 * 86_400); 30]);
     let setup = Setup { concurrent: 1, ..keeping(0, 0) }.under_docker_machine();

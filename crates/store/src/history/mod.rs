@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use spotrunner_status::Accounting;
 use tracing::warn;
 
-use crate::{BuilderRecord, JobKey, JobRecord, Store, StoreError, Table};
+use crate::{BuilderRecord, JobKey, JobRecord, Store, StoreError, Table, format};
 
 const METERS: &str = "history_meters";
 const FACT: &str = "history";
@@ -99,7 +99,12 @@ impl Store {
     pub fn put_builder(&self, record: &BuilderRecord, now: DateTime<Utc>) -> Result<(), StoreError> {
         self.write_with_history(
             |history_writer, database| history_writer.follow_builder(database, record, now),
-            |database| crate::put(database, Table::Builders.name(), &record.name, record),
+            |database| {
+                if record.is_shared() {
+                    format::set(database, format::SHARED_BUILDERS)?;
+                }
+                crate::put(database, Table::Builders.name(), &record.name, record)
+            },
         )
     }
 
@@ -107,12 +112,15 @@ impl Store {
     pub fn remove_builder(&self, record: &BuilderRecord, now: DateTime<Utc>) -> Result<(), StoreError> {
         let close = |history_writer: &mut HistoryWriter, database: &Connection| {
             let mut meter = history_writer.read_meter(database, record, now)?;
-            if let Some(span) = meter.stop(now, history_writer.absence(now)) {
+            for span in meter.stop(now, history_writer.absence(now)) {
                 history_writer.rows_added += usage::add(database, &meter.entry, &span, history_writer.accounting.zone)?;
             }
             history_writer.close_builder(database, &meter.entry)
         };
-        self.write_with_history(close, |database| crate::remove(database, Table::Builders.name(), &record.name))
+        self.write_with_history(close, |database| {
+            crate::remove(database, Table::Builders.name(), &record.name)?;
+            format::fit_to_records(database)
+        })
     }
 
     /// The job's entry moves from its record to the history. `now` is the end of a job without an outcome.

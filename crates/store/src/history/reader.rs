@@ -49,7 +49,7 @@ impl History {
         let mut live = database.prepare("SELECT meter.record FROM history_meters meter JOIN builders USING (key)")?;
         for text in live.query_map([], |row| row.get::<_, String>(0))? {
             let mut meter: Meter = serde_json::from_str(&text?)?;
-            if let Some(span) = meter.stop(now, Some(Absence { from: seen_at })) {
+            for span in meter.stop(now, Some(Absence { from: seen_at })) {
                 let within = usage::by_day(&meter.entry, &span, zone).filter(|spent| days.contains(&spent.day));
                 within.for_each(|spent| tally.add(&spent));
             }

@@ -66,7 +66,8 @@ pub fn by_day<'a>(builder: &'a BuilderEntry, span: &'a Span, zone: Tz) -> impl I
         let day = (from < span.to).then(|| from.with_timezone(&zone).date_naive())?;
         let to = end_of(day, zone).filter(|end| *end > from).map_or(span.to, |end| end.min(span.to));
         let mut millis = [0; 4];
-        millis[span.purpose as usize] = to.timestamp_millis() - std::mem::replace(&mut from, to).timestamp_millis();
+        let whole = to.timestamp_millis() - std::mem::replace(&mut from, to).timestamp_millis();
+        millis[span.purpose as usize] = span.share.of(whole);
         let BuilderEntry { pool, machine_type, spot, .. } = builder;
         Some(Spent { day, pool, machine_type, spot: *spot, project: &span.project, millis })
     })

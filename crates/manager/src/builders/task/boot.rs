@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use spotrunner_cloud::{Cloud, Vm};
 use spotrunner_config::{Pool, Runner};
-use spotrunner_job::Preparation;
+use spotrunner_job::{NodeSetup, Preparation};
 use spotrunner_job_setup as job_setup;
 use spotrunner_link::{Connection, Link, LinkError, printable};
 use spotrunner_protocol::{Access, Frame, FromAgent, HostStep, ToAgent};
@@ -43,7 +43,7 @@ impl BuilderTask {
             let (access, link) = self.install(access).await?;
             self.passed(BootPhase::Agent, &mut began).await;
             let mut preparation = job_setup::preparation(&runner.job, &pool.engine).await;
-            preparation.setup = pool.setup.clone();
+            preparation.setup = NodeSetup { slots: self.record.slots, ..pool.setup.clone() };
             preparation.docker.take_if(|_| !link.has_docker());
             let connection = self.prepare(&*link, preparation).await?;
             self.passed(BootPhase::Prepare, &mut began).await;

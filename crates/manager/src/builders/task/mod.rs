@@ -4,6 +4,7 @@ mod boot;
 mod login;
 mod order;
 mod port;
+mod releasing;
 mod removal;
 mod watch;
 
@@ -14,7 +15,7 @@ use spotrunner_config::Runner;
 use spotrunner_link::Link;
 use spotrunner_store::{BootPhase, BuilderEnd, BuilderRecord, EndKind};
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{Instrument, info_span};
+use tracing::{Instrument, info_span, warn};
 
 use crate::{
     Services,
@@ -103,7 +104,14 @@ impl BuilderTask {
         // Boxed, so that its memory goes when the boot is over. So is every other large and passing step.
         match Box::pin(booted).await {
             Ok((access, link, connection)) => {
-                self.tell(BuilderNews::Ready(access.clone(), link.clone())).await;
+                if !connection.shares() && self.record.is_shared() {
+                    warn!(
+                        "The machine gets one job at a time, since its agent is of an earlier release. Install both programs from one release"
+                    );
+                    self.record.slots = 1;
+                }
+                self.tell(BuilderNews::Ready { access: access.clone(), link: link.clone(), slots: self.record.slots })
+                    .await;
                 self.watch(&*link, &access, Some(connection)).await
             }
             Err(end) => end,

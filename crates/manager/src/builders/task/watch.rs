@@ -1,4 +1,4 @@
-//! Listens to a ready builder, busy or idle, until it is lost, and has it clean up between jobs.
+//! Listens to a ready builder, busy or idle, until it is lost, and has it clean up after each job.
 
 use std::time::Duration;
 
@@ -7,15 +7,14 @@ use spotrunner_job_setup as job_setup;
 use spotrunner_link::{Connection, Link, LinkError, printable};
 use spotrunner_protocol::{Access, Frame, FromAgent, ToAgent};
 use spotrunner_store::{BuilderEnd, EndKind};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::{BuilderNews, BuilderTask, login::REFUSAL_PENALTY};
+use super::{BuilderNews, BuilderTask, login::REFUSAL_PENALTY, releasing::Releasing};
 use crate::builder_handle::going_down;
 
 /// How long a VM that the cloud calls running may stay silent.
 const PATIENCE: Duration = Duration::from_secs(120);
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(300);
 /// A VM that is shutting down loses its agent first, and the cloud needs a moment to say so.
 const AGENTLESS_TRIES: u32 = 3;
 /// A builder that greets and hangs up this often in a row is neither silent nor of any use.
@@ -29,7 +28,7 @@ impl BuilderTask {
         access: &Access,
         mut connection: Option<Connection>,
     ) -> BuilderEnd {
-        let (mut is_releasing, mut hang_ups) = (false, 0);
+        let mut hang_ups = 0;
         loop {
             let mut current = match connection.take() {
                 Some(connection) => connection,
@@ -39,7 +38,7 @@ impl BuilderTask {
                 },
             };
             let opened = Instant::now();
-            let error = match self.listen(&mut current, &mut is_releasing).await {
+            let error = match self.listen(&mut current).await {
                 Ok(end) => return end,
                 Err(error @ LinkError::Violation(_)) => {
                     return self.end_now(EndKind::Broken, format!("was dropped: {error}"));
@@ -57,11 +56,9 @@ impl BuilderTask {
         }
     }
 
-    async fn listen(&self, connection: &mut Connection, is_releasing: &mut bool) -> Result<BuilderEnd, LinkError> {
-        let mut deadline = Instant::now() + RELEASE_TIMEOUT;
-        if *is_releasing {
-            connection.send(self.handle.release_order()).await?;
-        }
+    async fn listen(&self, connection: &mut Connection) -> Result<BuilderEnd, LinkError> {
+        let (mut releasing, is_shared) = (Releasing::default(), self.record.is_shared());
+        releasing.send_new(&self.handle, connection).await?;
         let mut pull_lists = self.handle.pull_list.subscribe();
         // One may have come while there was no connection.
         if pull_lists.borrow().is_some() {
@@ -76,13 +73,17 @@ impl BuilderTask {
         loop {
             let frame = tokio::select! {
                 biased;
-                () = self.handle.release.notified(), if !*is_releasing => {
-                    (*is_releasing, deadline) = (true, Instant::now() + RELEASE_TIMEOUT);
-                    connection.send(self.handle.release_order()).await?;
+                () = self.handle.release.notified() => {
+                    releasing.send_new(&self.handle, connection).await?;
                     continue;
                 }
-                () = sleep_until(deadline), if *is_releasing => {
-                    return Ok(self.end_now(EndKind::Broken, "did not finish cleaning up after its job"));
+                Some(release) = releasing.overdue() => {
+                    if !is_shared {
+                        return Ok(self.end_now(EndKind::Broken, "did not finish cleaning up after its job"));
+                    }
+                    let cause = "it did not finish cleaning up after a job".into();
+                    self.finish_release(&mut releasing, release, Some(cause)).await;
+                    continue;
                 }
                 frame = connection.next() => frame?,
                 Some(images) = pull_lists.next() => {
@@ -90,17 +91,23 @@ impl BuilderTask {
                     continue;
                 }
             };
+            let only = releasing.oldest().filter(|_| !is_shared);
             match frame {
                 Frame::Message(FromAgent::GoingDown { preempted, .. }) => {
                     return Ok(going_down(preempted, self.services.now()));
                 }
                 Frame::Message(FromAgent::Sick { cause }) => self.tell(BuilderNews::Unfit(printable(&cause))).await,
-                Frame::Message(FromAgent::NotReady { step, cause }) if *is_releasing => {
+                Frame::Message(FromAgent::NotReady { step, cause }) if only.is_some() => {
                     return Ok(self.end_now(EndKind::Broken, printable(&format!("failed at {step}: {cause}"))));
                 }
-                Frame::Message(FromAgent::Ready) if *is_releasing => {
-                    *is_releasing = false;
-                    self.tell(BuilderNews::Released).await;
+                Frame::Message(FromAgent::Ready) if let Some(release) = only => {
+                    self.finish_release(&mut releasing, release, None).await;
+                }
+                Frame::Message(FromAgent::Released { run, unfit }) if is_shared => {
+                    // It may come after its deadline.
+                    if let Some(release) = releasing.of_run(run) {
+                        self.finish_release(&mut releasing, release, unfit.as_deref().map(printable)).await;
+                    }
                 }
                 _ => return Err(LinkError::Violation("it sent what nobody asked for".into())),
             }

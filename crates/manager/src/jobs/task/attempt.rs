@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use super::{journal::Over, supervisor::Supervisor};
 use crate::{
     builder_handle::{BuilderHandle, going_down},
-    event::JobNews,
+    event::{JobNews, Lease},
 };
 
 /// The agent enforces the timeout. This is how long past it the manager waits to hear so.
@@ -29,8 +29,16 @@ pub struct Host {
     pub link: Arc<dyn Link>,
     pub handle: Arc<BuilderHandle>,
     pub runner: Option<Arc<Runner>>,
+    /// The job's own, on a builder that has several.
+    pub slot: Option<u32>,
     /// The agent cannot have heard of the job yet.
     pub is_new: bool,
+}
+
+impl Host {
+    pub fn of(Lease { link, handle, runner, slot, .. }: &Lease, is_new: bool) -> Self {
+        Self { link: link.clone(), handle: handle.clone(), runner: runner.clone(), slot: *slot, is_new }
+    }
 }
 
 pub enum Ending {
@@ -213,16 +221,12 @@ impl Supervisor<'_> {
                     host.handle.end_with(going_down(preempted, services.now()));
                     continue;
                 }
-                // A script that has started may yet finish; the builder is retired after it.
+                // A script that has started may yet finish, here or in another slot; the builder is retired after it.
+                Heard::Frame(Frame::Message(FromAgent::Sick { .. })) if self.journal.record.script_granted => continue,
                 Heard::Frame(Frame::Message(FromAgent::Sick { cause })) => {
-                    if !self.journal.record.script_granted {
-                        host.handle.end(
-                            EndKind::Broken,
-                            format!("became unhealthy ({})", printable(&cause)),
-                            services.now(),
-                        );
-                    }
-                    continue;
+                    let cause = format!("became unhealthy ({})", printable(&cause));
+                    let end = BuilderEnd::new(EndKind::Broken, cause, services.now());
+                    return Ok(Ending::Lost(if host.slot.is_some() { end } else { host.handle.end_with(end).clone() }));
                 }
                 Heard::Frame(frame) => match timeout(DISK_PATIENCE, self.take(frame)).await {
                     Ok(Ok(None)) => continue,

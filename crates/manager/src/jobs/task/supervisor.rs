@@ -86,6 +86,7 @@ impl<'a> Supervisor<'a> {
                 link: self.local_link(),
                 handle: Arc::default(),
                 runner: self.journal.runner.cloned(),
+                slot: None,
                 is_new: false,
             }));
         }
@@ -101,6 +102,7 @@ impl<'a> Supervisor<'a> {
             attempt: record.attempt,
             is_resuming,
             is_rerun: record.reruns > 0,
+            left_behind: builder_name(record.left_behind.as_ref()).map(Into::into),
             avoids,
             reply,
             why_waiting,
@@ -115,12 +117,12 @@ impl<'a> Supervisor<'a> {
                 () = uploader.canceling.cancelled(), if !is_resuming => break (Failure::Canceled, "canceled".into()),
                 () = sleep_until(self.deadline), if !is_resuming => break (Failure::Timeout, self.timeout_message()),
                 offered = &mut offered => return self.accept(offered).await,
-                () = sleep_until(patience), if wait != Wait::Turn => {
+                () = sleep_until(patience), if wait.is_bounded() => {
                     let seconds = max_wait.as_secs();
                     break (Failure::System, format!("no builder became available within max_wait ({seconds} s)\n{wait}"));
                 }
                 Some(()) = async { why.changed().await.ok() } => {
-                    if wait == Wait::Turn {
+                    if !wait.is_bounded() {
                         patience = Instant::now() + max_wait;
                     }
                     wait = why.borrow_and_update().clone().unwrap_or(wait);
@@ -139,19 +141,17 @@ impl<'a> Supervisor<'a> {
     async fn accept(&mut self, offered: Offered) -> Result<Option<Host>, Over> {
         let waited = self.journal.services.since(self.job.receipt.taken_at).as_secs_f64();
         let (host, place, description) = match offered {
-            Offered::Vm(_, lease) if self.journal.record.host.is_some() => {
-                return Ok(Some(Host { link: lease.link, handle: lease.handle, runner: lease.runner, is_new: false }));
-            }
-            Offered::Vm(slot, Lease { name, project, placement, is_warm, link, handle, runner }) => {
-                let description = format!("builder {name} ({placement}, {})", if is_warm { "warm" } else { "fresh" });
-                let place = JobHost::Vm { name, zone: placement.zone, project: Some(project), slot };
-                (Host { link, handle, runner, is_new: true }, place, description)
+            Offered::Vm(_, lease) if self.journal.record.host.is_some() => return Ok(Some(Host::of(&lease, false))),
+            Offered::Vm(slot, lease) => {
+                let (host, description) = (Host::of(&lease, true), describe(&lease));
+                let Lease { name, project, placement, .. } = lease;
+                (host, JobHost::Vm { name, zone: placement.zone, project: Some(project), slot }, description)
             }
             Offered::Local(slot, runner) => {
                 let description = format!("the manager's own host ({} executor)", runner.executor());
                 let link = self.local_link();
                 (
-                    Host { link, handle: Arc::default(), runner: Some(runner), is_new: true },
+                    Host { link, handle: Arc::default(), runner: Some(runner), slot: None, is_new: true },
                     JobHost::Local { slot },
                     description,
                 )
@@ -217,4 +217,13 @@ impl<'a> Supervisor<'a> {
     pub(super) async fn tell(&self, news: JobNews) {
         self.events.send(Event::Job { key: self.job.key, news }).await;
     }
+}
+
+fn describe(Lease { name, placement, is_warm, neighbours, .. }: &Lease) -> String {
+    let company = match neighbours {
+        0 => String::new(),
+        1 => ", beside 1 other job".into(),
+        _ => format!(", beside {neighbours} other jobs"),
+    };
+    format!("builder {name} ({placement}, {}{company})", if *is_warm { "warm" } else { "fresh" })
 }

@@ -46,9 +46,24 @@ fn a_preemption_loses_the_boot_or_the_attempt_that_it_cuts_short_and_nothing_els
     assert_eq!(spent(second_job), [3, 2, 0, 4]);
     let while_cleaning_up = |vm: &mut Vm, store: &Store| {
         second_job(vm, store);
-        vm.0.notes.finished = vm.0.claim;
+        vm.0.occupants[0].has_finished = true;
     };
     assert_eq!(spent(while_cleaning_up), [7, 2, 0, 0]);
+}
+
+#[test]
+fn a_shared_builders_busy_time_is_divided_among_the_jobs_on_it() {
+    let folder = folder();
+    let store = start(folder.path(), &Accounting::default(), 0);
+    let mut vm = Vm::ordered(&store, "a", 0);
+    vm.ready(2).claimed("g/one").save(&store, 2).claimed("g/two").save(&store, 10).claimed("g/two").save(&store, 20);
+    let live = [("g/two", [25, 0, 0, 0]), ("g/one", [23, 0, 0, 0]), ("(no project)", [0, 2, 0, 0])];
+    assert_eq!(named(&cost(folder.path(), 50).projects), live);
+    vm.released(50).save(&store, 50).0.occupants[0].has_finished = true;
+    vm.lost(EndKind::Preempted, 60).remove(&store, 61);
+    assert_eq!(named(&cost(folder.path(), 70).projects)[0], ("g/two", [30, 0, 0, 5]));
+    let [entry] = &builders(folder.path())[..] else { panic!("there is one builder") };
+    assert_eq!([entry.busy, entry.lost].map(|span| span.as_secs() / 60), [53, 5]);
 }
 
 #[test]

@@ -41,7 +41,8 @@ impl Vm {
     fn ordered(store: &Store, name: &str, minute: i64) -> Self {
         let first: BuilderRecord = serde_json::from_str(FIRST_BUILDER).unwrap();
         let (name, created_at) = (name.into(), at(minute));
-        let mut vm = Self(BuilderRecord { name, created_at, access: None, uses: 0, claim: None, end: None, ..first });
+        let mut vm = Self(BuilderRecord { name, created_at, access: None, uses: 0, end: None, ..first });
+        vm.0.occupants.clear();
         vm.save(store, minute);
         vm
     }
@@ -54,13 +55,25 @@ impl Vm {
 
     fn claimed(&mut self, project: &str) -> &mut Self {
         self.0.uses += 1;
-        self.0.claim = Some(Claim { job: crate::JobKey(self.0.uses.into()), attempt: 0 });
-        self.0.notes.project = Some(project.into());
+        let (claim, slot) =
+            (Claim { job: crate::JobKey(self.0.uses.into()), attempt: 0 }, self.0.occupants.free_slot());
+        let project = Some(project.into());
+        self.0.occupants.push(crate::Occupant {
+            claim,
+            job_id: None,
+            slot,
+            protected: false,
+            project,
+            has_finished: false,
+        });
         self
     }
 
     fn released(&mut self, minute: i64) -> &mut Self {
-        (self.0.claim, self.0.idle_since) = (None, at(minute));
+        self.0.occupants.remove(0);
+        if self.0.occupants.is_empty() {
+            self.0.idle_since = at(minute);
+        }
         self
     }
 

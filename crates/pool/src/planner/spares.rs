@@ -1,0 +1,94 @@
+//! Keeps the builders that no job needs yet: the idle target, the floor, and a probe after a refusal.
+
+use std::cmp::Reverse;
+
+use chrono::{DateTime, Utc};
+
+use super::{Mode, Planner, Situation};
+use crate::{Builder, Retirement, Shortfall, State};
+
+impl Planner<'_> {
+    pub(super) fn trim_spares(&mut self) {
+        let Situation { builders, mode, now, .. } = self.given;
+        if mode == Mode::Emptying {
+            for index in std::mem::take(&mut self.idle).into_iter().chain(std::mem::take(&mut self.coming)) {
+                self.delete(index, Retirement::Emptying);
+            }
+            return;
+        }
+        let (target, idle_time) = (self.target(), self.scheduled.time);
+        let mut above_floor = self.idle.len().saturating_sub(self.floor() as usize);
+        let mut surplus = (self.worth_of(&self.idle) + self.worth_of_openings()).saturating_sub(target);
+        if surplus == 0 || above_floor == 0 {
+            return;
+        }
+        // With no idle time, even a builder from before the clock was set back has had it.
+        let cutoff = if idle_time.is_zero() { DateTime::<Utc>::MAX_UTC } else { now - idle_time };
+        let has_expired = |index: &mut usize| builders[*index].idle_since().is_some_and(|since| since <= cutoff);
+        let mut expired: Vec<_> = self.idle.extract_if(.., has_expired).collect();
+        expired.sort_by_key(|index| Reverse(builders[*index].idle_since()));
+        while let Some(index) = expired.pop_if(|index| above_floor > 0 && self.worth_of(&[*index]) <= surplus) {
+            (above_floor, surplus) = (above_floor - 1, surplus - self.worth_of(&[index]));
+            self.delete(index, Retirement::Surplus { target, idle_time });
+        }
+        self.idle.append(&mut expired);
+    }
+
+    pub(super) fn add_spares(&mut self) {
+        let Situation { builders, policy, .. } = self.given;
+        let target = self.target();
+        let at_hand = self.worth_of(self.idle.iter().chain(&self.coming)) + self.worth_of_openings();
+        let wanted = policy.spares_for(target.saturating_sub(at_hand));
+        // Free slots that are scattered over many builders must not take the pool past the most that `check` states.
+        while self.spares_ordered < wanted
+            && !(policy.idle_counts_slots && self.is_at_ceiling())
+            && self.order_spare(Shortfall::BelowIdleTarget { target })
+        {}
+        let floor = policy.min_builders;
+        while self.in_service < floor && self.order_spare(Shortfall::BelowFloor { floor }) {}
+        // A pool that takes no jobs for want of VMs would otherwise never learn that they are back.
+        let has_spares = !self.idle.is_empty() || !self.coming.is_empty() || self.spares_ordered > 0;
+        let is_starved = !has_spares && self.openings.is_empty() && self.present.dependable().is_err();
+        let stands_in = |builder: &Builder<'_>| !builder.placement.spot && !matches!(builder.state, State::Deleting(_));
+        let pays_extra = self.is_spot_pool
+            && !self.present.spot_is_back()
+            && self.present.spot_is_worth_a_try()
+            && builders.iter().any(stands_in);
+        // Any builder on its way answers the same question.
+        let may_probe = !self.present.is_growing() && !self.is_at_ceiling();
+        if (is_starved || pays_extra) && may_probe {
+            self.order_spare(Shortfall::Probe);
+        }
+    }
+
+    pub(super) fn order_spare(&mut self, why: Shortfall) -> bool {
+        let is_ordered = self.create(self.given.policy.max_age, why).is_some();
+        self.spares_ordered += u32::from(is_ordered);
+        is_ordered
+    }
+
+    /// In builders, for the idle target and the floor together.
+    pub(super) fn spares_wanted(&self) -> u32 {
+        self.given.policy.spares_for(self.target().saturating_sub(self.worth_of_openings())).max(self.floor())
+    }
+
+    /// In builders or in slots, as is each worth below.
+    fn target(&self) -> u32 {
+        self.scheduled.target(if self.given.policy.idle_counts_slots { self.running } else { self.busy })
+    }
+
+    fn floor(&self) -> u32 {
+        self.given.policy.min_builders.saturating_sub(self.busy)
+    }
+
+    fn worth_of<'i>(&self, spares: impl IntoIterator<Item = &'i usize>) -> u32 {
+        let Situation { builders, policy, .. } = self.given;
+        let worth = |index: &usize| if policy.idle_counts_slots { builders[*index].vacancies(policy) } else { 1 };
+        spares.into_iter().map(worth).sum()
+    }
+
+    fn worth_of_openings(&self) -> u32 {
+        let policy = self.given.policy;
+        self.openings.iter().filter(|_| policy.idle_counts_slots).map(|it| it.builder.vacancies(policy)).sum()
+    }
+}

@@ -118,7 +118,7 @@ impl fmt::Display for Wait {
 }
 
 pub enum Offered {
-    Vm(Slot, Lease),
+    Vm(Slot, Box<Lease>),
     Local(Slot, Arc<Runner>),
     BuilderIsGone,
     RunnerIsGone,

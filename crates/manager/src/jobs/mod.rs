@@ -95,7 +95,7 @@ impl Jobs {
         let is_resuming = request.is_resuming;
         (job.standing, job.slot) = (Standing::Waiting(request), job.slot.filter(|_| lease.is_some()));
         match lease {
-            Some(lease) if let Some(slot) = job.slot => job.offer(Offered::Vm(slot, lease)),
+            Some(lease) if let Some(slot) = job.slot => job.offer(Offered::Vm(slot, lease.into())),
             // The restart came before the job's own record had its host.
             Some(lease) => self.place_on_builder(key, lease, runners),
             None if is_resuming => job.offer(Offered::BuilderIsGone),

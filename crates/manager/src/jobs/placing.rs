@@ -34,7 +34,7 @@ impl Jobs {
         let Some(slot) = self.by_key.get(&key).map(|job| self.lowest_slot(job, runners)) else { return };
         self.by_key.entry(key).and_modify(|job| {
             job.slot = Some(slot);
-            job.offer(Offered::Vm(slot, lease));
+            job.offer(Offered::Vm(slot, lease.into()));
         });
     }
 

@@ -156,6 +156,8 @@ proptest! {
         let room = world.act().room.min(20);
         world.waiting.extend((0..room).map(|_| job(0, false, 2)));
         world.run(90);
-        prop_assert!(room == 0 || world.waiting.is_empty(), "{world:#?}");
+        // Jobs never end here, so neither does the wait for a shared builder to empty.
+        let crowded_out = if world.policy.slots > 1 { world.plan().crowded_out.len() } else { 0 };
+        prop_assert!(room == 0 || world.waiting.len() == crowded_out, "{world:#?}");
     }
 }

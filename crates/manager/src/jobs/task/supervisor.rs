@@ -144,7 +144,7 @@ impl<'a> Supervisor<'a> {
             Offered::Vm(_, lease) if self.journal.record.host.is_some() => return Ok(Some(Host::of(&lease, false))),
             Offered::Vm(slot, lease) => {
                 let (host, description) = (Host::of(&lease, true), describe(&lease));
-                let Lease { name, project, placement, .. } = lease;
+                let Lease { name, project, placement, .. } = *lease;
                 (host, JobHost::Vm { name, zone: placement.zone, project: Some(project), slot }, description)
             }
             Offered::Local(slot, runner) => {

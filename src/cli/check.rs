@@ -2,6 +2,7 @@
 
 mod description;
 mod pool;
+mod sharing;
 mod week;
 
 use std::{io::Write, process::ExitCode};

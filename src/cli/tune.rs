@@ -92,7 +92,14 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     if let Advice::Found(finding) = &report.advice {
         let schedule = finding.chosen.candidate.schedule(zone);
         let head = if path.is_some() { "  [runners.machine]\n" } else { STOCK };
-        let toml = report.toml.insert(format!("{head}{}", config::idle_keys(&schedule)));
+        let [machines, autoscalers] = scenario.ids_by_kind();
+        let toml = report.toml.insert(String::new());
+        if !machines.is_empty() {
+            *toml += &format!("{head}{}", config::idle_keys(&schedule));
+        }
+        if !autoscalers.is_empty() {
+            *toml += &config::idle_policies(&schedule)?;
+        }
         if let Some(output) = &arguments.output {
             let copy = path.as_deref().map_or(Ok(toml.clone()), |path| copy_with(path, &scenario, &schedule))?;
             // The copy holds the runners' tokens.

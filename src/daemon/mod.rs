@@ -126,7 +126,7 @@ async fn serve(
     let store = Store::open(&folder, FaultHook::default()).with_context(in_folder)?;
     let identity =
         Identity::find(&arguments.config.path, settings.manager_id.as_deref(), &store).with_context(in_folder)?;
-    let needs_agent = settings.runners.iter().any(|runner| runner.job.docker.is_some());
+    let needs_agent = settings.runners.iter().any(|runner| runner.job.docker.is_some() || runner.pool.is_some());
     let hosts = crate::folder_hosts::or_real(arguments.rehearse, store.folder(), needs_agent)?;
     let token = AdminToken::find(settings.admin_token_file.as_deref(), store.folder())?;
 

@@ -50,7 +50,7 @@ impl Source {
     pub fn load(&self) -> Result<Loaded, ConfigError> {
         let mut loaded = config::load(&self.path)?;
         let settings = &mut loaded.settings;
-        let shell_runners = settings.runners.iter_mut().filter(|runner| runner.job.docker.is_none());
+        let shell_runners = settings.runners.iter_mut().filter(|runner| runner.executor() == "shell");
         shell_runners.for_each(|runner| runner.job.shell_user.clone_from(&self.user));
         settings.listen_address = self.listen_address.clone().or(settings.listen_address.take());
         settings.log_level = self.log.level.unwrap_or(settings.log_level);

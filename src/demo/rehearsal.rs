@@ -2,12 +2,14 @@
 //!
 //! It is written anew from a few settings, so nothing else in a user's file can take effect.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::ensure;
+use serde_json::json;
 use spotrunner_config as config;
 use spotrunner_config::{Pool, Runner};
-use spotrunner_pool::{Idle, Reuse, Section};
+use spotrunner_pool::{Idle, Policy, Reuse, Section};
+use spotrunner_sandbox::compute::{Conditions, Group};
 use toml::{Table, Value, toml};
 
 /// Every builder is a process on this machine.
@@ -15,6 +17,9 @@ const MOST_POOLS: usize = 10;
 const MOST_OPTIONS: usize = 100;
 const MOST_IDLE: u32 = 3;
 const MOST_CONCURRENT: u32 = 8;
+const MOST_CHOICES: usize = 10;
+/// The name and zone of the stand-in for every instance group.
+const GROUP: [&str; 2] = ["stand-in", "europe-north1-a"];
 
 pub struct Rehearsal {
     concurrent: u32,
@@ -49,17 +54,24 @@ impl Rehearsal {
         let settings = config::load(path)?.settings;
         let pools: Vec<_> =
             settings.runners.iter().filter_map(|runner| Some((runner, runner.pool.as_ref()?))).collect();
-        ensure!(!pools.is_empty(), "{} has no docker+machine runner, so it has no pool to rehearse", path.display());
+        ensure!(
+            !pools.is_empty(),
+            "{} has no docker+machine, docker-autoscaler or instance runner, so it has no pool to rehearse",
+            path.display()
+        );
         let mut notes =
             vec![format!("Rehearsing the pools of {}, without its URLs, tokens, keys or scripts.", path.display())];
-        let has_many_idle = pools
-            .iter()
-            .any(|(_, pool)| pool.policy.schedule.largest_idle_count().max(pool.policy.min_builders) > MOST_IDLE);
+        let has_many_idle = pools.iter().any(|(_, Pool { policy, .. })| {
+            policy.schedule.largest_idle_count() > most_idle(policy) || policy.min_builders > MOST_IDLE
+        });
         if pools.len() > MOST_POOLS || has_many_idle || settings.concurrent > MOST_CONCURRENT {
             notes.push(format!(
                 "To spare this machine, it is cut down to {MOST_CONCURRENT} jobs at once, \
                  {MOST_IDLE} idle builders a pool and {MOST_POOLS} pools."
             ));
+        }
+        if pools.iter().any(|(_, pool)| pool.executor.is_autoscaler()) {
+            notes.push("A stand-in takes the place of each instance group, with a plain template.".into());
         }
         if pools.iter().any(|(_, pool)| {
             pool.shape.template.is_some()
@@ -74,6 +86,19 @@ impl Rehearsal {
         notes.push(String::new());
         let runners = pools.into_iter().take(MOST_POOLS).map(|(runner, pool)| runner_table(runner, pool)).collect();
         Ok(Self { concurrent: settings.concurrent.min(MOST_CONCURRENT), runners, settles_at: None, notes })
+    }
+
+    /// Gives the fake cloud the group that the config names.
+    pub fn furnish(conditions: &mut Conditions) {
+        let [name, place] = GROUP.map(String::from);
+        let image = "projects/cos-cloud/global/images/family/cos-stable";
+        let template = json!({
+            "machineType": "e2-standard-2",
+            "disks": [{ "boot": true, "autoDelete": true, "initializeParams": { "sourceImage": image } }],
+            "networkInterfaces": [{ "network": "global/networks/default" }],
+        });
+        conditions.templates.insert(name.clone(), template);
+        conditions.groups.insert(name.clone(), Group { place, template: name, ..Group::default() });
     }
 
     pub fn tokens(&self) -> Vec<String> {
@@ -108,6 +133,44 @@ impl Rehearsal {
 
 fn runner_table(runner: &Runner, pool: &Pool) -> Table {
     let policy = &pool.policy;
+    let reuse = match policy.reuse {
+        Reuse::Any => "any",
+        Reuse::Protect => "protect",
+        Reuse::SameProject => "same-project",
+    };
+    let mut own = toml! {
+        reuse = reuse
+        jobs_per_builder = (policy.new_slots())
+        min_builders = (policy.min_builders.min(MOST_IDLE))
+        on_demand_limit = (policy.on_demand_limit)
+        max_age = (format!("{}s", policy.max_age.as_secs()))
+    };
+    let mut table = toml! {
+        name = (runner.id.as_str())
+        executor = (runner.executor())
+        request_concurrency = (runner.request_concurrency)
+    };
+    if pool.executor.is_autoscaler() {
+        table.extend(toml! {
+            limit = (runner.limit.unwrap_or(0))
+            autoscaler = (autoscaler_table(pool))
+        });
+        own.extend(placement_keys(pool));
+    } else {
+        table.extend(toml! {
+            limit = (policy.limit.unwrap_or(0))
+            machine = (machine_table(pool))
+        });
+    }
+    if runner.job.docker.is_some() {
+        table.extend(toml! { docker = { privileged = (policy.privileged) } });
+    }
+    table.insert("spotrunner".into(), own.into());
+    table
+}
+
+fn machine_table(pool: &Pool) -> Table {
+    let policy = &pool.policy;
     let mut machine = toml! {
         MachineDriver = "google"
         MachineName = (pool.name_template.as_str())
@@ -117,23 +180,55 @@ fn runner_table(runner: &Runner, pool: &Pool) -> Table {
         autoscaling = (policy.schedule.sections().iter().map(section_table).collect::<Vec<_>>())
     };
     machine.extend(idle_keys(policy.schedule.otherwise()));
-    let reuse = match policy.reuse {
-        Reuse::Any => "any",
-        Reuse::Protect => "protect",
-        Reuse::SameProject => "same-project",
+    machine
+}
+
+fn autoscaler_table(Pool { policy, shape, .. }: &Pool) -> Table {
+    let timed = policy.schedule.sections().iter().map(|section| {
+        let mut table = policy_table(section.idle, policy);
+        table.extend(toml! {
+            periods = (Vec::from_iter(section.periods.iter().map(|period| period.text())))
+            timezone = (section.zone.name())
+        });
+        table
+    });
+    let policies = Vec::from_iter([policy_table(policy.schedule.otherwise(), policy)].into_iter().chain(timed));
+    let [name, zone] = GROUP;
+    toml! {
+        plugin = "googlecloud"
+        max_use_count = (policy.max_builds.unwrap_or(0))
+        max_instances = (policy.limit.unwrap_or(0))
+        policy = policies
+        [plugin_config]
+        name = name
+        project = (shape.project.as_str())
+        zone = zone
+    }
+}
+
+fn policy_table(idle: Idle, policy: &Policy) -> Table {
+    toml! {
+        idle_count = (idle.count.min(most_idle(policy)))
+        idle_time = (format!("{}s", idle.time.as_secs()))
+        scale_factor = (idle.scale_factor)
+        scale_factor_limit = (idle.scale_limit.unwrap_or(0).min(most_idle(policy)))
+    }
+}
+
+/// In the unit of the pool's schedule.
+fn most_idle(policy: &Policy) -> u32 {
+    MOST_IDLE * if policy.idle_counts_slots { policy.new_slots() } else { 1 }
+}
+
+fn placement_keys(Pool { policy, shape, .. }: &Pool) -> Table {
+    let first = |names: Vec<String>| {
+        let mut seen = BTreeSet::new();
+        Vec::from_iter(names.into_iter().filter(|name| seen.insert(name.clone())).take(MOST_CHOICES))
     };
     toml! {
-        name = (runner.id.as_str())
-        limit = (policy.limit.unwrap_or(0))
-        request_concurrency = (runner.request_concurrency)
-        machine = machine
-        [docker]
-        privileged = (policy.privileged)
-        [spotrunner]
-        reuse = reuse
-        min_builders = (policy.min_builders.min(MOST_IDLE))
-        on_demand_limit = (policy.on_demand_limit)
-        max_age = (format!("{}s", policy.max_age.as_secs()))
+        zones = (first(policy.placements.iter().map(|placement| placement.zone.replace('*', "a")).collect()))
+        machine_types = (first(shape.selections.iter().filter_map(|selection| selection.machine_type.clone()).collect()))
+        spot = (shape.spot)
     }
 }
 

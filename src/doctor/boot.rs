@@ -78,6 +78,7 @@ impl Boot<'_> {
         // A reserved address may be wanted by a builder of the running manager.
         let survey = Arc::new(Survey { static_address: None, ..Survey::clone(&self.pool.survey) });
         let pool = self.pool.pool.surveyed(survey);
+        self.services.cloud.use_credentials_of(&pool.shape);
         let mut trial = Trial::begin(self.services.clone(), self.pool.runner, pool, placement.clone(), LIFE);
         let vm = VmName {
             project: self.pool.shape.project.clone(),
@@ -173,6 +174,9 @@ impl Steps<'_> {
                             "logged in under the host key from Compute Engine's API, and started the agent".into(),
                             Reached::Agent,
                         ),
+                        BootPhase::Prepare if self.pool.runner.job.docker.is_none() => {
+                            ("the builder is ready for jobs in its shell".into(), Reached::Agent)
+                        }
                         BootPhase::Prepare => ("Docker runs, and has the helper image".into(), Reached::Agent),
                     };
                     (self.tell)(Finding::ok(step.name(), detail).took(time));
@@ -197,7 +201,7 @@ impl Steps<'_> {
         if self.extras.preempt {
             // Compute Engine shows no console of a VM that is stopping.
             self.read_console().await;
-            (self.tell)(preemption::try_on(&*link, self.vm, placement).await);
+            (self.tell)(preemption::try_on(&*link, &self.pool.shape, self.vm, placement).await);
         }
     }
 
@@ -222,7 +226,7 @@ fn finding_of(
     match kind {
         EndKind::SoldOut if has_more => Finding::warning("create", format!("no {placement}: {cause}")),
         EndKind::SoldOut => Finding::failed("create", format!("no {placement}: {cause}"))
-            .fix("Try later, or repeat google-zone or google-machine-type to give the pool more to choose from"),
+            .fix("Try later, or give the pool more to choose from: repeat google-zone or google-machine-type, or list zones or machine_types"),
         EndKind::OverQuota | EndKind::Rejected => Finding::failed("create", cause),
         EndKind::Preempted | EndKind::Vanished => {
             Finding::unchecked("boot", format!("the builder {cause}")).fix("Try again")

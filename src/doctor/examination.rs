@@ -1,6 +1,6 @@
 //! Runs all the checks that make nothing, side by side, each under a deadline.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream};
 use spotrunner_cloud::Gce;
@@ -16,8 +16,8 @@ pub struct Examination<'a> {
     pub settings: &'a Settings,
     pub system_id: &'a str,
     pub client: reqwest::Client,
-    /// Set if any runner needs Google's credentials.
-    pub google: Option<&'a Google>,
+    /// Those that some runner needs, by key file. `None` is the manager's default credentials.
+    pub logins: &'a BTreeMap<Option<&'a Path>, Google>,
     /// Set if any runner has a pool.
     pub trial_services: Option<&'a TrialServices>,
 }
@@ -30,7 +30,8 @@ pub struct Examined<'a> {
 
 impl<'a> Examination<'a> {
     pub async fn runners(&self) -> Vec<Examined<'a>> {
-        let cloud = Gce::default();
+        let cloud =
+            Gce::for_shapes(self.settings.runners.iter().flat_map(|runner| &runner.pool).map(|pool| &pool.shape));
         stream::iter(&self.settings.runners)
             .map(|runner| self.runner(runner, &cloud))
             .buffered(RUNNERS_AT_ONCE)
@@ -40,18 +41,18 @@ impl<'a> Examination<'a> {
 
     /// By project.
     pub async fn quota(&self, examined: &[Examined<'a>]) -> Vec<(String, Vec<Finding>)> {
-        let Some(google) = self.google else { return Vec::new() };
         let pools = || examined.iter().filter_map(|runner| runner.pool.as_ref());
-        let in_project = async |project: &String| {
+        let in_project = async |(project, google): (&String, &Google)| {
             let pools: Vec<_> = pools().filter(|pool| pool.shape.project == *project).collect();
             (project.clone(), by(Instant::now() + DEADLINE, "quota", quota::check(google, project, &pools)).await)
         };
-        join_all(pools().map(|pool| &pool.shape.project).collect::<BTreeSet<_>>().into_iter().map(in_project)).await
+        let projects = pools().map(|pool| (&pool.shape.project, &self.logins[&pool.pool.shape.key_file.as_deref()]));
+        join_all(BTreeMap::from_iter(projects).into_iter().map(in_project)).await
     }
 
     async fn runner(&self, runner: &'a Runner, cloud: &Gce) -> Examined<'a> {
         let deadline = Instant::now() + DEADLINE;
-        let cache = async { Some(bucket::check(&self.client, self.google, runner.bucket.as_ref()?).await) };
+        let cache = async { Some(bucket::check(&self.client, self.logins.get(&None), runner.bucket.as_ref()?).await) };
         let (token, (pool, of_pool), cache) = tokio::join!(
             by(deadline, "token", async { [token::check(runner, self.system_id).await] }),
             self.pool(runner, cloud, deadline),
@@ -61,7 +62,8 @@ impl<'a> Examination<'a> {
     }
 
     async fn pool(&self, runner: &'a Runner, cloud: &Gce, deadline: Instant) -> (Option<Surveyed<'a>>, Vec<Finding>) {
-        let (Some(pool), Some(google)) = (&runner.pool, self.google) else { return (None, Vec::new()) };
+        let Some(pool) = &runner.pool else { return (None, Vec::new()) };
+        let google = &self.logins[&pool.shape.key_file.as_deref()];
         let surveyed = timeout_at(deadline, Surveyed::new(google, cloud, runner, pool, self.settings.concurrent)).await;
         let pool = match surveyed.unwrap_or_else(|_| Err(late("project"))) {
             Ok(pool) => pool,
@@ -75,7 +77,7 @@ impl<'a> Examination<'a> {
             by(deadline, "subnet", pool.check_subnets(google)),
             by(deadline, "jump host", async { self.trial_services?.check_way(&pool).await }),
         );
-        let findings = [<[_; 6]>::from(findings).concat(), pool.check_template()].concat();
+        let findings = [pool.check_group(), <[_; 6]>::from(findings).concat(), pool.check_template()].concat();
         (Some(pool), findings)
     }
 }

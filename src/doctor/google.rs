@@ -1,5 +1,7 @@
 //! Who Google takes the manager for, and what to do about each kind of refusal.
 
+use std::path::Path;
+
 use spotrunner_cloud::inquiry::{Api, Caller, Inquiry, InquiryError};
 
 use super::report::{Finding, Status};
@@ -12,8 +14,9 @@ pub struct Google {
 }
 
 impl Google {
-    pub async fn introduce() -> anyhow::Result<(Self, Finding)> {
-        let inquiry = Inquiry::new()?;
+    /// Without a file, by the manager's default credentials.
+    pub async fn introduce(key_file: Option<&Path>) -> anyhow::Result<(Self, Finding)> {
+        let inquiry = Inquiry::new(key_file)?;
         let (caller, refusal) = match inquiry.caller().await {
             Ok(caller) => (caller, None),
             Err(refusal) => (Caller::default(), Some(refusal)),
@@ -30,7 +33,8 @@ impl Google {
     fn credentials(&self) -> Finding {
         let account = self.caller.account.as_deref().unwrap_or("not a service account");
         let Some(vm) = &self.caller.vm else {
-            let file = std::env::var("GOOGLE_APPLICATION_CREDENTIALS").unwrap_or("gcloud's login".into());
+            let usual = || std::env::var("GOOGLE_APPLICATION_CREDENTIALS").unwrap_or("gcloud's login".into());
+            let file = self.inquiry.key_file.as_ref().map_or_else(usual, |path| path.display().to_string());
             return Finding::ok("credentials", format!("{account}, from {file}"));
         };
         let detail = format!("{account}, from the VM {} with the access scopes {}", vm.name, vm.scopes.join(", "));
@@ -54,6 +58,9 @@ impl Google {
         let separator = if what.is_empty() { "" } else { ": " };
         let finding = Finding::new(status, check, format!("{what}{separator}{refusal}"));
         match refusal {
+            InquiryError::NoCredentials(_) if self.inquiry.key_file.is_some() => {
+                finding.fix("Correct credentials_file, or remove it to use the manager's default credentials")
+            }
             InquiryError::NoCredentials(_) => finding.fix(
                 "Set GOOGLE_APPLICATION_CREDENTIALS to the key file that the service uses, or run this on a VM that has a service account",
             ),

@@ -6,6 +6,7 @@ mod bug_report;
 mod examination;
 mod google;
 mod grants;
+mod group;
 mod interruption;
 mod permission_list;
 mod policies;
@@ -17,7 +18,12 @@ mod token;
 mod trial;
 mod trial_services;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
 
 use anyhow::Context;
 use boot::{Boot, Extras, Reached};
@@ -108,18 +114,23 @@ async fn examine(arguments: &Arguments, state: PathBuf, loaded: &Loaded, report:
             report.add(MANAGER, Finding::failed("agent", format!("{error:#}")).fix(AGENT_FIX));
             None
         });
-    let mut google = None;
-    if has_pool || settings.runners.iter().filter_map(|runner| runner.bucket.as_ref()).any(bucket::is_keyless) {
-        let (introduced, finding) = interruptions.unless(Google::introduce()).await??;
+    let pools = settings.runners.iter().flat_map(|runner| &runner.pool);
+    let mut key_files: BTreeSet<_> = pools.map(|pool| pool.shape.key_file.as_deref()).collect();
+    if settings.runners.iter().filter_map(|runner| runner.bucket.as_ref()).any(bucket::is_keyless) {
+        key_files.insert(None);
+    }
+    let mut logins = BTreeMap::new();
+    for key_file in key_files {
+        let (introduced, finding) = interruptions.unless(Google::introduce(key_file)).await??;
         report.add(MANAGER, finding);
-        google = Some(introduced);
+        logins.insert(key_file, introduced);
     }
     let system_id = spotrunner_manager::system_id(path, &state).unwrap_or(FALLBACK_SYSTEM_ID.into());
     let examination = Examination {
         settings,
         system_id: &system_id,
         client: TlsPem::default().http_client()?.timeout(Duration::from_secs(20)).build()?,
-        google: google.as_ref(),
+        logins: &logins,
         trial_services: trial_services.as_ref(),
     };
     let examined = interruptions.unless(examination.runners()).await?;
@@ -156,7 +167,7 @@ async fn examine(arguments: &Arguments, state: PathBuf, loaded: &Loaded, report:
 
 fn pool_to_boot<'a>(settings: &'a Settings, wanted: Option<&str>) -> anyhow::Result<&'a Runner> {
     let pools = || settings.runners.iter().filter(|runner| runner.pool.is_some());
-    let first = pools().next().context("--boot needs a docker+machine runner, and the config has none")?;
+    let first = pools().next().context("--boot needs a runner with a pool, and the config has none")?;
     let Some(wanted) = wanted else { return Ok(first) };
     pools().find(|runner| runner.id.as_str() == wanted || runner.name == wanted).with_context(|| {
         let ids: Vec<_> = pools().map(|runner| runner.id.as_str()).collect();

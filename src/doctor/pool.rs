@@ -61,7 +61,10 @@ impl<'a> Surveyed<'a> {
             other => Finding::unchecked("placements", other.to_string()).fix("Try again"),
         })?;
         let shape = match &survey.template {
-            Some(template) => from_template(&pool.shape, &template.properties),
+            Some(template) => Shape {
+                template: survey.template_path(&pool.shape).cloned(),
+                ..from_template(&pool.shape, &template.properties)
+            },
             None => pool.shape.clone(),
         };
         let survey = Arc::new(survey);
@@ -169,7 +172,9 @@ impl<'a> Surveyed<'a> {
             ];
         }
         // Nobody expects every zone of a region to offer every series.
-        if self.shape.has_regions() && flaws.len() < placements.len() {
+        if (self.shape.has_regions() || self.shape.group.as_ref().is_some_and(|group| group.is_regional))
+            && flaws.len() < placements.len()
+        {
             flaws
                 .iter_mut()
                 .filter(|flaw| flaw.status == Status::Failed)
@@ -180,6 +185,10 @@ impl<'a> Surveyed<'a> {
 
     async fn flaw_of(&self, google: &Google, placement: &Placement) -> Option<Finding> {
         let (project, Placement { zone, machine_type, .. }) = (&self.shape.project, placement);
+        let (zone_key, type_key) = match self.pool.executor.is_autoscaler() {
+            true => ("zones", "type in machine_types"),
+            false => ("google-zone", "google-machine-type"),
+        };
         let has_zone = |region: &Value| {
             let mut links = region["zones"].as_array().into_iter().flatten().filter_map(Value::as_str);
             links.any(|link| link.rsplit('/').next() == Some(zone))
@@ -187,7 +196,8 @@ impl<'a> Surveyed<'a> {
         match self.region(google, placement).await {
             Ok(region) if has_zone(&region) => {}
             Ok(_) | Err(InquiryError::NotFound(_)) => {
-                let finding = Finding::failed("zone", format!("{zone} does not exist")).fix("Correct google-zone");
+                let finding =
+                    Finding::failed("zone", format!("{zone} does not exist")).fix(format!("Correct {zone_key}"));
                 return Some(finding.gcloud("compute zones list", [format!("--project={project}")]));
             }
             Err(refusal) => return Some(google.unchecked("zone", "cannot read its region", &refusal, project)),
@@ -195,7 +205,7 @@ impl<'a> Surveyed<'a> {
         Some(match self.machine_type(google, placement).await.err()? {
             InquiryError::NotFound(_) => {
                 Finding::failed("machine type", format!("{zone} does not offer {machine_type}"))
-                    .fix("Choose a zone that offers it, or another google-machine-type")
+                    .fix(format!("Choose a zone that offers it, or another {type_key}"))
                     .gcloud(
                         "compute machine-types list",
                         [format!("--project={project}"), format!("--filter=name={machine_type}")],

@@ -73,14 +73,18 @@ pub enum State {
 
 impl Fleet {
     pub fn new(source: Source) -> Self {
-        Self {
+        let fleet = Self {
             folder: source.state.of_service(),
             cloud: Gce::default(),
             config: source.config.path,
             settings: Default::default(),
             legacy: OnceCell::new(),
             labelled: OnceCell::new(),
-        }
+        };
+        // A config that cannot be read is reported by whatever needs more of it.
+        let runners = fleet.settings().into_iter().flat_map(|settings| &settings.runners);
+        runners.flat_map(|runner| &runner.pool).for_each(|pool| fleet.cloud.use_credentials_of(&pool.shape));
+        fleet
     }
 
     pub fn settings(&self) -> anyhow::Result<&Settings> {

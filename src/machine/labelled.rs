@@ -11,7 +11,7 @@ use super::fleet::{Machine, Origin};
 pub async fn find(cloud: &Gce, settings: &Settings) -> anyhow::Result<Vec<Machine>> {
     let pools: Vec<_> = settings.runners.iter().filter_map(|runner| runner.pool.as_ref()).collect();
     let projects: BTreeSet<_> = pools.iter().map(|pool| &pool.shape.project).collect();
-    ensure!(!projects.is_empty(), "the config has no docker+machine runner, so there is no project to look in");
+    ensure!(!projects.is_empty(), "the config has no pool, so there is no project to look in");
     let mut machines = Vec::new();
     for project in projects {
         let vms = cloud.labelled_vms(project).await.with_context(|| format!("cannot list the VMs of {project}"))?;

@@ -17,6 +17,7 @@ pub fn could_be(name: &str) -> bool {
 
 pub async fn find(cloud: &Gce, settings: &Settings) -> anyhow::Result<Vec<Machine>> {
     let pools = settings.runners.iter().filter_map(|runner| Some((runner, runner.pool.as_ref()?)));
+    let pools = pools.filter(|(_, pool)| !pool.executor.is_autoscaler());
     let pools: Vec<_> = pools.map(|(runner, pool)| (runner, pool, pattern(&pool.name_template))).collect();
     let projects: BTreeSet<_> = pools.iter().map(|(_, pool, _)| &pool.shape.project).collect();
     ensure!(!projects.is_empty(), "the config has no docker+machine runner, so there is no name pattern to look for");

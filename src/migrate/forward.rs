@@ -17,6 +17,7 @@ use super::{
     Arguments, Plan,
     access::Access,
     drop_in::{ENVIRONMENT_FILE, Fence, LocalJobs, OurService, environment_text},
+    groups,
     old_service::{self, OldService},
     our_service::{admin_command, announce},
     record::Record,
@@ -89,6 +90,7 @@ pub fn plan(arguments: &Arguments) -> anyhow::Result<Plan> {
                 .into(),
         });
     }
+    plan.notes.extend(groups::notes(&loaded.settings, &variables)?);
     add_notes(&mut plan, &old, &loaded);
     plan.result =
         "spotrunner has taken over. `spotrunner status` shows it, and `spotrunner migrate --back` the way back.".into();
@@ -286,7 +288,7 @@ fn add_notes(plan: &mut Plan, old: &OldService, loaded: &Loaded) {
             old.unit
         ));
     }
-    if loaded.settings.runners.iter().any(|runner| runner.pool.is_some()) {
+    if loaded.settings.runners.iter().any(|runner| runner.executor() == "docker+machine") {
         plan.notes.push(
             "docker-machine's idle VMs stay, and cost money. `spotrunner machine ls --legacy` finds them.".into(),
         );

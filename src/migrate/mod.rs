@@ -6,6 +6,7 @@ mod access;
 mod back;
 mod drop_in;
 mod forward;
+mod groups;
 mod old_service;
 mod our_service;
 mod record;

@@ -109,7 +109,10 @@ impl Roster {
 
 fn manager<'a>(runner: &'a Entry, system_id: &'a str) -> RunnerManager<'a> {
     let executor = runner.executor.as_str();
-    let job = JobSettings { docker: (executor != "shell").then(Default::default), ..JobSettings::default() };
+    let job = JobSettings {
+        docker: (!["shell", "instance"].contains(&executor)).then(Default::default),
+        ..JobSettings::default()
+    };
     let features = if EXECUTORS.contains(&executor) { job_setup::features(&job) } else { Value::Null };
     RunnerManager { system_id, executor, features }
 }

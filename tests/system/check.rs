@@ -18,7 +18,7 @@ fn check(config: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> (i32, Strin
 
 #[test]
 fn the_examples_are_usable_and_described_in_plain_words() {
-    for name in ["example", "private-network", "tiers"] {
+    for name in ["autoscaler", "example", "private-network", "tiers"] {
         let (code, report) = check(format!("config/{name}.toml"), &["--at", "2027-01-13T12:00:00Z"]);
         assert_eq!(code, 0, "{report}");
         insta::assert_snapshot!(name, report);
@@ -75,4 +75,31 @@ fn the_settings_that_make_jobs_privileged_are_named() {
     world.write_config(&world.pool(&[], "[runners.docker]\ncap_add = ['SYS_ADMIN']\nvolumes = ['/etc:/host']"));
     let report = check(world.path("config.toml"), &[]).1;
     assert_has(&report, &["never follows an unprotected ref's", "count as privileged because of cap_add, volumes"]);
+}
+
+#[test]
+fn who_can_see_whom_on_a_shared_builder_is_said() {
+    let world = World::new();
+    let shared = |keys: &str| world.pool(&[], &format!("[runners.spotrunner]\njobs_per_builder = 3\n{keys}"));
+    let privileged = "[runners.docker]\nprivileged = true";
+    for (config, expected) in [
+        (shared(""), ["none sees another's checkout", "any job may run beside any other\n"]),
+        (
+            shared(privileged),
+            ["each can take it over", "different projects, but a protected ref's job never runs beside"],
+        ),
+        (shared(&format!("reuse = 'any'\n{privileged}")), ["the others' files and secrets", "a protected ref's too"]),
+        (shared("reuse = 'same-project'"), ["in containers of their own", "all of one project\n"]),
+        (
+            world.autoscaler("instance", "capacity_per_instance = 3"),
+            ["as one user, so each can read", "never runs beside"],
+        ),
+    ] {
+        world.write_config(&config);
+        let report = check(world.path("config.toml"), &[]).1;
+        assert_has(&report, &["up to 3 jobs run on a builder at once", expected[0], expected[1]]);
+    }
+    world.write_config(&world.autoscaler("instance", "capacity_per_instance = 3\nmax_use_count = 1"));
+    let report = check(world.path("config.toml"), &[]).1;
+    assert!(report.contains("one to a builder") && !report.contains("Sharing"), "{report}");
 }

@@ -5,6 +5,7 @@ mod harness;
 
 mod abandoned;
 mod admin;
+mod autoscaler;
 mod buckets;
 mod builders;
 mod capacity;

@@ -212,6 +212,16 @@ fn what_tune_prints_passes_check_and_replays_to_its_figures() {
     replays_alike("pasted.toml", &report);
     assert_eq!(fs::read(world.path("config.toml")).unwrap(), before);
 
+    world.write_config(&world.autoscaler("instance", "capacity_per_instance = 2\npolicy = [{ idle_count = 9 }]"));
+    let report = json(&world, &format!("tune --p95-wait 10 -c config.toml {trace} --pool test --output policies.toml"));
+    replays_alike("policies.toml", &report);
+    fs::write(
+        world.path("pasted.toml"),
+        world.autoscaler("instance", "capacity_per_instance = 2") + report["toml"].as_str().unwrap(),
+    )
+    .unwrap();
+    replays_alike("pasted.toml", &report);
+
     fs::write(world.path("narrow.toml"), world.runner("docker+machine") + &machine(&[], "")).unwrap();
     refuses(&world, &format!("tune --mean-wait 20s -c narrow.toml {trace}"), &["cannot be met", "concurrent = 1"]);
 }

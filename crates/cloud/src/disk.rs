@@ -57,6 +57,6 @@ impl Shape {
         let (usual, named) = (self.disk(placement), self.wanted_disk(placement).kind);
         let kind = usual.kind.and_then(|_| boot_disk_type(&placement.machine_type, named.or(Some("pd-standard"))));
         let modest = Disk { kind, size_gb: self.disk_size_gb.unwrap_or(MODEST_DISK_GB), ..usual };
-        (self.template.is_none() && modest != usual).then_some(modest)
+        (!self.has_template() && modest != usual).then_some(modest)
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     env, fmt,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,6 +15,8 @@ use tokio::{
     sync::{OnceCell, Semaphore},
     time::{sleep, timeout},
 };
+
+use crate::gce::credentials::{load, read_key};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const CALLS_AT_ONCE: usize = 16;
@@ -53,6 +56,7 @@ pub type Answer = Result<Value, InquiryError>;
 /// Asks each question once, however many checks want its answer.
 pub struct Inquiry {
     http: reqwest::Client,
+    pub key_file: Option<PathBuf>,
     credentials: Result<Credentials, InquiryError>,
     answers: Mutex<BTreeMap<String, Arc<OnceCell<Answer>>>>,
     turns: Semaphore,
@@ -112,13 +116,12 @@ impl fmt::Display for Api {
 }
 
 impl Inquiry {
-    /// Must be called within a runtime.
-    pub fn new() -> anyhow::Result<Self> {
+    /// Must be called within a runtime. Without a file, it has the manager's default credentials.
+    pub fn new(key_file: Option<&Path>) -> anyhow::Result<Self> {
         Ok(Self {
             http: TlsPem::default().http_client()?.timeout(CALL_TIMEOUT).build()?,
-            credentials: credentials::Builder::default()
-                .build()
-                .map_err(|error| InquiryError::NoCredentials(error.to_string())),
+            key_file: key_file.map(PathBuf::from),
+            credentials: load(key_file).map_err(InquiryError::NoCredentials),
             answers: Mutex::default(),
             turns: Semaphore::new(CALLS_AT_ONCE),
         })
@@ -138,6 +141,10 @@ impl Inquiry {
 
     pub async fn caller(&self) -> Result<Caller, InquiryError> {
         self.authorization().await?;
+        if let Some(path) = &self.key_file {
+            let key = read_key(path).map_err(InquiryError::NoCredentials)?;
+            return Ok(Caller { account: key["client_email"].as_str().map(String::from), vm: None });
+        }
         let account = async { credentials::Builder::default().build_signer().ok()?.client_email().await.ok() };
         let (account, vm) = tokio::join!(timeout(CALL_TIMEOUT, account), self.own_vm());
         Ok(Caller { account: account.ok().flatten(), vm })

@@ -3,6 +3,7 @@
 mod bucket;
 mod disk;
 mod gce;
+mod group;
 mod host_keys;
 pub mod inquiry;
 mod paced;
@@ -19,10 +20,11 @@ pub use bucket::{Bucket, S3, S3Server, Service, SigningKey};
 use chrono::{DateTime, Utc};
 pub use disk::{DEFAULT_DISK_GB, Disk};
 pub use gce::{Gce, Labelled};
+pub use group::{Group, GroupSurvey};
 pub use host_keys::HostKeys;
 pub use paced::Paced;
 pub use series::{accepts_platform, architecture, boot_disk_type, can_migrate, includes_gpus, must_migrate};
-pub use shape::{Accelerator, Interface, Location, Selection, Shape, project_in, region_in, region_of};
+pub use shape::{Accelerator, Interface, Location, Selection, Shape, Throttle, project_in, region_in, region_of};
 pub use signing::{CacheOwner, CacheSigner, Probe, SignBlobError, SigningObstacle};
 use spotrunner_pool::Placement;
 pub use survey::{Survey, Template};
@@ -50,6 +52,8 @@ pub trait Cloud: Send + Sync {
     async fn preempted_at(&self, vm: &VmName, instance_id: u64) -> Result<Option<DateTime<Utc>>, CloudError>;
     /// Fails with `Rejected` if no VM can be made in this shape.
     async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError>;
+    /// Calls about the shape's project are made with its `key_file` from now on.
+    fn use_credentials_of(&self, _: &Shape) {}
     /// The next call looks for credentials anew.
     fn forget_credentials(&self) {}
 }

@@ -13,7 +13,9 @@ use spotrunner_metrics::Metrics;
 use spotrunner_pacing::{Backoff, RateLimit};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::{AgentMark, Cloud, CloudError, Console, Operation, OperationState, Order, Shape, Survey, Vm, VmName};
+use crate::{
+    AgentMark, Cloud, CloudError, Console, Operation, OperationState, Order, Shape, Survey, Throttle, Vm, VmName,
+};
 
 /// 1,200 calls a minute, below Compute Engine's usual quota of 1,500.
 const SPACING: Duration = Duration::from_millis(50);
@@ -27,6 +29,8 @@ pub struct Paced {
     cloud: Arc<dyn Cloud>,
     metrics: Metrics,
     gates: Mutex<(BTreeMap<String, Arc<Gate>>, fastrand::Rng)>,
+    /// By pool.
+    throttles: Mutex<BTreeMap<String, (Throttle, RateLimit)>>,
 }
 
 struct Gate {
@@ -75,7 +79,19 @@ impl Gate {
 
 impl Paced {
     pub fn new(cloud: Arc<dyn Cloud>, metrics: Metrics, random: fastrand::Rng) -> Self {
-        Self { cloud, metrics, gates: Mutex::new((BTreeMap::new(), random)) }
+        Self { cloud, metrics, gates: Mutex::new((BTreeMap::new(), random)), throttles: Mutex::default() }
+    }
+
+    /// Books the pool's next turn to ask for a VM.
+    fn turn(&self, pool: &str, throttle: Throttle) -> Instant {
+        let mut throttles = self.throttles.lock().expect("nothing panics under this lock");
+        throttles.retain(|id, (known, rate)| !rate.is_rested() && (id != pool || *known == throttle));
+        let spacing = Duration::from_secs(1) / throttle.per_second;
+        let new = || (throttle, RateLimit::new(spacing, spacing * (throttle.burst - 1)));
+        let (_, rate) = throttles.entry(pool.into()).or_insert_with(new);
+        let turn = rate.opens_at();
+        rate.spend();
+        turn
     }
 
     fn gate(&self, project: &str) -> Arc<Gate> {
@@ -112,6 +128,9 @@ impl Paced {
 #[async_trait]
 impl Cloud for Paced {
     async fn create(&self, order: &Order) -> Result<Option<Operation>, CloudError> {
+        if let Some(throttle) = order.shape.throttle {
+            sleep_until(self.turn(&order.pool, throttle)).await;
+        }
         self.call("insert", &order.vm.project, self.cloud.create(order)).await
     }
 
@@ -153,5 +172,9 @@ impl Cloud for Paced {
 
     async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError> {
         self.call("image", &shape.project, self.cloud.survey(shape)).await
+    }
+
+    fn use_credentials_of(&self, shape: &Shape) {
+        self.cloud.use_credentials_of(shape);
     }
 }

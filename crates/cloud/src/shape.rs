@@ -1,18 +1,25 @@
 //! What a pool's VMs look like and where they may go, as far as the config says.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use spotrunner_pool::{Placement, Variant};
+
+use crate::Group;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shape {
     pub project: String,
+    /// For all calls about the project, in place of the manager's default credentials.
+    pub key_file: Option<PathBuf>,
+    pub throttle: Option<Throttle>,
     /// In order of preference.
     pub selections: Vec<Selection>,
     pub spot: bool,
     /// `projects/P/global/instanceTemplates/NAME` or `projects/P/regions/R/instanceTemplates/NAME`.
     /// It takes the place of the fields from `image` to `scopes`.
     pub template: Option<String>,
+    /// Names the template, if `template` does not.
+    pub group: Option<Group>,
     /// Always of the form `projects/P/global/images/NAME` or `projects/P/global/images/family/NAME`.
     pub image: String,
     pub disk_size_gb: Option<u32>,
@@ -48,7 +55,7 @@ pub struct Shape {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Selection {
     pub location: Location,
-    /// `None` is the template's.
+    /// `None` is the group's, or else the template's.
     pub machine_type: Option<String>,
     pub variant: Variant,
 }
@@ -56,7 +63,21 @@ pub struct Selection {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
     Zone(String),
-    Region { name: String, denied_zones: Vec<String> },
+    Region {
+        name: String,
+        denied_zones: Vec<String>,
+    },
+    /// The zones that the shape's regional group has.
+    OfGroup {
+        region: String,
+    },
+}
+
+/// How fast a pool may ask for VMs. Both are at least 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Throttle {
+    pub per_second: u32,
+    pub burst: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +94,10 @@ pub struct Interface {
 }
 
 impl Shape {
+    pub fn has_template(&self) -> bool {
+        self.template.is_some() || self.group.is_some()
+    }
+
     pub(crate) fn interface(&self, placement: &Placement) -> Interface {
         // A bare subnetwork lives where its network does, which under Shared VPC is the host project.
         let host = project_in(&self.network).unwrap_or(&self.project);
@@ -94,7 +119,7 @@ impl Location {
     pub fn region(&self) -> &str {
         match self {
             Self::Zone(zone) => region_of(zone),
-            Self::Region { name, .. } => name,
+            Self::Region { name, .. } | Self::OfGroup { region: name } => name,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use spotrunner_pool::Placement;
 
-use crate::{Interface, Location, Shape};
+use crate::{GroupSurvey, Interface, Location, Shape};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Survey {
@@ -13,7 +13,9 @@ pub struct Survey {
     pub placements: Vec<Placement>,
     /// The image that a new VM would get, unless the manager may not read it.
     pub image: Option<String>,
+    /// With what the group lays over it.
     pub template: Option<Template>,
+    pub group: Option<GroupSurvey>,
     /// The shape's `static_address`, as a number.
     pub static_address: Option<String>,
     /// The project's `startup-script-url`, unless the manager may not read it.
@@ -32,6 +34,10 @@ impl Survey {
     /// Without asking: a region's zones read `REGION-*`, and a template's machine type `template`.
     pub fn offline(shape: &Shape) -> Self {
         Self { placements: placements(shape, &BTreeMap::new(), None), ..Self::default() }
+    }
+
+    pub fn template_path<'a>(&'a self, shape: &'a Shape) -> Option<&'a String> {
+        self.group.as_ref().map(|group| &group.template).or(shape.template.as_ref())
     }
 
     pub fn interface(&self, shape: &Shape, placement: &Placement) -> Interface {
@@ -66,6 +72,10 @@ impl Template {
         self.properties["disks"].as_array().into_iter().flatten()
     }
 
+    pub(crate) fn machine_type(&self) -> Option<&str> {
+        self.properties["machineType"].as_str()?.rsplit('/').next()
+    }
+
     pub(crate) fn is_spot(&self) -> bool {
         let scheduling = &self.properties["scheduling"];
         scheduling["provisioningModel"] == "SPOT" || scheduling["preemptible"] == true
@@ -78,11 +88,12 @@ pub(crate) fn placements(
     template: Option<&Template>,
 ) -> Vec<Placement> {
     let spot = shape.spot || template.is_some_and(Template::is_spot);
-    let of_template = template.and_then(|template| template.properties["machineType"].as_str()?.rsplit('/').next());
+    let of_template = template.and_then(Template::machine_type);
     let mut placements = Vec::new();
     for selection in &shape.selections {
         let zones = match &selection.location {
             Location::Zone(zone) => vec![zone.clone()],
+            Location::OfGroup { region } => vec![format!("{region}-*")],
             Location::Region { name, denied_zones } => match zones_by_region.get(name.as_str()) {
                 Some(zones) => zones.iter().filter(|zone| !denied_zones.contains(zone)).cloned().collect(),
                 None => vec![format!("{name}-*")],

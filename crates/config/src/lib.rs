@@ -2,6 +2,8 @@
 //!
 //! Reading never stops at a mistake: each is noted, a harmless value stands in, and all are reported together.
 
+#[cfg(test)]
+mod autoscaler_tests;
 mod editing;
 mod pool;
 #[cfg(test)]
@@ -15,10 +17,10 @@ mod tests;
 use std::{fs::File, io::Read, path::Path};
 
 pub use editing::{
-    document::Document, draft::Draft, idle_keys::idle_keys, kept_tokens::KeptTokens, replacement::Replacement,
-    roster::Entry,
+    document::Document, draft::Draft, idle_keys::idle_keys, idle_policies::idle_policies, kept_tokens::KeptTokens,
+    replacement::Replacement, roster::Entry,
 };
-pub use pool::Pool;
+pub use pool::{Pool, PoolExecutor};
 pub use reader::{
     findings::{ConfigError, Finding},
     table::duration,

@@ -8,8 +8,17 @@ use spotrunner_job::{EngineSettings, NodeSetup};
 use spotrunner_pool::Policy;
 use spotrunner_protocol::{Access, Jump};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolExecutor {
+    DockerMachine,
+    DockerAutoscaler,
+    /// Jobs run in the builder's own shell.
+    Instance,
+}
+
 #[derive(Clone, Debug)]
 pub struct Pool {
+    pub executor: PoolExecutor,
     /// Until there is a `survey`, its placements are those of [`Survey::offline`].
     pub policy: Policy,
     pub shape: Shape,
@@ -22,6 +31,8 @@ pub struct Pool {
     pub name_template: String,
     /// The settings for which `policy.privileged` is set.
     pub takeover_keys: Vec<&'static str>,
+    /// `delete_instances_on_shutdown`.
+    pub shutdown_drain: bool,
     /// A current public image on which the pool's settings work.
     pub suggested_image: &'static str,
     pub survey: Option<Arc<Survey>>,
@@ -30,6 +41,21 @@ pub struct Pool {
 /// Stands for the VM's name in `MachineOptionsWithName`. It is as long as one, so it passes the same checks.
 pub(crate) fn sample_name(name_template: &str) -> String {
     name_template.replace("%s", "0000000000-00000000")
+}
+
+impl PoolExecutor {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DockerMachine => "docker+machine",
+            Self::DockerAutoscaler => "docker-autoscaler",
+            Self::Instance => "instance",
+        }
+    }
+
+    /// Its pool is described by `[runners.autoscaler]`, and not by `[runners.machine]`.
+    pub fn is_autoscaler(self) -> bool {
+        self != Self::DockerMachine
+    }
 }
 
 impl Pool {
@@ -60,10 +86,11 @@ impl Pool {
     /// It may differ between releases, which replace each other's builders anyway.
     pub fn fingerprint(&self) -> Option<String> {
         let survey = self.survey.as_ref()?;
-        let shape = Shape { selections: Vec::new(), spot: false, ..self.shape.clone() };
+        let shape = Shape { selections: Vec::new(), spot: false, key_file: None, throttle: None, ..self.shape.clone() };
         let setup = NodeSetup { patience: Default::default(), ..self.setup.clone() };
         let template = survey.template.as_ref().map(|template| template.id);
-        let parts = (shape, template, &survey.static_address, &self.engine, setup, &self.jump);
+        let overlay = survey.group.as_ref().map(|group| (&group.labels, &group.metadata));
+        let parts = (self.executor, shape, template, overlay, &survey.static_address, &self.engine, setup, &self.jump);
         Some(hex::encode(&Sha256::digest(format!("{parts:?}"))[..8]))
     }
 
@@ -78,7 +105,7 @@ impl Pool {
     pub fn access_to(&self, vm: &Vm, machine_type: &str) -> Option<Access> {
         let address = match &vm.external_address {
             Some(address) if !self.shape.connect_to_internal_address => address,
-            None if !self.shape.connect_to_internal_address && self.shape.template.is_none() => return None,
+            None if !self.shape.connect_to_internal_address && !self.shape.has_template() => return None,
             _ => vm.internal_address.as_ref()?,
         };
         Some(Access {

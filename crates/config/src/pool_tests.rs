@@ -2,7 +2,10 @@ use std::{fs, path::Path};
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::{ConfigError, Loaded, Pool, parse_with, sections::machine::OWN_KEYS};
+use super::{
+    ConfigError, Loaded, Pool, parse_with,
+    sections::{autoscaler, machine},
+};
 
 const KEY: &str = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcH";
 
@@ -38,7 +41,7 @@ fn the_examples_load_without_a_warning_and_show_every_setting() {
         assert_eq!(parse_with(&text, &path, &|_| None).unwrap().warnings, []);
         all += &text;
     }
-    for key in OWN_KEYS {
+    for key in machine::OWN_KEYS.iter().chain(&autoscaler::OWN_KEYS) {
         assert!(all.contains(&format!("\n    {key} = ")), "no example sets {key}");
     }
 }

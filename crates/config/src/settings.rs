@@ -58,6 +58,7 @@ pub struct Runner {
     /// The start of the token, which names the runner in logs and unshared caches.
     pub short_token: String,
     pub token_life: TokenLife,
+    /// Of jobs.
     pub limit: Option<u32>,
     pub request_concurrency: u32,
     pub strict_check_interval: bool,
@@ -98,7 +99,7 @@ impl Runner {
     /// The executor's name as GitLab knows it.
     pub fn executor(&self) -> &'static str {
         match (&self.pool, &self.job.docker) {
-            (Some(_), _) => "docker+machine",
+            (Some(pool), _) => pool.executor.name(),
             (None, Some(_)) => "docker",
             (None, None) => "shell",
         }

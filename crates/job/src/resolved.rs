@@ -213,7 +213,7 @@ impl Job {
     }
 
     fn shares_builds_folder(&self) -> bool {
-        let Some(docker) = &self.settings.docker else { return true };
+        let Some(docker) = &self.settings.docker else { return !self.settings.common_build_dir };
         docker.volumes.iter().map(|text| VolumeSpec::parse(text)).any(|volume| {
             volume.source.is_some()
                 && within(&rooted(&self.variables.expand(volume.destination)), &self.folders.builds).is_some()

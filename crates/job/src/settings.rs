@@ -16,6 +16,8 @@ pub struct JobSettings {
     pub docker: Option<DockerSettings>,
     pub output_limit_bytes: u64,
     pub builds_dir: Option<String>,
+    /// The checkout's path has no token or slot in it, since no other job ever uses the builder.
+    pub common_build_dir: bool,
     pub cache_dir: Option<String>,
     pub environment: Vec<(String, String)>,
     pub clone_url: Option<String>,

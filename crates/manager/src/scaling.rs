@@ -101,7 +101,7 @@ impl Scaling<'_> {
             let avoids = avoided.and_then(|name| members.binary_search_by_key(&name, |it| &it.record.name).ok());
             WaitingJob { avoids, ..job.needs }
         });
-        let is_emptying = self.overrides.is_emptying(runner);
+        let is_emptying = self.overrides.is_emptying(runner) || (pool.shutdown_drain && self.mode != Mode::Serving);
         pool::plan(Situation {
             policy: scaled.as_ref().unwrap_or(&pool.policy),
             supply: &runner.supply,

@@ -42,7 +42,9 @@ impl Stop {
         let is_deleting = builders.iter().any(|builder| builder.planned_state() == State::Deleting(Removal::Asked));
         // A deleted or cleaned-up builder that nobody tends would keep running, or keep a job's secrets.
         let is_settling = builders.iter().any(|builder| builder.planned_state() == State::Settling);
-        let is_worth_waiting = (settings.shutdown_drain || self.waits_for_jobs) && (is_deleting || is_settling);
+        let drains_a_pool = runners.iter().flat_map(|runner| &runner.config.pool).any(|pool| pool.shutdown_drain);
+        let is_worth_waiting =
+            (settings.shutdown_drain || drains_a_pool || self.waits_for_jobs) && (is_deleting || is_settling);
         !is_worth_waiting || self.draining_since.get_or_insert_with(Instant::now).elapsed() >= settings.shutdown_timeout
     }
 }

@@ -3,6 +3,8 @@
 //! croner does the matching. The dialects differ in their field counts, names and ranges, so each
 //! field is first spelled out as a plain list of numbers, on which they agree.
 
+mod unix;
+
 use std::{collections::BTreeSet, str::FromStr};
 
 use chrono::{NaiveDate, NaiveDateTime};
@@ -22,6 +24,8 @@ pub struct Period {
 pub enum PeriodError {
     #[error("it has {0} fields, but needs seven: second, minute, hour, day of month, month, weekday, year")]
     TooFewFields(usize),
+    #[error("it has {0} fields, but needs five: minute, hour, day of month, month, weekday")]
+    NotFiveFields(usize),
     #[error("`{entry}` is not valid as the {field}, which runs from {first} to {last}")]
     BadEntry { entry: String, field: &'static str, first: u32, last: u32 },
     #[error("{0}")]
@@ -152,12 +156,7 @@ impl Field {
             } else if let Some(rule) = self.day_rule(entry) {
                 list.insert(rule);
             } else {
-                let (from, to, step) = self.span(entry).ok_or_else(|| PeriodError::BadEntry {
-                    entry: entry.into(),
-                    field: self.name,
-                    first: self.first,
-                    last: self.last,
-                })?;
+                let (from, to, step) = self.span(entry).ok_or_else(|| self.bad_entry(entry))?;
                 if from > to {
                     surprises.push(format!("the {} range `{entry}` runs backwards, so it is empty", self.name));
                 } else if *self == WEEKDAY && entry == "0-7" {
@@ -171,6 +170,10 @@ impl Field {
             }
         }
         Ok(if list.contains("*") { "*".into() } else { Vec::from_iter(list).join(",") })
+    }
+
+    fn bad_entry(&self, entry: &str) -> PeriodError {
+        PeriodError::BadEntry { entry: entry.into(), field: self.name, first: self.first, last: self.last }
     }
 
     fn span(&self, entry: &str) -> Option<(u32, u32, usize)> {

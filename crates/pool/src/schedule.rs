@@ -25,7 +25,7 @@ pub struct Stretch {
     pub idle: Idle,
 }
 
-/// One `[[runners.machine.autoscaling]]` table, or the `OffPeak*` keys.
+/// One `[[runners.machine.autoscaling]]` table, the `OffPeak*` keys, or a `[[runners.autoscaler.policy]]`.
 #[derive(Clone, Debug)]
 pub struct Section {
     pub periods: Vec<Period>,
@@ -96,8 +96,8 @@ impl Schedule {
     }
 
     pub fn largest_idle_count(&self) -> u32 {
-        let scheduled = self.sections.iter().map(|section| section.idle.count);
-        self.fixed_count.unwrap_or_else(|| scheduled.fold(self.otherwise.count, u32::max))
+        let scheduled = self.sections.iter().map(|section| section.idle.most());
+        self.fixed_count.unwrap_or_else(|| scheduled.fold(self.otherwise.most(), u32::max))
     }
 }
 

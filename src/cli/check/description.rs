@@ -19,7 +19,7 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
     for runner in &settings.runners {
         lines.push(format!("\nRunner \"{}\" ({})", runner.name.replace(char::is_control, " "), runner.executor()));
         let mut rows = runner_rows(runner, settings);
-        rows.extend(runner.pool.iter().flat_map(|pool| pool::rows(pool, settings, at)));
+        rows.extend(runner.pool.iter().flat_map(|pool| pool::rows(runner, pool, settings, at)));
         for (label, text) in rows {
             lines.push(format!("  {label:<10}{}", text.replace('\n', "\n            ")));
         }
@@ -40,9 +40,14 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
 }
 
 fn runner_rows(runner: &Runner, settings: &Settings) -> Vec<(&'static str, String)> {
-    let host = if runner.pool.is_some() { "one to a builder" } else { "on this machine" };
+    let host = match runner.pool.as_ref().map(|pool| pool.policy.new_slots()) {
+        None => "on this machine".into(),
+        Some(1) => "one to a builder".into(),
+        Some(slots) => format!("up to {slots} to a builder"),
+    };
+    let user = runner.pool.as_ref().map(|pool| format!(" as {}", pool.shape.username)).unwrap_or_default();
     let mut jobs = match &runner.job.docker {
-        None => format!("in a shell, {host}"),
+        None => format!("in a shell{user}, {host}"),
         Some(docker) => {
             let kind = if docker.privileged { "privileged containers" } else { "containers" };
             format!("in {kind}, {host}; default image: {}", docker.image.as_deref().unwrap_or("none"))

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
-use spotrunner_cloud::DEFAULT_DISK_GB;
-use spotrunner_config::{Pool, Settings};
+use spotrunner_cloud::{DEFAULT_DISK_GB, Location, Selection, Shape};
+use spotrunner_config::{Pool, Runner, Settings};
 use spotrunner_job::NodeSetup;
-use spotrunner_pool::{Idle, Policy, Reuse};
+use spotrunner_pool::{Idle, Policy};
 
-use super::{description::span, week};
+use super::{description::span, sharing, week};
 use crate::terminal::counted;
 
 pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<Utc>) {
@@ -19,6 +19,8 @@ pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<
     entry["idle_count_min"] = json!(idle.count_min);
     entry["idle_scale_factor"] = json!(idle.scale_factor);
     entry["idle_time_seconds"] = json!(idle.time.as_secs());
+    entry["idle_counts_jobs"] = json!(policy.idle_counts_slots);
+    entry["jobs_per_builder"] = json!(policy.new_slots());
     entry["most_vms"] = json!(policy.most_vms(settings.concurrent));
     entry["placements"] = json!(policy.placements);
     entry["min_builders"] = json!(policy.min_builders);
@@ -29,7 +31,9 @@ pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<
         "open": maintenance.is_open(at),
     })));
     entry["instance_template"] = json!(shape.template);
-    entry["image"] = json!(shape.template.is_none().then_some(&shape.image));
+    entry["instance_group"] =
+        json!(shape.group.as_ref().map(|group| json!({ "name": group.name, "zone": group.place })));
+    entry["image"] = json!((!shape.has_template()).then_some(&shape.image));
     entry["accelerator"] = json!(shape.accelerator.as_ref().map(|gpu| json!({ "type": gpu.kind, "count": gpu.count })));
     entry["jump_host"] = json!(pool.jump.as_ref().map(ToString::to_string));
     entry["sysctls"] = json!(setup.sysctls);
@@ -38,56 +42,68 @@ pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<
     entry["has_ready_command"] = json!(setup.ready_command.is_some());
 }
 
-pub fn rows(pool: &Pool, settings: &Settings, at: DateTime<Utc>) -> Vec<(&'static str, String)> {
+pub fn rows(runner: &Runner, pool: &Pool, settings: &Settings, at: DateTime<Utc>) -> Vec<(&'static str, String)> {
     let policy = &pool.policy;
+    let idle = |settings| idle(settings, policy);
     let mut rows = vec![
         ("Builders", builders(pool)),
         ("Set-up", setup(&pool.setup)),
         ("Lifetime", lifetime(policy)),
-        ("Reuse", reuse(pool)),
+        ("Sharing", sharing::neighbours(pool)),
+        ("Reuse", sharing::successors(pool)),
         ("Week", week::lines(&policy.schedule, at, idle).join("\n")),
         ("Now", format!("{} (at {})", idle(policy.schedule.at(at)), at.format("%Y-%m-%d %H:%M:%S UTC"))),
         ("Floor", floor(policy)),
-        ("Most VMs", ceiling(pool, settings)),
+        ("Most VMs", ceiling(runner, pool, settings)),
     ];
     rows.retain(|(_, text)| !text.is_empty());
     rows
 }
 
 fn builders(Pool { policy, shape, jump, .. }: &Pool) -> String {
-    let mut placements: Vec<_> = match &shape.template {
-        None => policy.placements.iter().map(ToString::to_string).collect(),
-        Some(_) => {
-            let kind = if shape.spot { "the template's machine type, as Spot," } else { "the template's machine type" };
-            policy.placements.iter().map(|placement| format!("{kind} in {}", placement.zone)).collect()
-        }
+    let mut placements: Vec<_> = match shape.has_template() {
+        false => policy.placements.iter().map(ToString::to_string).collect(),
+        true => shape.selections.iter().map(|selection| from_template(shape, selection)).collect(),
     };
-    if policy.on_demand_limit > 0 && (shape.spot || shape.template.is_some()) {
+    if policy.on_demand_limit > 0 && (shape.spot || shape.has_template()) {
         placements.push(format!("up to {} while there is no Spot", counted(policy.on_demand_limit, "standard VM")));
     }
     let kinds: BTreeSet<_> = policy.placements.iter().filter_map(|placement| shape.disk(placement).kind).collect();
     let disk = kinds.iter().map(|kind| format!(" {kind}")).collect::<Vec<_>>().join(" or");
     let shield = if shape.secure_boot { ", Secure Boot" } else { "" };
     let gpus = shape.accelerator.as_ref().map(|gpu| format!(" and {} {}", gpu.count, gpu.kind)).unwrap_or_default();
-    let (hardware, source) = match &shape.template {
-        Some(template) => (String::new(), template),
-        None => (
+    let (hardware, source) = match (&shape.group, &shape.template) {
+        (Some(group), _) => (String::new(), format!("the template of {group}, which is only read")),
+        (_, Some(template)) => (String::new(), template.clone()),
+        _ => (
             format!(", with a {} GB{disk} disk{shield}{gpus}", shape.disk_size_gb.unwrap_or(DEFAULT_DISK_GB)),
-            &shape.image,
+            shape.image.clone(),
         ),
     };
     let way = match (jump, &shape.static_address) {
         (Some(jump), _) => format!("through {jump}"),
         _ if shape.connect_to_internal_address => "on the internal address".into(),
         (_, Some(address)) => format!("on the reserved address {address}"),
-        _ if shape.template.is_some() => "on the external address if it has one".into(),
+        _ if shape.has_template() => "on the external address if it has one".into(),
         _ => "on the external address".into(),
     };
+    let key =
+        shape.key_file.as_ref().map(|path| format!("\nwith the credentials in {}", path.display())).unwrap_or_default();
     format!(
-        "{}\nin project {}{hardware}, reached by SSH {way}\nfrom {source}",
+        "{}\nin project {}{hardware}, reached by SSH {way}\nfrom {source}{key}",
         placements.join("\nelse "),
         shape.project
     )
+}
+
+fn from_template(shape: &Shape, Selection { location, machine_type, .. }: &Selection) -> String {
+    let machine_type = machine_type.as_deref().unwrap_or("the template's machine type");
+    let place = match location {
+        Location::Zone(zone) => zone.clone(),
+        Location::Region { name, .. } => format!("{name}-*"),
+        Location::OfGroup { region } => format!("the group's zones of {region}"),
+    };
+    format!("{machine_type}{} in {place}", if shape.spot { ", as Spot," } else { "" })
 }
 
 fn setup(setup: &NodeSetup) -> String {
@@ -128,12 +144,18 @@ fn floor(policy: &Policy) -> String {
     }
 }
 
-fn ceiling(Pool { policy, shape, .. }: &Pool, settings: &Settings) -> String {
+fn ceiling(runner: &Runner, Pool { policy, shape, .. }: &Pool, settings: &Settings) -> String {
     let most = policy.most_vms(settings.concurrent);
     let why = match policy.limit {
         _ if shape.static_address.is_some() => "google-address".into(),
-        Some(_) => "limit".into(),
+        Some(_) if policy.limit == runner.limit => "limit".into(),
+        Some(_) => "max_instances".into(),
         None if most == policy.min_builders => "no limit is set, so min_builders".into(),
+        None if policy.idle_counts_slots && policy.new_slots() > 1 => format!(
+            "no limit is set, so concurrent {} + builders for the largest idle count {}",
+            settings.concurrent,
+            policy.schedule.largest_idle_count()
+        ),
         None => format!(
             "no limit is set, so concurrent {} + the largest idle count {}",
             settings.concurrent,
@@ -141,37 +163,18 @@ fn ceiling(Pool { policy, shape, .. }: &Pool, settings: &Settings) -> String {
         ),
     };
     let rate = policy.max_growth_rate.map(|rate| format!("; {rate} may boot at once")).unwrap_or_default();
-    format!("{most} ({why}){rate}")
+    let throttle =
+        shape.throttle.map(|it| format!("; {} are ordered at once, then {} a second", it.burst, it.per_second));
+    format!("{most} ({why}){rate}{}", throttle.unwrap_or_default())
 }
 
-fn reuse(Pool { policy, takeover_keys, .. }: &Pool) -> String {
-    let rule = reuse_rule(policy);
-    match takeover_keys.is_empty() || policy.max_builds == Some(1) {
-        true => rule.into(),
-        false => format!("{rule}\njobs count as privileged because of {}", takeover_keys.join(", ")),
-    }
-}
-
-fn reuse_rule(policy: &Policy) -> &'static str {
-    match (policy.reuse, policy.privileged) {
-        _ if policy.max_builds == Some(1) => "none: each job gets a new builder",
-        (Reuse::Any, true) => "any job may follow any other, though a privileged job can take over its builder",
-        (Reuse::Any | Reuse::Protect, false) => "any job may follow any other, since none is privileged",
-        (Reuse::Protect, true) => {
-            "jobs can take over their builder, so a protected ref's job never follows an unprotected ref's\n\
-             ([runners.spotrunner] reuse = \"any\" allows it; \"same-project\" also keeps projects apart)"
-        }
-        (Reuse::SameProject, false) => "a builder serves one project only",
-        (Reuse::SameProject, true) => {
-            "a builder serves one project only, and a protected ref's job never follows an unprotected ref's"
-        }
-    }
-}
-
-fn idle(idle: Idle) -> String {
-    let kept = match (idle.target(0), idle.count) {
-        (least, most) if least < most => format!("{least} to {most} idle ({} per busy builder)", idle.scale_factor),
-        (_, count) => format!("{count} idle"),
+fn idle(idle: Idle, policy: &Policy) -> String {
+    let (least, most, factor) = (idle.target(0), idle.most(), idle.scale_factor);
+    let kept = match (policy.idle_counts_slots && policy.new_slots() > 1, least < most) {
+        (false, false) => format!("{most} idle"),
+        (false, true) => format!("{least} to {most} idle ({factor} per busy builder)"),
+        (true, false) => format!("room for {}", counted(most, "more job")),
+        (true, true) => format!("room for {least} to {most} more jobs ({factor} per running job)"),
     };
     match idle.time.is_zero() {
         true => format!("{kept}, others deleted at once"),

@@ -11,7 +11,7 @@ const MOST_STRETCHES_SHOWN: usize = 12;
 type Day = Vec<(u32, Idle)>;
 
 /// The week that holds `at`, in the first section's time zone.
-pub fn lines(schedule: &Schedule, at: DateTime<Utc>, describe: fn(Idle) -> String) -> Vec<String> {
+pub fn lines(schedule: &Schedule, at: DateTime<Utc>, describe: impl Fn(Idle) -> String) -> Vec<String> {
     let Some(zone) = schedule.sections().first().map(|section| section.zone) else {
         return vec![format!("always {}", describe(schedule.otherwise()))];
     };

@@ -38,7 +38,7 @@ impl Scenario {
         let pools: Vec<_> = settings.runners.iter().filter_map(pool).collect();
         ensure!(
             !pools.is_empty(),
-            r#"{name} has no pool to replay; it needs a runner with executor = "docker+machine""#
+            "{name} has no pool to replay; it needs a runner whose executor is docker+machine, docker-autoscaler or instance"
         );
         let setup = Setup { rules: Rules::Spotrunner, concurrent: settings.concurrent, pools };
         Ok(Self { name, settings, setup, ignores_off_peak: false })
@@ -62,6 +62,14 @@ impl Scenario {
         let names = vec![pool.id.clone(), pool.name.clone()];
         self.setup.pools = vec![pool];
         names
+    }
+
+    /// The ids of the pools that have `[runners.machine]`, and of those that have `[runners.autoscaler]`.
+    pub fn ids_by_kind(&self) -> [Vec<&str>; 2] {
+        [false, true].map(|is_autoscaler| {
+            let pools = self.setup.pools.iter().filter(|pool| pool.policy.idle_counts_slots == is_autoscaler);
+            pools.map(|pool| pool.id.as_str()).collect()
+        })
     }
 
     /// The price of a VM-hour, if the config has one and it holds for every VM of the replay.
@@ -108,7 +116,11 @@ impl Scenario {
         );
         note(
             input.conditions.preemption_rate > 0.0 && !policies().any(|policy| policy.placements[0].spot),
-            "No pool has google-preemptible, so nothing is preempted".into(),
+            "No pool has google-preemptible or spot = true, so nothing is preempted".into(),
+        );
+        note(
+            setup.rules == Rules::DockerMachine && policies().any(|policy| policy.idle_counts_slots),
+            "These are docker+machine's rules; those of docker-autoscaler and instance are not modelled".into(),
         );
         note(
             setup.rules == Rules::Spotrunner

@@ -36,18 +36,26 @@ impl Report<'_> {
         self.print_curve(finding)?;
         self.print_parts(finding)?;
         comment([self.verdict()].into_iter().chain(self.comparison(finding)))?;
-        let pools: Vec<_> = self.scenario.setup.pools.iter().map(|pool| pool.id.as_str()).collect();
-        let advice = match self.present {
-            Some(_) => format!(
-                "In [runners.machine] of {}, put this in place of every Idle* and OffPeak* key and autoscaling table.",
-                pools.join(", ")
-            ),
-            None => {
+        let [machines, autoscalers] = self.scenario.ids_by_kind().map(|ids| ids.join(", "));
+        let mut advice = Vec::new();
+        if self.present.is_none() {
+            advice.push(
                 "This is a whole config, for `check` and `simulate`. For your own, take IdleCount and all below it."
-                    .into()
-            }
-        };
-        write!(io::stdout(), "# {}\n{toml}", printable(&advice))
+                    .into(),
+            );
+        } else if !machines.is_empty() {
+            let what = if autoscalers.is_empty() { "this" } else { "the first part" };
+            advice.push(format!(
+                "In [runners.machine] of {machines}, put {what} in place of every Idle* and OffPeak* key and autoscaling table."
+            ));
+        }
+        if !autoscalers.is_empty() {
+            advice.push(format!(
+                "In {autoscalers}, put these policies in place of all others. There, IdleCount is idle_count, and counts jobs."
+            ));
+        }
+        advice.iter().try_for_each(|line| writeln!(io::stdout(), "# {}", printable(line)))?;
+        write!(io::stdout(), "{toml}")
     }
 
     fn print_curve(&self, finding: &Finding) -> io::Result<()> {

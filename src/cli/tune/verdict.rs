@@ -50,9 +50,14 @@ impl Report<'_> {
         let setup = &self.scenario.setup;
         let mut bounds = vec![format!("concurrent = {}", setup.concurrent)];
         for pool in &setup.pools {
-            bounds.extend(pool.policy.limit.map(|limit| format!("limit = {limit}")));
+            let [vms, builds] = match pool.policy.idle_counts_slots {
+                true if pool.policy.limit != pool.most_jobs => ["max_instances", "max_use_count"],
+                true => ["limit", "max_use_count"],
+                false => ["limit", "MaxBuilds"],
+            };
+            bounds.extend(pool.policy.limit.map(|limit| format!("{vms} = {limit}")));
             bounds.extend(pool.policy.max_growth_rate.map(|rate| format!("MaxGrowthRate = {rate}")));
-            bounds.extend(pool.policy.max_builds.filter(|builds| *builds == 1).map(|_| "MaxBuilds = 1".into()));
+            bounds.extend(pool.policy.max_builds.filter(|most| *most == 1).map(|_| format!("{builds} = 1")));
             bounds.extend((pool.gap > 0).then(|| "strict_check_interval".into()));
         }
         bounds.sort();

@@ -10,6 +10,7 @@ const HIDDEN: &str = "[HIDDEN]";
 const PLAIN_KEYS: &str = "name url clone_url executor shell log_level log_format listen_address manager_id time_zone currency \
     builds_dir cache_dir prepare_timeout get_sources_timeout upload_timeout response_header_timeout \
     rerun max_wait max_age reuse instance_template maintenance_periods maintenance_timezone jump_host \
+    zones machine_types plugin project zone os arch protocol username idle_time instance_acquire_timeout \
     machinedriver machinename periods timezone offpeakperiods offpeaktimezone \
     image helper_image helper_image_flavor pull_policy allowed_pull_policies allowed_images allowed_services allowed_users \
     allowed_privileged_images allowed_privileged_services volumes volume_driver volumes_from alias \
@@ -18,10 +19,11 @@ const PLAIN_KEYS: &str = "name url clone_url executor shell log_level log_format
     cap_add cap_drop devices security_opt services_security_opt host \
     type path bucketname bucketlocation serveraddress authenticationtype";
 /// Shown if they name a file by its whole path.
-const FILE_KEYS: [&str; 5] = ["tls-ca-file", "tls-cert-file", "tls-key-file", "admin_token_file", "credentialsfile"];
+const FILE_KEYS: [&str; 6] =
+    ["tls-ca-file", "tls-cert-file", "tls-key-file", "admin_token_file", "credentialsfile", "credentials_file"];
 /// Any other has keys of the user's choosing, which may happen to be plain ones.
-const PLAIN_TABLES: &str =
-    "runners spotrunner session_server docker services machine autoscaling cache gcs s3 azure custom_build_dir prices";
+const PLAIN_TABLES: &str = "runners spotrunner session_server docker services machine autoscaling cache gcs s3 azure custom_build_dir prices \
+    autoscaler plugin_config connector_config policy scale_throttle instance";
 const LONGEST_PLAIN_TEXT: usize = 200;
 /// Keys whose value is hidden even if it is a number.
 const SECRET_WORDS: [&str; 4] = ["token", "secret", "password", "key"];

@@ -1,4 +1,4 @@
-//! Runs jobs of doctor's own on the trial builder, in the helper image. GitLab never hears of them.
+//! Runs jobs of doctor's own on the trial builder, in the helper image if it has Docker. GitLab never hears of them.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -74,6 +74,10 @@ impl Jobs<'_> {
         self.runner.job.docker.as_ref().map(DockerSettings::helper_image_name).unwrap_or_default()
     }
 
+    pub fn has_docker(&self) -> bool {
+        self.link.has_docker() && self.runner.job.docker.is_some()
+    }
+
     pub async fn run(&mut self, job: Job) -> Ran {
         let (began, mut log) = (Instant::now(), Vec::new());
         self.count += 1;
@@ -85,7 +89,7 @@ impl Jobs<'_> {
 
     fn payload(&self, job: &Job) -> anyhow::Result<Value> {
         let mut agent = self.link.agent_command();
-        if self.link.has_docker() {
+        if self.has_docker() {
             agent = vec![AGENT_IN_CONTAINER.into()];
         }
         let trial = format!(r#"trial() {{ {} trial "$@"; }}"#, shlex::try_join(agent.iter().map(String::as_str))?);
@@ -104,12 +108,11 @@ impl Jobs<'_> {
         }))
     }
 
-    async fn assignment(&self, job: Job) -> anyhow::Result<Assignment> {
-        let runner = self.runner;
-        let mut docker = runner.job.docker.clone().context("the runner has no [runners.docker]")?;
+    fn docker(&self) -> Option<DockerSettings> {
+        let mut docker = self.runner.job.docker.clone()?;
         docker.volumes.extend(self.link.agent_command().first().map(|path| format!("{path}:{AGENT_IN_CONTAINER}:ro")));
         // What a runner adds to or asks of real jobs' images does not fit the helper image.
-        let docker = DockerSettings {
+        Some(DockerSettings {
             allowed_images: Vec::new(),
             allowed_services: Vec::new(),
             allowed_users: Vec::new(),
@@ -119,13 +122,18 @@ impl Jobs<'_> {
             services: Vec::new(),
             user: None,
             ..docker
-        };
+        })
+    }
+
+    async fn assignment(&self, job: Job) -> anyhow::Result<Assignment> {
+        let runner = self.runner;
         let by_key =
             |(cache, urls): (Value, _)| BTreeMap::from([(cache["key"].as_str().unwrap_or_default().into(), urls)]);
         let mut assignment = Assignment {
             payload: self.payload(&job)?.to_string().into(),
             settings: JobSettings {
-                docker: Some(docker),
+                docker: self.docker(),
+                shell: runner.job.shell.clone().filter(|_| runner.job.docker.is_none()),
                 output_limit_bytes: LONGEST_LOG as u64 / 2,
                 environment: runner.job.environment.clone(),
                 builds_dir: runner.job.builds_dir.clone(),

@@ -28,7 +28,7 @@ impl Jobs<'_> {
         if has_failed {
             return;
         }
-        if self.link.has_docker() {
+        if self.has_docker() {
             tell(self.try_service().await);
         }
         self.try_network(download).await.into_iter().for_each(&mut *tell);
@@ -46,12 +46,20 @@ impl Jobs<'_> {
 
     async fn try_git(&mut self) -> Finding {
         let script = [MAKE_COMMIT, "say git git --version"].map(String::from).into();
-        let (ran, image) = (self.run(Job { script, ..Default::default() }).await, self.image());
+        let ran = self.run(Job { script, ..Default::default() }).await;
+        let (image, fix) = match self.runner.job.docker {
+            Some(_) => {
+                (self.image(), "helper_image needs sh and git. Check the rest of [runners.docker] against the log")
+            }
+            None => {
+                ("the builder's shell".into(), "The template's image needs git, and the shell that the runner names")
+            }
+        };
         match ran.said("git") {
             Ok(git) => ran.timed(Finding::ok("job", format!("the agent and {git} work in {image}"))),
-            Err(cause) => ran
-                .with_log(Finding::failed("job", format!("a trial job in {image} failed: {cause}")))
-                .fix("helper_image needs sh and git. Check the rest of [runners.docker] against the log"),
+            Err(cause) => {
+                ran.with_log(Finding::failed("job", format!("a trial job in {image} failed: {cause}"))).fix(fix)
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spotrunner_cloud::{Cloud, CloudError, Gce, OperationState, VmName};
+use spotrunner_cloud::{Cloud, CloudError, Gce, OperationState, Shape, VmName};
 use spotrunner_link::{Connection, Link, LinkError};
 use spotrunner_pool::Placement;
 use spotrunner_protocol::{Frame, FromAgent};
@@ -15,13 +15,13 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const UNSEEN_FIX: &str =
     "The agent must reach the metadata server. Until it does, a preempted job is noticed only once its VM is gone";
 
-pub async fn try_on(link: &dyn Link, vm: &VmName, placement: &Placement) -> Finding {
+pub async fn try_on(link: &dyn Link, shape: &Shape, vm: &VmName, placement: &Placement) -> Finding {
     if !placement.spot {
         return Finding::unchecked(CHECK, "not tried, since only a Spot VM can be preempted")
-            .fix("Name a pool with google-preemptible, or leave out --preempt");
+            .fix("Name a pool with google-preemptible or spot = true, or leave out --preempt");
     }
     let began = Instant::now();
-    timeout(PATIENCE, preempt(link, vm))
+    timeout(PATIENCE, preempt(link, &Gce::for_shapes([shape]), vm))
         .await
         .unwrap_or_else(|_| {
             Finding::failed(CHECK, format!("no notice came within {} s", PATIENCE.as_secs())).fix(UNSEEN_FIX)
@@ -29,7 +29,7 @@ pub async fn try_on(link: &dyn Link, vm: &VmName, placement: &Placement) -> Find
         .took(began.elapsed())
 }
 
-async fn preempt(link: &dyn Link, vm: &VmName) -> Finding {
+async fn preempt(link: &dyn Link, cloud: &Gce, vm: &VmName) -> Finding {
     let mut connection = match Connection::open(link).await {
         Ok(connection) => connection,
         Err(error) => return Finding::unchecked(CHECK, format!("the agent does not answer: {error}")).fix("Try again"),
@@ -37,7 +37,7 @@ async fn preempt(link: &dyn Link, vm: &VmName) -> Finding {
     let heard = tokio::select! {
         biased;
         heard = notice(&mut connection) => heard,
-        error = simulate(vm) => {
+        error = simulate(cloud, vm) => {
             return Finding::unchecked(CHECK, format!("cannot simulate a maintenance event: {error}"))
                 .fix("It takes the permission compute.instances.simulateMaintenanceEvent. If you have that, try again");
         }
@@ -50,8 +50,7 @@ async fn preempt(link: &dyn Link, vm: &VmName) -> Finding {
 }
 
 /// Ends only if Compute Engine refuses the event, or its operation fails.
-async fn simulate(vm: &VmName) -> CloudError {
-    let cloud = Gce::default();
+async fn simulate(cloud: &Gce, vm: &VmName) -> CloudError {
     let operation = match cloud.simulate_maintenance(vm).await {
         Ok(operation) => operation,
         Err(error) => return error,

@@ -52,6 +52,14 @@ pub fn conduct(arguments: &Arguments) -> anyhow::Result<Application> {
     match executor.as_str() {
         "shell" => ["docker", "machine"].iter().for_each(|table| draft.remove(table)),
         "docker" => docker(&prompt, &mut draft).map(|()| draft.remove("machine"))?,
+        "instance" => {
+            ["docker", "machine"].iter().for_each(|table| draft.remove(table));
+            autoscaler(&prompt, &mut draft)?;
+        }
+        "docker-autoscaler" => {
+            draft.remove("machine");
+            docker(&prompt, &mut draft).and_then(|()| autoscaler(&prompt, &mut draft))?;
+        }
         _ => docker(&prompt, &mut draft).and_then(|()| machine(&prompt, &mut draft))?,
     }
     Ok(Application { draft, token, profile })
@@ -140,4 +148,19 @@ fn machine(prompt: &Prompt, draft: &mut Draft) -> anyhow::Result<()> {
     }
     draft.set("machine.MachineDriver", "google")?;
     draft.set("machine.MachineOptions", options)
+}
+
+/// gitlab-runner has neither questions nor flags for this table, so it usually comes from a template.
+fn autoscaler(prompt: &Prompt, draft: &mut Draft) -> anyhow::Result<()> {
+    if draft.has_table("autoscaler") {
+        return Ok(());
+    }
+    let question = "Enter the managed instance group's name, or nothing to fill in [runners.autoscaler] later:";
+    let Some(name) = prompt.optional(question, None)? else { return Ok(()) };
+    draft.set("autoscaler.plugin", "googlecloud")?;
+    draft.set("autoscaler.plugin_config.name", name)?;
+    for (key, question) in [("project", "Enter its Google Cloud project:"), ("zone", "Enter its zone or region:")] {
+        draft.set(&format!("autoscaler.plugin_config.{key}"), prompt.required(question, key, None)?)?;
+    }
+    Ok(())
 }

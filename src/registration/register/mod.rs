@@ -136,6 +136,13 @@ fn examine(draft: &Draft, path: &Path) -> anyhow::Result<Vec<String>> {
         draft.set("executor", "docker")?;
         draft.remove("machine");
     }
+    if let Some(executor @ ("docker-autoscaler" | "instance")) = draft.text("executor").as_deref()
+        && !draft.has_table("autoscaler")
+    {
+        let fix = r#"plugin = "googlecloud", and name, project and zone under plugin_config"#;
+        warnings.push(format!("The runner takes no job until its [runners.autoscaler] has {fix}"));
+        draft.set("executor", if executor == "instance" { "shell" } else { "docker" })?;
+    }
     match draft.load(path) {
         Ok(loaded) => Ok(warnings.into_iter().chain(loaded.warnings.iter().map(Finding::unplaced)).collect()),
         Err(error) => {

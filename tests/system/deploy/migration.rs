@@ -14,7 +14,7 @@ use super::{
 use crate::{
     harness::{FakeJob, Status, TOKEN, World, wait_until},
     host::{Image, with_hosts},
-    scene::{LISTEN, assert_has},
+    scene::{LISTEN, ZONE, assert_has},
 };
 
 /// With the settings that `gitlab-runner install` writes.
@@ -315,6 +315,22 @@ fn slow_a_config_in_a_home_folder_an_own_user_and_a_low_port_are_carried_over() 
             wait_until("the replaced config to be read", || world.gitlab.runner(&token).requests > 0);
             machine.run("spotrunner migrate --back --apply");
         }
+    });
+}
+
+#[test]
+#[ignore = "slow: boots a machine"]
+fn the_plan_says_what_an_instance_group_still_has() {
+    in_private_network(|world| {
+        let config = world.autoscaler("docker-autoscaler", "");
+        world.set_group(ZONE, serde_json::json!({ "targetSize": 2 }));
+        let config = config.replace("name = 'ci'", "name = 'ci', credentials_file = '/root/keys/compute.json'");
+        let machine = Machine::with_old_runner(world, &config);
+        machine.write("/root/keys/compute.json", &world.google.account.key_file());
+        machine.start_old_and_install_ours();
+        let plan = machine.run("spotrunner migrate");
+        assert_has(&plan, &["read  /root/keys/compute.json", "has 2 VMs.", "managed resize ci --project=builds"]);
+        assert!(!plan.contains("docker-machine"), "{plan}");
     });
 }
 

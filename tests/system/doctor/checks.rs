@@ -363,7 +363,7 @@ fn every_runner_is_checked_and_one_without_a_pool_needs_no_google() {
     );
 
     let refused = world.complete(&mut world.spotrunner(&["doctor", "--boot"]));
-    assert!(refused.code == 1 && refused.stderr.contains("needs a docker+machine runner"), "{}", refused.stderr);
+    assert!(refused.code == 1 && refused.stderr.contains("needs a runner with a pool"), "{}", refused.stderr);
     world.write_config(&(world.runner_as("small", TOKEN, "docker+machine") + &machine(&[], "")));
     assert_has(
         &world.complete(&mut world.spotrunner(&["doctor", "--boot", "large"])).stderr,

@@ -3,6 +3,7 @@
 mod boot;
 mod bug_report;
 mod checks;
+mod group;
 mod quota;
 mod trial;
 

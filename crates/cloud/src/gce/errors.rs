@@ -5,7 +5,7 @@ use google_cloud_gax::error::{CredentialsError, Error, rpc::StatusDetails};
 
 use crate::CloudError;
 
-const CREDENTIALS_FIX: &str = "Set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file, or run the manager on a VM that has a service account";
+const CREDENTIALS_FIX: &str = "Set GOOGLE_APPLICATION_CREDENTIALS, or the runner's credentials_file, to a service account's key file, or run the manager on a VM that has a service account";
 /// Compared in lower case with underscores removed, since Google spells reasons both ways.
 const SOLD_OUT: [&str; 3] = ["resourcepoolexhausted", "insufficientcapacity", "resourceavailability"];
 /// The SDK shows only the second, where Google gives both.

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use chrono::DateTime;
 use google_cloud_compute_v1::model::{Instance, instance::Status};
 use serde_json::{Value, json};
+use spotrunner_pool::Placement;
 
 use super::{scheduling, template_copy};
-use crate::{Order, Power, Vm, VmName, accepts_platform};
+use crate::{Order, Power, Template, Vm, VmName, accepts_platform};
 
 pub const MANAGER_LABEL: &str = "spotrunner-manager";
 pub const POOL_LABEL: &str = "spotrunner-pool";
@@ -25,10 +26,16 @@ pub fn describe(order: &Order) -> serde_json::Result<(Instance, Option<&String>)
         .flatten()
         .any(|(field, value)| !value.is_null() && scheduling[field].is_null());
     let (mut body, template) = match &order.survey.template {
-        Some(template) if drops_field => (template_copy::in_zone(template, &order.vm), None),
-        Some(_) => (json!({}), order.shape.template.as_ref()),
+        Some(template) if drops_field || template_copy::other_disk_type(template, &order.placement).is_some() => {
+            (template_copy::in_zone(template, &order.vm, &order.placement), None)
+        }
+        Some(_) => (json!({}), order.survey.template_path(&order.shape)),
         None => (machine(order), None),
     };
+    let Placement { zone, machine_type, .. } = &order.placement;
+    if order.survey.template.as_ref().and_then(Template::machine_type).is_some_and(|own| own != machine_type) {
+        body["machineType"] = json!(format!("zones/{zone}/machineTypes/{machine_type}"));
+    }
     body["name"] = json!(order.vm.name);
     body["labels"] = labels(order, &inherited["labels"]);
     body["tags"] = json!({ "items": tags(order, &inherited["tags"]["items"]) });

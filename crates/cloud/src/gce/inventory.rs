@@ -32,7 +32,7 @@ impl Gce {
     }
 
     async fn select<T>(&self, project: &str, pick: impl Fn(Instance) -> Option<T>) -> Result<Vec<T>, CloudError> {
-        let mut zones = self.clients().await?.instances.aggregated_list().set_project(project).by_item();
+        let mut zones = self.clients(project).await?.instances.aggregated_list().set_project(project).by_item();
         let mut picked = Vec::new();
         while let Some((_, zone)) = zones.next().await.transpose().map_err(refused)? {
             picked.extend(zone.instances.into_iter().filter_map(&pick));

@@ -1,14 +1,39 @@
-//! Looks up what a shape names: its template, image, regions, reserved address and project.
+//! Looks up what a shape names: its group, template, image, regions, reserved address and project.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
+use google_cloud_compute_v1::model::guest_os_feature::Type as Feature;
+
 use super::{Clients, refused, unless};
-use crate::{CloudError, Location, Shape, Survey, Template, project_in, region_in, survey::placements};
+use crate::{CloudError, Location, Shape, Survey, Template, project_in, region_in, region_of, survey::placements};
 
 impl Clients {
     pub(super) async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError> {
+        let Some(named) = &shape.group else { return self.survey_plain(shape, "Correct instance_template").await };
+        let group = self.group(&shape.project, named).await?;
+        let shape =
+            Shape { template: Some(group.template.clone()), selections: group.selections(shape), ..shape.clone() };
+        let mut survey = self.survey_plain(&shape, "Give the instance group another").await?;
+        survey.template.iter_mut().for_each(|template| group.lay_over(template));
+        // `check` sees this for a template that the config names.
+        let subnetwork = survey.interface(&shape, &survey.placements[0]).subnetwork.unwrap_or_default();
+        for (part, path) in [("template", &group.template), ("subnetwork", &subnetwork)] {
+            if let Some(region) = region_in(path)
+                && let Some(outside) = survey.placements.iter().find(|it| region_of(&it.zone) != region)
+            {
+                return Err(CloudError::Rejected(format!(
+                    "the {part} of {named} is for {region}, so no VM can be made in {}. Remove that from zones",
+                    outside.zone
+                )));
+            }
+        }
+        Ok(Survey { group: Some(group), ..survey })
+    }
+
+    /// `fix` is for a template that does not exist.
+    async fn survey_plain(&self, shape: &Shape, fix: &str) -> Result<Survey, CloudError> {
         let template = match &shape.template {
-            Some(path) => Some(self.template(path).await?),
+            Some(path) => Some(self.template(path, fix).await?),
             None => None,
         };
         let image = match &template {
@@ -36,7 +61,7 @@ impl Clients {
         }
         let (static_address, project_script_url) =
             (self.static_address(shape).await?, self.project_script_url(&shape.project).await?);
-        Ok(Survey { placements, image, template, static_address, project_script_url })
+        Ok(Survey { placements, image, template, group: None, static_address, project_script_url })
     }
 
     async fn project_script_url(&self, project: &str) -> Result<Option<String>, CloudError> {
@@ -49,7 +74,7 @@ impl Clients {
         Ok(items.into_iter().find(|item| item.key.as_deref() == Some("startup-script-url")).and_then(|item| item.value))
     }
 
-    async fn template(&self, path: &str) -> Result<Template, CloudError> {
+    async fn template(&self, path: &str, fix: &str) -> Result<Template, CloudError> {
         let (project, name) = (project_in(path).unwrap_or_default(), last_segment(path));
         let found = match region_in(path) {
             None => self.templates.get().set_project(project).set_instance_template(name).send().await,
@@ -59,7 +84,7 @@ impl Clients {
             }
         };
         let unusable = |why: &str| CloudError::Rejected(format!("the instance template {path} {why}"));
-        let found = unless(404, found)?.ok_or_else(|| unusable("does not exist. Correct instance_template"))?;
+        let found = unless(404, found)?.ok_or_else(|| unusable(&format!("does not exist. {fix}")))?;
         let properties = serde_json::to_value(found.properties).map_err(|error| unusable(&error.to_string()))?;
         let template = Template { id: found.id.unwrap_or_default(), properties };
         flaw(&template).map_or(Ok(template), |why| Err(unusable(why)))
@@ -76,6 +101,9 @@ impl Clients {
         let unusable = |why: &str| Err(CloudError::Rejected(format!("the image {path} {why}. {fix}")));
         match unless(404, found) {
             Ok(None) => unusable("does not exist"),
+            Ok(Some(image)) if image.guest_os_features.iter().any(|it| it.r#type == Some(Feature::Windows)) => {
+                Err(CloudError::Rejected(format!("the image {path} is Windows, which is not supported. Use Linux")))
+            }
             Ok(Some(image)) => {
                 match image.deprecated.and_then(|status| status.state).as_ref().and_then(|state| state.name()) {
                     Some("OBSOLETE" | "DELETED") => unusable("is obsolete"),
@@ -91,7 +119,8 @@ impl Clients {
 
     async fn zones(&self, project: &str, region: &str) -> Result<Vec<String>, CloudError> {
         let found = unless(404, self.regions.get().set_project(project).set_region(region).send().await)?;
-        let unknown = || CloudError::Rejected(format!("the region {region} does not exist. Correct google-region"));
+        let unknown =
+            || CloudError::Rejected(format!("the region {region} does not exist. Correct google-region or zones"));
         let mut zones: Vec<_> = found.ok_or_else(unknown)?.zones.iter().map(|link| last_segment(link).into()).collect();
         zones.sort();
         Ok(zones)
@@ -124,6 +153,6 @@ fn flaw(template: &Template) -> Option<&'static str> {
     }
 }
 
-fn last_segment(path: &str) -> &str {
+pub(super) fn last_segment(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }

@@ -1,14 +1,20 @@
 //! Compute Engine, through Google's SDK. The SDK's own retries are off: `Paced` and the callers decide.
 
-mod credentials;
+pub(crate) mod credentials;
 mod errors;
+mod group;
 mod instance;
 mod inventory;
 mod lookup;
 mod scheduling;
 mod template_copy;
 
-use std::env;
+use std::{
+    collections::BTreeMap,
+    env,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard},
+};
 
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
@@ -17,7 +23,8 @@ pub(crate) use errors::why_no_token;
 use errors::{failure_of, no_credentials, refused};
 use google_cloud_compute_v1::{
     client::{
-        Addresses, Images, InstanceTemplates, Instances, Projects, RegionInstanceTemplates, Regions, ZoneOperations,
+        Addresses, Images, InstanceGroupManagers, InstanceTemplates, Instances, Projects, RegionInstanceGroupManagers,
+        RegionInstanceTemplates, Regions, ZoneOperations,
     },
     model::{self, GuestAttributesEntry, SerialPortOutput, operation::Status},
 };
@@ -25,7 +32,10 @@ use google_cloud_gax::{error::Error, paginator::ItemPaginator, retry_policy::Nev
 pub use inventory::Labelled;
 use tokio::sync::OnceCell;
 
-use crate::{AgentMark, Cloud, CloudError, Console, Operation, OperationState, Order, Shape, Survey, Vm, VmName};
+use crate::{
+    AgentMark, Cloud, CloudError, Console, Group, GroupSurvey, Operation, OperationState, Order, Shape, Survey, Vm,
+    VmName,
+};
 
 const ENDPOINT_VARIABLE: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
 /// What the agent writes to the serial console.
@@ -34,9 +44,18 @@ const ABANDONED_MARK: &str = "spotrunner: builder abandoned";
 
 /// Looks for credentials at its first call, so that a manager without pools needs none.
 #[derive(Default)]
-pub struct Gce {
+pub struct Gce(Mutex<Logins>);
+
+#[derive(Default)]
+struct Logins {
+    /// By project. One that has left the config stays, since its VMs are yet to be deleted.
+    key_files: BTreeMap<String, Option<PathBuf>>,
+    by_key_file: BTreeMap<Option<PathBuf>, Arc<Login>>,
+}
+
+struct Login {
     credentials: Renewable,
-    clients: OnceCell<Clients>,
+    clients: OnceCell<Arc<Clients>>,
 }
 
 struct Clients {
@@ -45,6 +64,8 @@ struct Clients {
     images: Images,
     templates: InstanceTemplates,
     region_templates: RegionInstanceTemplates,
+    groups: InstanceGroupManagers,
+    region_groups: RegionInstanceGroupManagers,
     regions: Regions,
     addresses: Addresses,
     projects: Projects,
@@ -67,6 +88,8 @@ impl Clients {
             images: client!(Images),
             templates: client!(InstanceTemplates),
             region_templates: client!(RegionInstanceTemplates),
+            groups: client!(InstanceGroupManagers),
+            region_groups: client!(RegionInstanceGroupManagers),
             regions: client!(Regions),
             addresses: client!(Addresses),
             projects: client!(Projects),
@@ -76,14 +99,38 @@ impl Clients {
 
 /// A call about one instance.
 macro_rules! about {
-    ($gce:expr, $method:ident, $vm:expr) => {
-        $gce.clients().await?.instances.$method().set_project(&$vm.project).set_zone(&$vm.zone).set_instance(&$vm.name)
-    };
+    ($gce:expr, $method:ident, $vm:expr) => {{
+        let call = $gce.clients(&$vm.project).await?.instances.$method();
+        call.set_project(&$vm.project).set_zone(&$vm.zone).set_instance(&$vm.name)
+    }};
 }
 
 impl Gce {
-    async fn clients(&self) -> Result<&Clients, CloudError> {
-        self.clients.get_or_try_init(|| Clients::new(&self.credentials)).await
+    pub fn for_shapes<'a>(shapes: impl IntoIterator<Item = &'a Shape>) -> Self {
+        let cloud = Self::default();
+        shapes.into_iter().for_each(|shape| cloud.use_credentials_of(shape));
+        cloud
+    }
+
+    fn logins(&self) -> MutexGuard<'_, Logins> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+
+    async fn clients(&self, project: &str) -> Result<Arc<Clients>, CloudError> {
+        let login = {
+            let mut logins = self.logins();
+            let key_file = logins.key_files.get(project).cloned().flatten();
+            let new = |key_file: &Option<PathBuf>| {
+                Arc::new(Login { credentials: Renewable::new(key_file.clone()), clients: OnceCell::new() })
+            };
+            logins.by_key_file.entry(key_file).or_insert_with_key(new).clone()
+        };
+        let connect = || async { Clients::new(&login.credentials).await.map(Arc::new) };
+        login.clients.get_or_try_init(connect).await.cloned()
+    }
+
+    pub async fn group(&self, project: &str, group: &Group) -> Result<GroupSurvey, CloudError> {
+        self.clients(project).await?.group(project, group).await
     }
 
     /// Preempts a Spot VM.
@@ -112,7 +159,13 @@ const PAGE_SIZE: u32 = 100;
 impl Cloud for Gce {
     async fn create(&self, order: &Order) -> Result<Option<Operation>, CloudError> {
         let (body, template) = instance::describe(order).map_err(|error| CloudError::Rejected(error.to_string()))?;
-        let call = self.clients().await?.instances.insert().set_project(&order.vm.project).set_zone(&order.vm.zone);
+        let call = self
+            .clients(&order.vm.project)
+            .await?
+            .instances
+            .insert()
+            .set_project(&order.vm.project)
+            .set_zone(&order.vm.zone);
         let call = call.set_or_clear_source_instance_template(template);
         let begun = unless(409, call.set_request_id(order.request_id.to_string()).set_body(body).send().await)?;
         Ok(begun.map(|operation| following(&order.vm, operation)))
@@ -127,7 +180,7 @@ impl Cloud for Gce {
     }
 
     async fn outcome(&self, operation: &Operation) -> Result<OperationState, CloudError> {
-        let call = self.clients().await?.operations.wait().set_project(&operation.vm.project);
+        let call = self.clients(&operation.vm.project).await?.operations.wait().set_project(&operation.vm.project);
         let seen = call.set_zone(&operation.vm.zone).set_operation(&operation.name).send().await.map_err(refused)?;
         Ok(match seen.status {
             Some(Status::Done) => failure_of(&seen).map_or(OperationState::Done, OperationState::Failed),
@@ -140,7 +193,7 @@ impl Cloud for Gce {
     }
 
     async fn list(&self, project: &str, manager_id: &str) -> Result<Vec<Vm>, CloudError> {
-        let call = self.clients().await?.instances.aggregated_list().set_project(project);
+        let call = self.clients(project).await?.instances.aggregated_list().set_project(project);
         let filter = format!(r#"labels.{}="{manager_id}""#, instance::MANAGER_LABEL);
         let mut zones = call.set_filter(filter).set_max_results(PAGE_SIZE).by_item();
         let mut vms = Vec::new();
@@ -192,17 +245,21 @@ impl Cloud for Gce {
 
     async fn preempted_at(&self, vm: &VmName, instance_id: u64) -> Result<Option<DateTime<Utc>>, CloudError> {
         let filter = format!(r#"(targetId = {instance_id}) AND (operationType = "compute.instances.preempted")"#);
-        let call = self.clients().await?.operations.list().set_project(&vm.project).set_zone(&vm.zone);
+        let call = self.clients(&vm.project).await?.operations.list().set_project(&vm.project).set_zone(&vm.zone);
         let found = call.set_filter(filter).by_item().next().await.transpose().map_err(refused)?;
         Ok(found.and_then(|operation| Some(DateTime::parse_from_rfc3339(&operation.insert_time?).ok()?.to_utc())))
     }
 
     async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError> {
-        self.clients().await?.survey(shape).await
+        self.clients(&shape.project).await?.survey(shape).await
+    }
+
+    fn use_credentials_of(&self, shape: &Shape) {
+        self.logins().key_files.insert(shape.project.clone(), shape.key_file.clone());
     }
 
     fn forget_credentials(&self) {
-        self.credentials.forget();
+        self.logins().by_key_file.values().for_each(|login| login.credentials.forget());
     }
 }
 

@@ -50,6 +50,7 @@ pub enum When {
     Pool,
     ExternalAddress,
     ServiceAccount,
+    Group,
     Template,
     /// A template that is not known to boot from an image.
     Snapshot,
@@ -90,6 +91,7 @@ permissions! {
     Required "compute.subnetworks.use" on Subnetwork if Pool: "attaching a builder to the network";
     Required "compute.subnetworks.useExternalIp" on Subnetwork if ExternalAddress: "giving it an external address";
     Required "compute.images.useReadOnly" on Image if Pool: "booting from the image";
+    Required "compute.instanceGroupManagers.get" on Project if Group: "reading the instance group's template and zones";
     Required "compute.instanceTemplates.get" on Template if Template: "reading the instance template";
     Required "compute.instanceTemplates.useReadOnly" on Template if Template: "making a builder from it";
     Required "compute.snapshots.useReadOnly" on Project if Snapshot: "booting from a template's snapshot, if it has one";
@@ -130,13 +132,14 @@ pub fn needed(shape: Option<&Shape>, bucket: Option<&Bucket>) -> Vec<Permission>
     let has_regions = shape.map(Shape::has_regions);
     let address = shape.and_then(|shape| shape.static_address.as_ref());
     // What a template holds is not known offline.
-    let is_open = shape.is_some_and(|shape| shape.template.is_some() && shape.image.is_empty());
+    let is_open = shape.is_some_and(|shape| shape.has_template() && shape.image.is_empty());
     let applies = |permission: &&Permission| match permission.when {
         When::Pool => shape.is_some(),
         When::ExternalAddress | When::ServiceAccount | When::NamedImage | When::ImageFamily if is_open => true,
         When::ExternalAddress => shape.is_some_and(|shape| shape.external_address),
         When::ServiceAccount => shape.is_some_and(|shape| shape.service_account.is_some()),
-        When::Template => shape.is_some_and(|shape| shape.template.is_some()),
+        When::Group => shape.is_some_and(|shape| shape.group.is_some()),
+        When::Template => shape.is_some_and(Shape::has_template),
         When::Snapshot => is_open,
         When::Region => has_regions == Some(true),
         When::Zones => has_regions == Some(false),

@@ -45,6 +45,10 @@ impl Draft {
         self.get(path)?.as_str().filter(|text| !text.is_empty()).map(String::from)
     }
 
+    pub fn has_table(&self, name: &str) -> bool {
+        self.0.get(&spelling(&self.0, name)).and_then(Item::as_table_like).is_some_and(|table| !table.is_empty())
+    }
+
     pub fn set(&mut self, path: &str, value: impl Into<Value>) -> anyhow::Result<()> {
         let (tables, key) = split(path);
         document::set(self.table(&tables)?, key, value.into(), tables.len() + 1);

@@ -1,11 +1,11 @@
-//! Writes a schedule of plain counts and times as the keys of `[runners.machine]`.
+//! Writes a schedule of plain counts and times as the keys of `[runners.machine]`, and into a file.
 
 use anyhow::Context;
 use spotrunner_pool::{Idle, Period, Schedule};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 
 use super::document::{runners, set, spelling};
-use crate::{Document, Runner};
+use crate::{Document, Runner, idle_policies};
 
 /// To follow the heading `[runners.machine]`.
 pub fn idle_keys(schedule: &Schedule) -> String {
@@ -26,35 +26,51 @@ impl Document {
     /// The text, with the schedule in place of all the idle settings of these runners.
     pub fn with_schedule(&self, chosen: &[&Runner], schedule: &Schedule) -> anyhow::Result<String> {
         let (entries, (mut toml, key)) = (self.entries()?, self.parse()?);
-        let new: DocumentMut = idle_keys(schedule).parse()?;
-        let sections = new.get("runners").and_then(|runners| runners["machine"]["autoscaling"].as_array_of_tables());
         for (entry, runner) in entries.iter().zip(runners(&mut toml, &key)?.iter_mut()) {
             let is_entry =
-                |it: &&Runner| (&it.name, &it.token, it.executor()) == (&entry.name, &entry.token, &entry.executor);
-            if !chosen.iter().any(is_entry) {
-                continue;
-            }
-            let key = spelling(runner, "machine");
-            if runner.get(&key).is_some_and(Item::is_inline_table)
-                && let Some(Ok(table)) = runner.remove(&key).map(Item::into_table)
-            {
-                runner.insert(&key, table.into());
-            }
-            let machine =
-                runner.get_mut(&key).and_then(Item::as_table_mut).context("a pool has no [runners.machine]")?;
-            machine.retain(|key, _| {
-                let key = key.to_lowercase();
-                !(key.starts_with("offpeak") || ["idlecountmin", "idlescalefactor", "autoscaling"].contains(&&*key))
-            });
-            for key in ["IdleCount", "IdleTime"] {
-                set(machine, key, new[key].as_value().context("the key was just written")?.clone(), 2);
-            }
-            if let Some(sections) = sections {
-                machine.insert("autoscaling", sections.iter().map(unplaced).collect::<ArrayOfTables>().into());
+                |it: &&&Runner| (&it.name, &it.token, it.executor()) == (&entry.name, &entry.token, &entry.executor);
+            match chosen.iter().find(is_entry).and_then(|runner| runner.pool.as_ref()) {
+                Some(pool) if pool.executor.is_autoscaler() => set_policies(headed(runner, "autoscaler")?, schedule)?,
+                Some(_) => set_idle_keys(headed(runner, "machine")?, schedule)?,
+                None => {}
             }
         }
         Ok(toml.to_string())
     }
+}
+
+/// An inline table cannot hold headed ones, so it is given a heading.
+fn headed<'a>(runner: &'a mut Table, name: &str) -> anyhow::Result<&'a mut Table> {
+    let key = spelling(runner, name);
+    if runner.get(&key).is_some_and(Item::is_inline_table)
+        && let Some(Ok(table)) = runner.remove(&key).map(Item::into_table)
+    {
+        runner.insert(&key, table.into());
+    }
+    runner.get_mut(&key).and_then(Item::as_table_mut).with_context(|| format!("a pool has no [runners.{name}]"))
+}
+
+fn set_idle_keys(machine: &mut Table, schedule: &Schedule) -> anyhow::Result<()> {
+    let new: DocumentMut = idle_keys(schedule).parse()?;
+    machine.retain(|key, _| {
+        let key = key.to_lowercase();
+        !(key.starts_with("offpeak") || ["idlecountmin", "idlescalefactor", "autoscaling"].contains(&&*key))
+    });
+    for key in ["IdleCount", "IdleTime"] {
+        set(machine, key, new[key].as_value().context("the key was just written")?.clone(), 2);
+    }
+    if let Some(sections) = new.get("runners").and_then(|it| it["machine"]["autoscaling"].as_array_of_tables()) {
+        machine.insert("autoscaling", sections.iter().map(unplaced).collect::<ArrayOfTables>().into());
+    }
+    Ok(())
+}
+
+fn set_policies(autoscaler: &mut Table, schedule: &Schedule) -> anyhow::Result<()> {
+    let new: DocumentMut = idle_policies(schedule)?.parse()?;
+    let policies = new["runners"]["autoscaler"]["policy"].as_array_of_tables().context("they were just written")?;
+    autoscaler.retain(|key, _| !key.eq_ignore_ascii_case("policy"));
+    autoscaler.insert("policy", policies.iter().map(unplaced).collect::<ArrayOfTables>().into());
+    Ok(())
 }
 
 /// A parsed table would be printed at its position in the text that it came from.

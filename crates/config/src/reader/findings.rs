@@ -116,13 +116,26 @@ impl<'a> Reading<'a> {
 
     /// For what a runner can do without: mistakes in it are warnings, and there is no result.
     pub fn leniently<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
+        let (result, mistakes) = self.apart(read);
+        let is_sound = mistakes.is_empty();
+        self.soften(mistakes, "is ignored");
+        is_sound.then_some(result)
+    }
+
+    /// The mistakes that `read` finds do not count until they are upheld or softened.
+    pub fn apart<T>(&self, read: impl FnOnce() -> T) -> (T, Vec<Finding>) {
         let before = self.mistakes.borrow().len();
         let result = read();
-        let mistakes = self.mistakes.borrow_mut().split_off(before);
-        let is_sound = mistakes.is_empty();
-        let soften = |mistake: Finding| Finding { message: format!("is ignored: {}", mistake.message), ..mistake };
+        (result, self.mistakes.borrow_mut().split_off(before))
+    }
+
+    pub fn uphold(&self, mistakes: Vec<Finding>) {
+        self.mistakes.borrow_mut().extend(mistakes);
+    }
+
+    pub fn soften(&self, mistakes: Vec<Finding>, consequence: &str) {
+        let soften = |mistake: Finding| Finding { message: format!("{consequence}: {}", mistake.message), ..mistake };
         self.warnings.borrow_mut().extend(mistakes.into_iter().map(soften));
-        is_sound.then_some(result)
     }
 
     /// Such a file is refused, so it is no use to look for more.

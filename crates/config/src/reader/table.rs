@@ -372,7 +372,7 @@ fn is_empty(value: &DeValue<'_>) -> bool {
 
 fn is_blank(value: &DeValue<'_>) -> bool {
     match value {
-        DeValue::String(text) => text.is_empty(),
+        DeValue::String(text) => text.is_empty() || text == "0s",
         DeValue::Integer(integer) => integer.as_str() == "0",
         DeValue::Float(float) => float.as_str().parse() == Ok(0.0),
         DeValue::Boolean(on) => !on,

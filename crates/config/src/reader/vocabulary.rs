@@ -42,10 +42,12 @@ pub fn vocabulary() -> BTreeSet<(String, String)> {
     let runner = |executor: &str, cache: &str| {
         format!(
             "[[runners]]\ntoken = 't'\nexecutor = '{executor}'\ncache.Type = '{cache}'\ndocker.services = [{{}}]\n\
-             machine = {{ MachineDriver = 'google', autoscaling = [{{}}] }}\n"
+             machine = {{ MachineDriver = 'google', autoscaling = [{{}}] }}\n\
+             autoscaler = {{ plugin = 'googlecloud', policy = [{{}}] }}\n"
         )
     };
-    let text = runner("docker+machine", "gcs") + &runner("docker", "s3") + &runner("shell", "");
+    let text =
+        runner("docker+machine", "gcs") + &runner("docker", "s3") + &runner("shell", "") + &runner("instance", "");
     let read = |file: crate::Table<'_>| {
         let reading = file.place.reading;
         crate::sections::global::read(file);

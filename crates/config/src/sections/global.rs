@@ -7,9 +7,9 @@ use std::{
 
 use tracing::Level;
 
-use super::{accounting, labels, runner, runner::Shared, shape::is_label_value};
+use super::{accounting, key_files, labels, runner, runner::Shared, shape::is_label_value};
 use crate::{
-    LogFormat, Settings,
+    LogFormat, Runner, Settings,
     reader::table::{Table, Value},
 };
 
@@ -47,9 +47,6 @@ pub(crate) fn read(file: Table<'_>) -> Settings {
         &["concurrency", "max_retries", "retry_backoff"],
         "idle builders are deleted together, and retried until shutdown_timeout",
     );
-    if !drain.is_on("enabled") {
-        file.without_effect(&["shutdown_timeout"], "a stop aborts no job, so it only bounds [machine.shutdown_drain]");
-    }
     let system_id = file.place.reading.path.with_file_name(".runner_system_id");
     if system_id.exists() {
         file.place.expect_file(&system_id, "Until it can, GitLab may take this manager for a new one");
@@ -57,7 +54,10 @@ pub(crate) fn read(file: Table<'_>) -> Settings {
     let own = file.table("spotrunner");
     let server = |item: Value<'_>| item.place.accept(item.text()?.parse());
     let secret_servers = own.get("secret_servers").map(|list| list.items().into_iter().filter_map(server).collect());
-    let runners = runners(&file, &Shared { labels: labels::read(&file, &BTreeMap::new()), secret_servers });
+    let runners = runners(&file, &Shared { concurrent, labels: labels::read(&file, &BTreeMap::new()), secret_servers });
+    if !drain.is_on("enabled") && !runners.iter().flat_map(|runner| &runner.pool).any(|pool| pool.shutdown_drain) {
+        file.without_effect(&["shutdown_timeout"], "a stop aborts no job, so it only bounds [machine.shutdown_drain]");
+    }
     Settings {
         concurrent,
         check_interval: seconds("check_interval", 3),
@@ -83,22 +83,40 @@ pub(crate) fn read(file: Table<'_>) -> Settings {
     }
 }
 
-fn runners(file: &Table<'_>, shared: &Shared) -> Vec<crate::Runner> {
-    let (mut runners, mut skipped, mut ids) = (Vec::new(), Vec::new(), BTreeSet::new());
+fn runners(file: &Table<'_>, shared: &Shared) -> Vec<Runner> {
+    let (reading, mut read, mut skipped) = (file.place.reading, Vec::new(), Vec::new());
+    let is_autoscaler = |runner: &Runner| runner.pool.as_ref().is_some_and(|pool| pool.executor.is_autoscaler());
     for table in file.tables("runners") {
-        match runner::read(table, shared) {
-            Ok(mut runner) => {
-                let slug = runner.id.clone();
-                let mut repeat = 1;
-                while !ids.insert(runner.id.clone()) {
-                    repeat += 1;
-                    runner.id = format!("{slug}-{repeat}").into();
-                }
-                runners.push(runner);
-            }
+        let place = table.place.clone();
+        let (runner, mut mistakes) = reading.apart(|| runner::read(table, shared));
+        if !runner.as_ref().is_ok_and(is_autoscaler) {
+            reading.uphold(std::mem::take(&mut mistakes));
+        }
+        match runner {
+            Ok(runner) => read.push((runner, place, mistakes)),
             Err(skip) => skipped.push(skip),
         }
     }
+    // Earlier releases skipped every autoscaler, so a file that worked then may have a faulty one.
+    let has_others = read.iter().any(|(runner, ..)| !is_autoscaler(runner));
+    let (mut runners, mut places, mut ids) = (Vec::new(), Vec::new(), BTreeSet::new());
+    for (mut runner, place, mistakes) in read {
+        if has_others && !mistakes.is_empty() {
+            reading.soften(mistakes, "this runner is skipped");
+            reading.skipped.borrow_mut().push(runner.name);
+            continue;
+        }
+        reading.uphold(mistakes);
+        let slug = runner.id.clone();
+        let mut repeat = 1;
+        while !ids.insert(runner.id.clone()) {
+            repeat += 1;
+            runner.id = format!("{slug}-{repeat}").into();
+        }
+        runners.push(runner);
+        places.push(place);
+    }
+    key_files::settle(&mut runners, &places);
     if runners.is_empty() && skipped.is_empty() && file.in_use("runners").is_none() {
         file.at("runners").error("there is no runner; add a [[runners]] table with url, token and executor");
     }

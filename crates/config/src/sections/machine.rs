@@ -1,14 +1,13 @@
-//! `[runners.machine]`, and the pool's keys in `[runners.spotrunner]`.
+//! `[runners.machine]`: the pool of a `docker+machine` runner.
 
 use std::time::Duration;
 
-use spotrunner_cloud::Survey;
 use spotrunner_job::{DockerSettings, NodeSetup};
-use spotrunner_pool::{Maintenance, Policy, Reuse};
+use spotrunner_pool::Policy;
 
-use super::{container_optimized, image, mismatches, node, schedule, shape, takeover};
+use super::{container_optimized, image, mismatches, node, policy, schedule, shape, takeover};
 use crate::{
-    Pool,
+    Pool, PoolExecutor,
     pool::sample_name,
     reader::{options::Options, table::Table},
 };
@@ -30,12 +29,8 @@ pub(crate) const OWN_KEYS: [&str; 14] = [
     "prepull_images",
     "secure_boot",
 ];
-const REUSE: [(&str, Reuse); 3] =
-    [("any", Reuse::Any), ("protect", Reuse::Protect), ("same-project", Reuse::SameProject)];
-/// Compute Engine's limit on `maxRunDuration`.
-const LONGEST_MAX_AGE: Duration = Duration::from_secs(120 * 24 * 3600);
 const LONGEST_NAME_TEMPLATE: usize = 44;
-const DEFAULT_PREPULL_IMAGES: u32 = 3;
+pub(crate) const DEFAULT_NAME: &str = "spotrunner-%s";
 
 pub(crate) fn read(
     machine: &Table<'_>,
@@ -48,10 +43,6 @@ pub(crate) fn read(
     machine.without_effect(&["MaxRemovalAttempts"], "a delete is retried until the VM is gone");
     let name_template = name(machine);
     let options = Options::read(machine, &sample_name(&name_template));
-    let max_age = own.duration("max_age").unwrap_or(Policy::DEFAULT_MAX_AGE);
-    if !(Policy::SHORTEST_MAX_AGE..=LONGEST_MAX_AGE).contains(&max_age) {
-        own.at("max_age").error(r#"write a duration from "1h" to "2880h""#);
-    }
     let shape = shape::read(&options, own);
     if shape.static_address.is_some() && limit != Some(1) {
         options.place.warn("google-address serves one VM, so the pool is held to one; for more, use Cloud NAT");
@@ -63,32 +54,26 @@ pub(crate) fn read(
     let takeover_keys = takeover::keys(docker, &engine);
     let policy = Policy {
         schedule: schedule::read(machine),
-        idle_counts_slots: false,
-        slots: slots(own),
         limit: if shape.static_address.is_some() { Some(1) } else { limit },
-        min_builders: own.count("min_builders").unwrap_or(0),
         max_builds: machine.positive("MaxBuilds"),
         max_growth_rate: machine.positive("MaxGrowthRate"),
-        placements: Survey::offline(&shape).placements,
-        on_demand_limit: own.count("on_demand_limit").unwrap_or(0),
-        max_age,
-        maintenance: maintenance(own),
-        reuse: own.choice("reuse", &REUSE).unwrap_or_default(),
         privileged: !takeover_keys.is_empty(),
+        ..policy::read(own, &shape)
     };
     let setup = NodeSetup { slots: policy.slots, ..node::setup(own, &options, &shape, docker, max_wait) };
-    let prepull_images = own.count("prepull_images").unwrap_or(DEFAULT_PREPULL_IMAGES);
     let obstacles = container_optimized::obstacles(&shape, &engine, &setup, docker);
     let pool = Pool {
+        executor: PoolExecutor::DockerMachine,
         suggested_image: image::suggested(&shape.image, &shape.selections, obstacles.is_empty()),
         policy,
         shape,
         engine,
         setup,
         jump: node::jump(own),
-        prepull_images,
+        prepull_images: node::prepull_images(own),
         name_template,
         takeover_keys,
+        shutdown_drain: false,
         survey: None,
     };
     image::warn_if_ended(&pool, &options);
@@ -101,25 +86,8 @@ pub(crate) fn read(
     pool
 }
 
-fn slots(own: &Table<'_>) -> u32 {
-    let slots = own.count("jobs_per_builder").unwrap_or(1);
-    if !(1..=Policy::MOST_SLOTS).contains(&slots) {
-        own.at("jobs_per_builder").error(format!("write a number from 1 to {}", Policy::MOST_SLOTS));
-    }
-    slots.clamp(1, Policy::MOST_SLOTS)
-}
-
-fn maintenance(own: &Table<'_>) -> Option<Maintenance> {
-    let periods = schedule::periods(own, "maintenance_periods");
-    if periods.is_empty() {
-        own.without_effect(&["maintenance_timezone"], "maintenance_periods is not set");
-        return None;
-    }
-    Some(Maintenance { periods, zone: schedule::zone(own, "maintenance_timezone") })
-}
-
 fn name(machine: &Table<'_>) -> String {
-    let written = machine.text("MachineName").unwrap_or("spotrunner-%s".into());
+    let written = machine.text("MachineName").unwrap_or(DEFAULT_NAME.into());
     let Some((before, after)) = written.split_once("%s").filter(|(_, after)| !after.contains("%s")) else {
         machine.at("MachineName").error(r#"needs exactly one %s, as in "builder-%s""#);
         return written;

@@ -40,8 +40,7 @@ const TEMPLATES_OWN: [&str; 17] = [
 ];
 
 pub(crate) fn report(pool: &Pool, own: &Table<'_>, options: &Options<'_>, docker: &DockerSettings) {
-    floor(pool, own);
-    maintenance(pool, own);
+    report_own_keys(pool, own);
     match &pool.shape.template {
         Some(path) => template(path, pool, own, options),
         None => {
@@ -55,15 +54,21 @@ pub(crate) fn report(pool: &Pool, own: &Table<'_>, options: &Options<'_>, docker
     }
 }
 
-fn floor(Pool { policy, shape, .. }: &Pool, own: &Table<'_>) {
+pub(crate) fn report_own_keys(pool: &Pool, own: &Table<'_>) {
+    floor(pool, own);
+    maintenance(pool, own);
+}
+
+fn floor(Pool { executor, policy, shape, .. }: &Pool, own: &Table<'_>) {
     let (floor, place) = (policy.min_builders, own.at("min_builders"));
     match policy.limit {
         _ if floor > 1 && shape.static_address.is_some() => {
             place.error(format!("min_builders = {floor} cannot share one google-address; remove one of them"));
         }
         Some(limit) if floor > limit => {
+            let key = if executor.is_autoscaler() { "max_instances or limit" } else { "limit" };
             place
-                .error(format!("min_builders = {floor} is above limit = {limit}; lower the first or raise the second"));
+                .error(format!("min_builders = {floor} is above {key} = {limit}; lower the first or raise the second"));
         }
         _ => {}
     }

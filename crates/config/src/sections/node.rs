@@ -12,6 +12,7 @@ use super::shape::is_user_name;
 use crate::reader::{options::Options, table::Table};
 
 const LONGEST_COMMAND: usize = 64 * 1024;
+const DEFAULT_PREPULL_IMAGES: u32 = 3;
 
 pub(crate) fn engine(options: &Options<'_>) -> EngineSettings {
     let mut flags: Vec<_> =
@@ -40,28 +41,47 @@ pub(crate) fn setup(
     let awaits_cloud_init = options.is_on("google-cos-wait-for-cloud-init")
         | options.is_on("google-cos-docker-network-readiness-gate")
         | ["gitlab-wait-for-cloud-init", "gitlab-docker-network-readiness-gate"].iter().any(is_asked_by_metadata);
-    let ready_command = own.parsed("ready_command", |text| match text.len() > LONGEST_COMMAND || text.contains('\0') {
-        true => {
-            Err(format!("write a shell script of at most {} KiB, without a null character", LONGEST_COMMAND / 1024))
-        }
-        false => Ok(text.to_owned()),
-    });
+    let common = common_setup(own, Some(docker), max_wait);
     NodeSetup {
-        slots: 1,
         awaits_cloud_init,
-        sysctls: sysctls(own),
-        awaits_gpu_driver: shape.accelerator.is_some()
-            || docker.resources.gpus.is_some()
-            || docker.service_resources.gpus.is_some()
-            || docker.devices.iter().any(|device| device.starts_with("/dev/nvidia")),
-        ready_command,
+        awaits_gpu_driver: common.awaits_gpu_driver || shape.accelerator.is_some(),
         network_check_url: options.advisory(
             "google-cos-docker-network-readiness-url",
             "write an http or https URL",
             |text| is_url(text).then(|| text.into()),
         ),
-        patience: max_wait,
+        ..common
     }
+}
+
+/// What needs no machine option.
+pub(crate) fn common_setup(own: &Table<'_>, docker: Option<&DockerSettings>, max_wait: Duration) -> NodeSetup {
+    let asks_for_gpus = |docker: &DockerSettings| {
+        docker.resources.gpus.is_some()
+            || docker.service_resources.gpus.is_some()
+            || docker.devices.iter().any(|device| device.starts_with("/dev/nvidia"))
+    };
+    NodeSetup {
+        sysctls: sysctls(own),
+        awaits_gpu_driver: docker.is_some_and(asks_for_gpus),
+        ready_command: own.parsed("ready_command", command),
+        patience: max_wait,
+        ..NodeSetup::default()
+    }
+}
+
+pub(crate) fn command(text: &str) -> Result<String, String> {
+    if text.len() > LONGEST_COMMAND || text.contains('\0') {
+        return Err(format!(
+            "write a shell script of at most {} KiB, without a null character",
+            LONGEST_COMMAND / 1024
+        ));
+    }
+    Ok(text.to_owned())
+}
+
+pub(crate) fn prepull_images(own: &Table<'_>) -> u32 {
+    own.count("prepull_images").unwrap_or(DEFAULT_PREPULL_IMAGES)
 }
 
 fn is_url(text: &str) -> bool {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use spotrunner_job::JobSettings;
 use spotrunner_job_setup::SecretServer;
 
-use super::{cache, credentials, docker, job, labels, machine};
+use super::{autoscaler, cache, credentials, docker, job, labels, machine};
 use crate::{
     Runner,
     reader::{
@@ -14,12 +14,15 @@ use crate::{
     },
 };
 
-pub const EXECUTORS: [&str; 3] = ["docker+machine", "docker", "shell"];
-const OTHER_EXECUTORS: [&str; 7] = ["ssh", "kubernetes", "custom", "parallels", "virtualbox", "autoscaler", "instance"];
+pub const EXECUTORS: [&str; 5] = ["docker+machine", "docker-autoscaler", "instance", "docker", "shell"];
+const AUTOSCALERS: [&str; 2] = ["docker-autoscaler", "instance"];
+const OTHER_EXECUTORS: [&str; 5] = ["ssh", "kubernetes", "custom", "parallels", "virtualbox"];
+const FOREIGN: &str = "it belongs to another executor";
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(600);
 
 /// What the top of the file says of all runners.
 pub(crate) struct Shared {
+    pub concurrent: u32,
     pub labels: BTreeMap<String, String>,
     pub secret_servers: Option<Vec<SecretServer>>,
 }
@@ -38,7 +41,7 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
         table.at("token").error("has a space or a character that no token has; paste it again");
     }
     table.tolerate(&["id"]);
-    table.without_effect(&OTHER_EXECUTORS, "it belongs to another executor");
+    table.without_effect(&OTHER_EXECUTORS, FOREIGN);
     table.without_effect(
         &["unhealthy_requests_limit", "unhealthy_interval", "job_status_final_update_retry_limit"],
         "calls to GitLab are retried with back-off for as long as it takes",
@@ -52,28 +55,50 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
         &["referees", "monitoring", "experimental", "proxy_exec", "step_runner_image"],
         "spotrunner lacks this feature",
     );
-    table.without_effect(
-        &["use_slot_cgroups", "slot_cgroup_template"],
-        "gitlab-runner, too, ignores it with this executor; use cgroup_parent in [runners.docker]",
-    );
+    let is_autoscaler = AUTOSCALERS.contains(&executor.as_str());
+    if is_autoscaler {
+        let fix = "remove it. Jobs on a builder get equal shares of it, and [runners.docker] can set memory and cpus";
+        table.refuse(&["use_slot_cgroups"], fix);
+        table.without_effect(&["slot_cgroup_template"], "use_slot_cgroups is not supported");
+    } else {
+        table.without_effect(
+            &["use_slot_cgroups", "slot_cgroup_template"],
+            "gitlab-runner, too, ignores it with this executor; use cgroup_parent in [runners.docker]",
+        );
+        table.without_effect(&["autoscaler"], FOREIGN);
+    }
+    if executor != "instance" {
+        table.without_effect(&["instance"], FOREIGN);
+    }
 
     let (own, cache) = (table.table("spotrunner"), table.table("cache"));
-    let (on_vms, job) = (executor == "docker+machine", job::read(&table));
-    let docker = if executor == "shell" {
-        table.without_effect(&["docker"], "the shell executor runs no containers");
+    let (on_vms, mut job) = (is_autoscaler || executor == "docker+machine", job::read(&table));
+    let docker = if executor == "shell" || executor == "instance" {
+        table.without_effect(&["docker"], &format!("the {executor} executor runs no containers"));
         None
     } else {
         job::expect_credential_helpers(&table, &job);
         Some(docker::read(&table.table("docker"), on_vms, &job.environment))
     };
     let limit = table.positive("limit");
-    let max_wait = own.duration("max_wait").unwrap_or(DEFAULT_MAX_WAIT);
-    let pool = if on_vms {
+    let mut max_wait = own.duration("max_wait").unwrap_or(DEFAULT_MAX_WAIT);
+    let pool = if is_autoscaler {
+        table.without_effect(&["machine"], FOREIGN);
+        let pool = autoscaler::read(&table.table("autoscaler"), &own, limit, docker.as_ref(), shared.concurrent);
+        max_wait = pool.setup.patience;
+        if docker.is_none() {
+            autoscaler::read_instance(&table.table("instance"), &pool, &mut job);
+        }
+        Some(pool)
+    } else if on_vms {
+        let reason = "this executor has google-zone, google-machine-type and google-preemptible in MachineOptions";
+        own.without_effect(&autoscaler::OWN_KEYS, reason);
         docker.as_ref().map(|docker| machine::read(&table.table("machine"), &own, limit, docker, max_wait))
     } else {
-        let reason = "only the docker+machine executor has a pool";
+        let reason = &format!("the {executor} executor has no pool");
         table.without_effect(&["machine"], reason);
         own.without_effect(&machine::OWN_KEYS, reason);
+        own.without_effect(&autoscaler::OWN_KEYS, reason);
         None
     };
     let name = table.text("name").unwrap_or_default();
@@ -102,11 +127,14 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
 fn reason_to_skip<'a>(table: &Table<'a>, executor: &str, token: &str) -> Option<(Place<'a>, String)> {
     if !EXECUTORS.contains(&executor) {
         let hint = suggestion(executor, EXECUTORS);
-        let reason = format!("the executor {executor:?} is not one of docker+machine, docker and shell{hint}");
+        let reason = format!("the executor {executor:?} is not one of {}{hint}", EXECUTORS.join(", "));
         return Some((table.at("executor"), reason));
     }
     if let Some(shell) = table.text("shell").filter(|shell| ["pwsh", "powershell", "cmd"].contains(&shell.as_str())) {
-        return Some((table.at("shell"), format!("the shell {shell:?} is not one of bash and sh")));
+        return Some((
+            table.at("shell"),
+            format!("the shell {shell:?} is not one of bash and sh; Windows is not supported"),
+        ));
     }
     if executor == "docker+machine" {
         let machine = table.table("machine");
@@ -117,6 +145,11 @@ fn reason_to_skip<'a>(table: &Table<'a>, executor: &str, token: &str) -> Option<
                 if driver.is_empty() { "no driver is named".into() } else { format!("the driver is {driver:?}") };
             return Some((place, format!(r#"{found}, and only MachineDriver = "google" is supported"#)));
         }
+    }
+    if AUTOSCALERS.contains(&executor)
+        && let Some(skip) = autoscaler::reason_to_skip(table.table("autoscaler"))
+    {
+        return Some(skip);
     }
     let reason = "the token is empty, or names a variable that is not set; write the runner's token from GitLab";
     token.is_empty().then(|| (table.at("token"), reason.into()))

@@ -47,6 +47,7 @@ fn idle(table: &Table<'_>) -> Idle {
         count: table.count("IdleCount").unwrap_or(0),
         count_min: table.unless_negative("IdleCountMin").and_then(|key| table.count(key)).unwrap_or(0),
         scale_factor: table.unless_negative("IdleScaleFactor").and_then(|key| table.number(key)).unwrap_or(0.0),
+        scale_limit: None,
         time: seconds(table, "IdleTime"),
     };
     if idle.scale_factor == 0.0 {

@@ -6,7 +6,7 @@ use spotrunner_pool::Variant;
 use super::shape::{is_path, is_resource_name};
 use crate::reader::options::{Given, Options};
 
-const MOST_SELECTIONS: usize = 1000;
+pub(crate) const MOST_SELECTIONS: usize = 1000;
 const FLEX_KEYS: &str = "machine-type, disk-type, disk-iops, disk-throughput, region, zone and subnetwork";
 
 /// A region and the zones that are allowed or denied in it. With none allowed, all others are.
@@ -179,10 +179,10 @@ fn listed(options: &Options<'_>, name: &str, example: &str, fits: fn(&str) -> bo
     values
 }
 
-fn is_zone(text: &str) -> bool {
+pub(crate) fn is_zone(text: &str) -> bool {
     is_resource_name(text) && text.split('-').count() >= 3
 }
 
-fn is_region(text: &str) -> bool {
+pub(crate) fn is_region(text: &str) -> bool {
     is_resource_name(text) && text.split('-').count() == 2
 }

@@ -8,7 +8,8 @@ use super::{image, selections};
 use crate::reader::{options::Options, table::Table};
 
 const DEFAULT_SCOPES: [&str; 3] = ["devstorage.read_only", "logging.write", "monitoring.write"];
-const DEFAULT_USERNAME: &str = "spotrunner";
+pub(crate) const TAG: &str = "docker-machine";
+pub(crate) const DEFAULT_USERNAME: &str = "spotrunner";
 /// Metadata that spotrunner sets itself, with its value.
 const RESERVED_METADATA: [(&str, &str); 2] = [("enable-oslogin", "FALSE"), ("enable-guest-attributes", "TRUE")];
 const LARGEST_METADATA_VALUE: u64 = 256 * 1024;
@@ -65,7 +66,7 @@ fn without_template(options: &Options<'_>, merged: Shape) -> Shape {
     }
 }
 
-fn template_path(text: &str, own_project: &str) -> Result<String, String> {
+pub(crate) fn template_path(text: &str, own_project: &str) -> Result<String, String> {
     let text = text.trim();
     let (project, rest) = match text.split_once("projects/") {
         Some((_, path)) => path.split_once('/').unwrap_or_default(),
@@ -171,7 +172,7 @@ fn username(options: &Options<'_>) -> String {
 }
 
 fn tags(options: &Options<'_>) -> Vec<String> {
-    let mut tags = vec!["docker-machine".to_owned()];
+    let mut tags = vec![TAG.to_owned()];
     let Some(option) = options.one("google-tags") else { return tags };
     if !option.comma_list().all(is_resource_name) || option.comma_list().count() > 63 {
         option.reject("write up to 63 tags with commas between them, each of a-z, 0-9 and `-`, starting with a letter");

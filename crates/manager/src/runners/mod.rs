@@ -11,6 +11,7 @@ mod timetable;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use spotrunner_cloud::Cloud;
 use spotrunner_config::Runner;
 use spotrunner_pool::RunnerId;
 use spotrunner_store::JobKey;
@@ -67,6 +68,7 @@ impl Runners {
 
     /// Returns each earlier runner's id from now on.
     pub fn configure(&mut self, configs: Vec<Runner>, tasks: &mut Tasks) -> BTreeMap<RunnerId, RunnerId> {
+        configs.iter().flat_map(|config| &config.pool).for_each(|it| self.services.cloud.use_credentials_of(&it.shape));
         let (mut earlier, mut new_ids) = (std::mem::take(&mut self.by_id), BTreeMap::new());
         // Among entries that share a token, those that have kept their id choose first.
         let keeps_id = |config: &Runner| earlier.get(&config.id).is_some_and(|runner| runner.goes_on_as(config));

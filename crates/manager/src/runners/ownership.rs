@@ -11,7 +11,7 @@ use crate::taken_job::TakenJob;
 
 impl Runners {
     pub fn owner_of_job(&self, last_id: &RunnerId, TakenJob { receipt, .. }: &TakenJob) -> RunnerId {
-        self.owner_of(last_id, &receipt.token_fingerprint, receipt.executor.as_deref(), |_| true)
+        self.owner_of(last_id, |runner| runner.owns(&receipt.token_fingerprint, receipt.executor.as_deref()), |_| true)
     }
 
     /// Gives each builder the id and the present token of its runner. Returns the names of those that this changes.
@@ -38,7 +38,9 @@ impl Runners {
             let last_id = new_ids.get(&record.pool).unwrap_or(&record.pool);
             // An earlier release stored no token. Its builders get no more jobs, since their agent is another's.
             let token = record.token_fingerprint.as_ref();
-            let id = token.map_or(last_id.clone(), |it| self.owner_of(last_id, it, Some("docker+machine"), has_room));
+            let id = token.map_or(last_id.clone(), |token| {
+                self.owner_of(last_id, |runner| runner.config.pool.is_some() && runner.owns(token, None), has_room)
+            });
             if is_first_turn && id != *last_id {
                 queue.push_back((record, false));
                 continue;
@@ -58,11 +60,10 @@ impl Runners {
     fn owner_of(
         &self,
         last_id: &RunnerId,
-        token: &str,
-        executor: Option<&str>,
+        is_owner: impl Fn(&RunnerState) -> bool,
         has_room: impl Fn(&RunnerState) -> bool,
     ) -> RunnerId {
-        let owners = self.by_id.iter().filter(|(_, runner)| runner.owns(token, executor));
+        let owners = self.by_id.iter().filter(|(_, runner)| is_owner(runner));
         let nearest = owners.min_by_key(|(id, runner)| (!has_room(runner), *id != last_id, runner.is_retired));
         nearest.map_or_else(|| self.unused_id(last_id), |(id, _)| id.clone())
     }

@@ -25,6 +25,7 @@ fn policies() -> impl Strategy<Value = Policy> {
                     count,
                     count_min,
                     scale_factor,
+                    scale_limit: None,
                     time: Duration::from_secs(seconds),
                 }),
                 limit,

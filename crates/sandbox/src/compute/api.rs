@@ -11,7 +11,7 @@ use axum::{
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::{CloudFault, Shared, failures::Failure, instances, lifecycle::Ending, resources};
+use super::{CloudFault, Shared, failures::Failure, groups, instances, lifecycle::Ending, resources};
 use crate::server::hang_up;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
@@ -29,6 +29,7 @@ pub enum Call {
     ListOperations,
     Image,
     Template,
+    Group,
     Region,
     Address,
     Project,
@@ -49,6 +50,7 @@ impl Call {
             Self::ListOperations => "zoneOperations.list",
             Self::Image => "images.get",
             Self::Template => "instanceTemplates.get",
+            Self::Group => "instanceGroupManagers.get",
             Self::Region => "regions.get",
             Self::Address => "addresses.get",
             Self::Project => "projects.get",
@@ -61,7 +63,7 @@ pub(super) struct Request<'a> {
     pub project: &'a str,
     /// Or the region.
     pub zone: &'a str,
-    /// Of the instance, operation, image, family, template, region or address.
+    /// Of the instance, operation, image, family, template, group, region or address.
     pub name: &'a str,
     query: BTreeMap<String, String>,
     pub body: Bytes,
@@ -118,6 +120,7 @@ async fn answer(
         Call::ListOperations => operations(&shared, &request),
         Call::Image => resources::image(&shared.project().conditions, &request),
         Call::Template => resources::template(&shared.project().conditions, name),
+        Call::Group => groups::get(&shared.project().conditions, &request, uri.path().contains("/regions/")),
         Call::Region => resources::region(&shared.project().conditions, &request),
         Call::Project => resources::project(&shared.project().conditions, request.project),
         Call::SimulateMaintenance => instances::simulate_maintenance(&shared, &request),
@@ -145,6 +148,7 @@ fn route<'a>(method: &Method, path: &'a str) -> Option<(Call, [&'a str; 3])> {
         ("GET", &["global", "images", name] | &["global", "images", "family", name]) => (Call::Image, "", name),
         ("GET", &["global", "instanceTemplates", name]) => (Call::Template, "", name),
         ("GET", &["regions", region, "instanceTemplates", name]) => (Call::Template, region, name),
+        ("GET", &["zones" | "regions", place, "instanceGroupManagers", name]) => (Call::Group, place, name),
         ("GET", &["regions", region]) => (Call::Region, region, region),
         ("GET", &["regions", region, "addresses", name]) => (Call::Address, region, name),
         _ => return None,

@@ -6,6 +6,7 @@ mod disks;
 mod failures;
 mod folders;
 mod gate;
+mod groups;
 mod guest;
 mod instances;
 mod lifecycle;
@@ -25,6 +26,7 @@ pub use api::Call;
 use chrono::TimeDelta;
 pub use failures::CloudFault;
 pub use folders::Folders;
+pub use groups::Group;
 pub use guest::{Guest, Machines};
 use lifecycle::{Ending, Operation};
 use serde_json::Value;
@@ -55,6 +57,8 @@ pub struct Conditions {
     pub families: BTreeMap<String, String>,
     /// Each instance template's `properties`, by name.
     pub templates: BTreeMap<String, Value>,
+    /// Managed instance groups, by name.
+    pub groups: BTreeMap<String, Group>,
     /// Reserved external addresses, by name.
     pub addresses: BTreeMap<String, IpAddr>,
     /// What `regions.get` reports as `quotas`. Those for disks are enforced.

@@ -10,13 +10,15 @@ pub(super) fn image_behind<'a>(conditions: &'a Conditions, name: &'a str) -> &'a
 
 pub(super) fn image(conditions: &Conditions, request: &Request<'_>) -> Result<Value, Failure> {
     let name = image_behind(conditions, known(conditions, request.name)?);
+    let features = [("UEFI_COMPATIBLE", boots_by_uefi(name)), ("WINDOWS", name.starts_with("windows"))];
+    let features = features.into_iter().filter(|(_, has_it)| *has_it).map(|(kind, _)| json!({ "type": kind }));
     Ok(json!({
         "kind": "compute#image",
         "id": id(name),
         "name": name,
         "status": "READY",
         "diskSizeGb": image_size(name).to_string(),
-        "guestOsFeatures": Vec::from_iter(boots_by_uefi(name).then(|| json!({ "type": "UEFI_COMPATIBLE" }))),
+        "guestOsFeatures": Vec::from_iter(features),
     }))
 }
 
@@ -88,7 +90,7 @@ pub(super) fn from_template(
     Ok(body)
 }
 
-fn merge(target: &mut Value, patch: Value) {
+pub(super) fn merge(target: &mut Value, patch: Value) {
     match (target, patch) {
         (Value::Object(target), Value::Object(patch)) => {
             for (field, value) in patch {

@@ -1,0 +1,264 @@
+//! `docker-autoscaler` and `instance` runners, whose builders are made from an instance group's template.
+
+use std::{fs, path::Path};
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use spotrunner_sandbox::{
+    Account,
+    compute::{Call, Group},
+};
+
+use crate::{
+    harness::{FakeJob, PROGRAM, Status, TOKEN, World, wait_for},
+    scene::{LISTEN, ZONE, assert_has, machine},
+    shapes::assert_made_with,
+};
+
+const TEMPLATES: &str = "https://www.googleapis.com/compute/v1/projects/builds/global/instanceTemplates";
+const WARM: &str = "policy = [{ idle_count = 1, idle_time = '10m' }]";
+
+fn template(machine_type: &str) -> Value {
+    let disk = json!({ "sourceImage": "projects/builds/global/images/family/own", "diskType": "pd-ssd" });
+    json!({
+        "machineType": machine_type,
+        "disks": [{ "boot": true, "autoDelete": true, "initializeParams": disk }],
+        "networkInterfaces": [{ "network": "global/networks/default", "accessConfigs": [{ "type": "ONE_TO_ONE_NAT" }] }],
+        "labels": { "team": "ci", "tier": "low" },
+        "tags": { "items": ["own"] },
+        "metadata": { "items": [{ "key": "kept", "value": "1" }, { "key": "mirror", "value": "old" }] },
+    })
+}
+
+impl World {
+    /// A config whose `keys` begin in `[runners.autoscaler]`. Its group is empty, and has the template `first`.
+    pub fn autoscaler(&self, executor: &str, keys: &str) -> String {
+        self.google.compute.change(|conditions| {
+            conditions.templates.insert("first".into(), template("n2-standard-2"));
+            conditions.templates.insert("second".into(), template("n2-standard-8"));
+        });
+        self.set_group(ZONE, Value::Null);
+        let group = format!("plugin_config = {{ name = 'ci', project = 'builds', zone = '{ZONE}' }}");
+        format!(
+            "concurrent = 4\n{LISTEN}{}[runners.autoscaler]\nplugin = 'googlecloud'\n{group}\n{keys}\n",
+            self.runner(executor)
+        )
+    }
+
+    pub fn set_group(&self, place: &str, more: Value) {
+        let group = Group { place: place.into(), template: "first".into(), more };
+        self.google.compute.change(|conditions| drop(conditions.groups.insert("ci".into(), group)));
+    }
+}
+
+/// Names the sandbox's key, so that only it can work.
+pub fn with_own_key(world: &World, config: &str) -> String {
+    fs::rename(world.path("key.json"), world.path("own.json")).unwrap();
+    fs::write(world.path("key.json"), Account::new().unwrap().key_file()).unwrap();
+    config.replace("name = 'ci'", &format!("name = 'ci', credentials_file = {:?}", world.path("own.json")))
+}
+
+#[test]
+fn each_executor_runs_jobs_under_its_own_name_with_the_listed_permissions() {
+    for executor in ["docker-autoscaler", "instance"] {
+        let world = World::new();
+        world.write_config(&world.autoscaler(executor, "connector_config.username = 'ann'"));
+        let listed = world.listed_permissions(&["required"]);
+        world.grant_only(&listed);
+        let _manager = world.restart();
+        let job = world.succeeded(world.enqueue(FakeJob::new(["true"])));
+        assert_has(&job.log(), &["standard n2-standard-2 in europe-north1-a"]);
+        assert_eq!(world.gitlab.runner(TOKEN).last_request["info"]["executor"], executor);
+        let vm = world.vm_of(job.id);
+        assert_made_with(&vm, &[("/labels/team", json!("ci")), ("/tags/items", json!(["docker-machine", "own"]))]);
+        assert!(vm.metadata("ssh-keys").unwrap().starts_with("ann:"));
+        world.has_vms(0);
+        let demanded = world.google.account.rights.demanded();
+        let of_groups = Vec::from_iter(demanded.iter().filter(|name| name.contains("Group")));
+        assert_eq!(of_groups, ["compute.instanceGroupManagers.get"]);
+    }
+}
+
+#[test]
+fn a_regional_group_gives_its_zones_main_version_machine_types_and_overrides() {
+    let world = World::new();
+    let config = world.autoscaler("docker-autoscaler", WARM).replace(ZONE, "europe-west1");
+    let version =
+        |name: &str, size: Value| json!({ "instanceTemplate": format!("{TEMPLATES}/{name}"), "targetSize": size });
+    let selections = json!({
+        "a": { "rank": 2, "machineTypes": ["e2-standard-4"] },
+        "b": { "rank": 1, "machineTypes": ["n2-standard-4", "n2d-standard-4"] },
+    });
+    world.set_group(
+        "europe-west1",
+        json!({
+            "instanceTemplate": format!("{TEMPLATES}/gone"),
+            "versions": [version("canary", json!({ "fixed": 1 })), version("second", Value::Null)],
+            "instanceFlexibilityPolicy": { "instanceSelections": selections },
+            "allInstancesConfig": { "properties": { "labels": { "tier": "high" }, "metadata": { "mirror": "new" } } },
+        }),
+    );
+    world.google.compute.change(|it| it.sold_out = vec!["n2-standard-4".into(), "europe-west1-b".into()]);
+    let _manager = world.start(&config);
+    let vm = &world.has_vms(1)[0];
+    assert_made_with(
+        vm,
+        &[
+            ("/machineType", json!("zones/europe-west1-c/machineTypes/n2d-standard-4")),
+            ("/labels/team", json!("ci")),
+            ("/labels/tier", json!("high")),
+        ],
+    );
+    assert_eq!([vm.metadata("kept"), vm.metadata("mirror")], [Some("1"), Some("new")]);
+}
+
+#[test]
+fn own_zones_machine_types_and_spot_apply_to_the_groups_template() {
+    let world = World::new();
+    let own =
+        "zones = ['europe-west4-a', 'europe-west4-b']\nmachine_types = ['n2-standard-2', 'n4-standard-2']\nspot = true";
+    world.google.compute.change(|it| it.sold_out = vec!["n2-standard-2".into(), "europe-west4-a".into()]);
+    let _manager = world.start(&world.autoscaler("instance", &format!("{WARM}\n[runners.spotrunner]\n{own}")));
+    assert_made_with(
+        &world.has_vms(1)[0],
+        &[
+            ("/machineType", json!("zones/europe-west4-b/machineTypes/n4-standard-2")),
+            ("/disks/0/initializeParams/diskType", json!("zones/europe-west4-b/diskTypes/hyperdisk-balanced")),
+            ("/scheduling/provisioningModel", json!("SPOT")),
+        ],
+    );
+}
+
+#[test]
+fn builders_outlast_a_restart_and_are_replaced_when_the_group_has_changed() {
+    let world = World::new();
+    let manager = world.start(&world.autoscaler("docker-autoscaler", &format!("max_instances = 1\n{WARM}")));
+    let first = world.vm_of(world.passes_a_job());
+    manager.stop(Signal::SIGTERM);
+    // Its size is gitlab-runner's business.
+    world.set_group(ZONE, json!({ "targetSize": 3 }));
+    let mut manager = world.restart();
+    assert_eq!(world.vm_of(world.passes_a_job()).id, first.id);
+
+    let versions = json!([{ "instanceTemplate": format!("{TEMPLATES}/second") }]);
+    let relabelled =
+        json!({ "versions": versions, "allInstancesConfig": { "properties": { "labels": { "tier": "high" } } } });
+    for (group, tier) in [(json!({ "versions": versions }), "low"), (relabelled, "high")] {
+        let earlier = world.has_vms(1).remove(0);
+        manager.stop(Signal::SIGTERM);
+        world.set_group(ZONE, group);
+        manager = world.restart();
+        world.loses(&earlier);
+        let large = json!(format!("zones/{ZONE}/machineTypes/n2-standard-8"));
+        assert_made_with(&world.vm_of(world.passes_a_job()), &[("/machineType", large), ("/labels/tier", json!(tier))]);
+    }
+}
+
+#[test]
+fn a_group_that_is_missing_or_unfit_makes_no_vm_and_takes_no_job() {
+    let world = World::new();
+    let (compute, job) = (&world.google.compute, world.enqueue(FakeJob::new(["true"])));
+    let config = world.autoscaler("instance", "");
+    let regional = json!({ "versions": [{ "instanceTemplate": format!("{TEMPLATES}/first").replace("global", "regions/europe-north1") }] });
+    let manager = world.start(&config.replace(ZONE, "europe-north1"));
+    assert_has(&manager.logs("ci in europe-north1 does not exist"), &["a group in a single zone needs that zone"]);
+    manager.stop(Signal::SIGTERM);
+
+    world.set_group(ZONE, regional);
+    let manager = world.start(&format!("{config}[runners.spotrunner]\nzones = ['us-east1-b']"));
+    manager.logs("is for europe-north1, so no VM can be made in us-east1-b");
+    manager.stop(Signal::SIGTERM);
+
+    compute.change(|conditions| drop(conditions.families.insert("own".into(), "windows-2025".into())));
+    let manager = world.start(&config);
+    manager.logs("is Windows, which is not supported");
+    assert_eq!((compute.calls(Call::Insert), world.gitlab.job(job).status), (0, Status::Pending));
+    compute.change(|conditions| conditions.families.clear());
+    world.succeeded(job);
+}
+
+#[test]
+fn credentials_file_serves_the_manager_and_the_machine_commands() {
+    let world = World::new();
+    let _manager = world.start(&with_own_key(&world, &world.autoscaler("docker-autoscaler", WARM)));
+    let vm = world.vm_of(world.passes_a_job());
+    let status = world.complete(&mut world.spotrunner(&["machine", "status", &vm.name]));
+    assert_eq!(status.stdout.trim(), "Running", "{}", status.stderr);
+}
+
+#[test]
+fn a_credentials_file_that_is_no_key_is_named_and_not_quoted() {
+    let world = World::new();
+    let config = with_own_key(&world, &world.autoscaler("instance", ""));
+    fs::write(world.path("own.json"), r#"{ "type": "service_account", "private_key": ["s3cr3t"] }"#).unwrap();
+    let manager = world.start(&config);
+    assert_has(&manager.logs("own.json is not a credentials file"), &["credentials_file"]);
+    assert!(!manager.log().contains("s3cr3t"));
+}
+
+#[test]
+fn scale_throttle_spaces_the_orders_after_its_burst() {
+    let world = World::new();
+    let keys = "scale_throttle = { limit = 1, burst = 2 }\npolicy = [{ idle_count = 4 }]";
+    let started = chrono::Utc::now();
+    let _manager = world.start(&world.autoscaler("instance", keys));
+    let last = world.has_vms(4).iter().map(|vm| vm.created_at).max().unwrap();
+    assert!((last - started).num_milliseconds() >= 2000, "{started} {last}");
+}
+
+#[test]
+fn delete_instances_on_shutdown_empties_only_its_own_pool() {
+    let world = World::new();
+    let kept = world.runner_as("kept", TOKEN, "docker+machine") + &machine(&[], "IdleCount = 1");
+    let manager =
+        world.start(&(world.autoscaler("instance", &format!("delete_instances_on_shutdown = true\n{WARM}")) + &kept));
+    manager.has_builders("idle", 2);
+    manager.stop(Signal::SIGTERM);
+    let left = wait_for("one VM", || Some(world.google.compute.vms()).filter(|vms| vms.len() == 1));
+    assert_eq!(left[0].body["labels"]["spotrunner-pool"], "kept");
+}
+
+#[test]
+fn use_common_build_dir_leaves_the_token_and_slot_out_of_the_path() {
+    for (is_common, depth) in [(true, "2"), (false, "4")] {
+        let world = World::new();
+        let keys = format!("max_use_count = 1\n[runners.instance]\nuse_common_build_dir = {is_common}");
+        let _manager = world.start(&world.autoscaler("instance", &keys));
+        let job = FakeJob::new([r#"echo "${CI_PROJECT_DIR#$CI_BUILDS_DIR/}" | tr / '\n' | wc -l"#]);
+        assert_eq!(world.succeeded(world.enqueue(job)).lines_equal_to(depth), 1);
+    }
+}
+
+#[test]
+fn register_takes_a_template_or_asks_for_the_group() {
+    let world = World::new();
+    let config = world.autoscaler("instance", WARM);
+    fs::write(world.path("template.toml"), &config[config.find("[[runners]]").unwrap()..]).unwrap();
+    fs::write(world.path("answers"), "\nasked\ndocker-autoscaler\nalpine\nci\nbuilds\neurope-west1\n").unwrap();
+    let register = |more: &[&str]| {
+        let mut command = world.spotrunner(&["register", "-u", &world.gitlab.url(), "-t", TOKEN]);
+        command.args(more).current_dir(world.path("")).stdin(fs::File::open(world.path("answers")).unwrap());
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    register(&["-n", "--template-config", "template.toml"]);
+    register(&[]);
+    assert_has(&register(&["-n", "--executor", "instance"]), &["takes no job until its [runners.autoscaler]"]);
+    assert_has(
+        &world.complete(&mut world.spotrunner(&["check"])).stdout,
+        &["\"test\" (instance)", "always 1 idle", "\"asked\" (docker-autoscaler)", "group ci in europe-west1,"],
+    );
+}
+
+#[test]
+fn demo_rehearses_both_executors_without_asking_for_their_groups() {
+    let world = World::new();
+    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("config/autoscaler.toml");
+    let mut command = std::process::Command::new(PROGRAM);
+    command.arg("demo").arg("--config").arg(example).env("TMPDIR", world.path("work"));
+    let mut demo = world.spawn(command.envs(world.google.environment()));
+    assert!(demo.exit().success());
+    assert_has(&demo.log(), &["Spot n2-standard-4 in europe-north1-a", "standard e2-standard-2", "6 jobs passed"]);
+    assert_eq!(world.google.compute.calls(Call::Group), 0);
+}

@@ -133,7 +133,8 @@ mod tests {
 
         #[test]
         fn only_a_named_mistake_is_refused(text in r"((\*|[0-9]{1,2}|sun|é)([-/,]([0-9]|sun))? ){5}") {
-            prop_assert!(matches!(Period::from_five_fields(&text), Ok(_) | Err(PeriodError::BadEntry { .. })));
+            let is_named = matches!(Period::from_five_fields(&text), Ok(_) | Err(PeriodError::BadEntry { .. }));
+            prop_assert!(is_named);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Runs one job at a time on a builder, or on the manager's own host.
+//! Runs a builder's jobs, or one job on the manager's own host.
 //!
 //! `daemon` serves the manager, `stages` tells a job's story, and an `executor` runs each stage:
 //! the author's commands as a `script`, and the runner's own work as a `task`.

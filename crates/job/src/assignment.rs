@@ -9,7 +9,7 @@ use crate::{DockerSettings, EngineSettings, JobSettings, LogStyle, RunnerIdentit
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Preparation {
-    /// `None` where jobs run in the shell, so that there is nothing to prepare.
+    /// `None` where jobs run in the shell, which on a builder is the `instance` executor.
     pub docker: Option<DockerSettings>,
     pub engine: EngineSettings,
     pub helper_login: Option<RegistryLogin>,

@@ -78,7 +78,13 @@ impl Job {
             Inputs::new(&inputs).apply(&mut self.payload, &mut budget)?;
         }
         self.pay_for_volumes(&mut budget.clone())?;
-        self.folders = self.choose_folders()?;
+        if self.identity.builder_slot.is_some() && self.chooses_a_folder_of_the_host() {
+            // The path starts with `CI_BUILDS_DIR`, so this keeps it apart from a neighbour's.
+            self.folders.builds = rooted(&self.slots_folder());
+            self.variables = Variables::resolve(self.definitions(assignment), "", &mut budget.clone())?;
+            self.pay_for_volumes(&mut budget.clone())?;
+        }
+        self.folders = self.choose_folders(assignment)?;
         self.variables = Variables::resolve(self.definitions(assignment), &self.folders.temp, &mut budget)?;
         self.pay_for_expansions(&mut budget)?;
         self.services = self.expand_services(&mut budget)?;
@@ -145,7 +151,9 @@ impl Job {
 
     /// Unique among the jobs that share a Docker engine.
     pub fn unique_name(&self) -> String {
-        format!("spotrunner-{}-{}", self.runner_label(), self.payload.id)
+        // A job's next attempt may begin on a builder that is still cleaning up after the last.
+        let slot = self.identity.builder_slot.map(|slot| format!("-slot{slot}")).unwrap_or_default();
+        format!("spotrunner-{}-{}{slot}", self.runner_label(), self.payload.id)
     }
 
     fn runner_label(&self) -> String {
@@ -154,7 +162,11 @@ impl Job {
     }
 
     pub fn has_own_network(&self) -> bool {
-        self.flag("FF_NETWORK_PER_BUILD") && self.settings.docker.as_ref().is_some_and(|it| it.network_mode.is_none())
+        let Some(docker) = &self.settings.docker else { return false };
+        // Neighbours reach each other on Docker's default network, but `links` work nowhere else.
+        let is_default = matches!(docker.network_mode.as_deref(), None | Some("bridge" | "default"));
+        self.identity.builder_slot.is_some() && is_default && docker.links.is_empty()
+            || self.flag("FF_NETWORK_PER_BUILD") && docker.network_mode.is_none()
     }
 
     fn top_folder(&self, configured: &Option<String>, name: &str) -> String {
@@ -163,16 +175,18 @@ impl Job {
         absolute(&base, configured.as_deref().unwrap_or(name))
     }
 
-    fn choose_folders(&self) -> Result<Folders, Refusal> {
+    fn slots_folder(&self) -> String {
+        format!("{}/{}/{}", self.folders.builds, self.identity.short_token, self.identity.folder_slot())
+    }
+
+    fn choose_folders(&self, assignment: &Assignment) -> Result<Folders, Refusal> {
         let builds = self.folders.builds.clone();
         let url = url::Url::parse(self.payload.git_info.repo_url.expose()).ok();
         let path = url.map(|url| rooted(url.path().strip_suffix(".git").unwrap_or(url.path())));
         let path = path.filter(|path| path != "/").unwrap_or(format!("/project-{}", self.payload.job_info.project_id));
         let suffix = if self.git_strategy() == GitStrategy::Empty { "-empty" } else { "" };
         let project = match self.variables.get("GIT_CLONE_PATH") {
-            "" if self.shares_builds_folder() => {
-                format!("{builds}/{}/{}{path}{suffix}", self.identity.short_token, self.identity.folder_slot())
-            }
+            "" if self.shares_builds_folder() => format!("{}{path}{suffix}", self.slots_folder()),
             "" => format!("{builds}{path}{suffix}"),
             wanted => self.custom_folder(wanted)?,
         };
@@ -182,7 +196,10 @@ impl Job {
                 "the path of the project's folder is over Linux's limit of 4 KiB. Set a shorter GIT_CLONE_PATH.",
             ));
         }
-        let cache = rooted(&format!("{}{path}{suffix}", self.top_folder(&self.settings.cache_dir, "cache")));
+        // A copy of the bucket's archive has a tag beside it, and two jobs could pair one's with the other's.
+        let copies = self.identity.builder_slot.filter(|_| assignment.cache_urls.is_some());
+        let copies = copies.map(|slot| format!("/.slot{slot}")).unwrap_or_default();
+        let cache = rooted(&format!("{}{copies}{path}{suffix}", self.top_folder(&self.settings.cache_dir, "cache")));
         let mut temp = format!("{project}.tmp");
         if self.may_share_its_folder() {
             // By slot and not by job, so that the next in the slot clears up after a crash.
@@ -209,7 +226,11 @@ impl Job {
 
     /// Whether another job could be running in its project's folder.
     pub fn may_share_its_folder(&self) -> bool {
-        !self.variables.get("GIT_CLONE_PATH").is_empty() && !self.identity.has_own_host && self.shares_builds_folder()
+        !self.identity.has_own_host && self.identity.builder_slot.is_none() && self.chooses_a_folder_of_the_host()
+    }
+
+    fn chooses_a_folder_of_the_host(&self) -> bool {
+        !self.variables.get("GIT_CLONE_PATH").is_empty() && self.shares_builds_folder()
     }
 
     fn shares_builds_folder(&self) -> bool {

@@ -21,6 +21,8 @@ pub enum HostStep {
     GpuDriver,
     #[serde(rename = "waiting for ready_command")]
     ReadyCommand,
+    #[serde(rename = "installing git")]
+    InstallGit,
     #[serde(rename = "setting up the host")]
     SetUp,
     #[serde(rename = "pulling the helper image")]

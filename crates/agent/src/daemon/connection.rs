@@ -35,7 +35,7 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     agent.managers.send_modify(|count| *count += 1);
     let (reader, writer) = stream.into_split();
     let (outbox, queue) = mpsc::channel(2);
-    say(&outbox, FromAgent::Hello { protocol: VERSION, shares: false }).await;
+    say(&outbox, FromAgent::Hello { protocol: VERSION, shares: true }).await;
     let listen = async {
         let (mut frames, mut _following) = (FramedRead::new(reader, Wire::for_agent()), None);
         while let Some(frame) = frames.next().await {
@@ -96,7 +96,14 @@ async fn obey(agent: &Arc<Agent>, message: ToAgent, outbox: &Outbox) -> Option<A
 }
 
 async fn release(agent: Arc<Agent>, run: Option<RunId>, outbox: Outbox) {
-    say(&outbox, verdict(agent.release(run).await)).await;
+    let answer = match run.filter(|_| agent.is_shared()) {
+        Some(run) => {
+            let unfit = agent.release_one(run).await.err();
+            FromAgent::Released { run, unfit: unfit.map(|it| format!("failed at {}: {}", it.step, it.cause)) }
+        }
+        None => verdict(agent.release_all(run).await),
+    };
+    say(&outbox, answer).await;
     if agent.options.once {
         outbox.send(Outgoing::Exit).await.ok();
         outbox.closed().await;

@@ -75,7 +75,9 @@ fn start_unit(program: &Program, arguments: &[OsString], log: &Path) -> anyhow::
     {
         command.arg(format!("--property={property}"));
     }
-    command.args(env::var("GCE_METADATA_HOST").map(|host| format!("--setenv=GCE_METADATA_HOST={host}")));
+    for name in ["GCE_METADATA_HOST", "SUDO_USER"] {
+        command.args(env::var(name).map(|value| format!("--setenv={name}={value}")));
+    }
     // Before version 240, systemd cannot append to a file itself.
     command.args(["/bin/sh", "-c", r#"exec "$$@" >> "$$0" 2>&1"#]).arg(log);
     let output = command.arg(&program.path).args(&program.prefix).arg("serve").args(arguments).output();

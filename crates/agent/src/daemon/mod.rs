@@ -1,27 +1,29 @@
-//! The long-lived agent: it holds one run, and serves any manager that connects.
+//! The long-lived agent: it holds a run for each of its slots, and serves any manager that connects.
 
 mod connection;
 mod launch;
+mod release;
 mod run;
 mod socket;
 mod warming;
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     path::PathBuf,
     sync::{
         Arc, Mutex, OnceLock,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     time::Duration,
 };
 
+use futures::future::join_all;
 pub use launch::start;
 use run::Run;
 use socket::Home;
 pub use socket::attach;
 use spotrunner_job::{Assignment, DockerSettings, Preparation};
-use spotrunner_protocol::{Cancel, HostStep, RunId};
+use spotrunner_protocol::{HostStep, RunId};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
@@ -31,7 +33,9 @@ use tokio_util::sync::CancellationToken;
 use warming::Warming;
 
 use crate::{
-    Program, host,
+    Program,
+    executor::docker::PrivateImages,
+    host,
     host::{Notice, OwnHost, Unfit},
     log::Masks,
     task::OUTAGE_SECONDS,
@@ -43,8 +47,8 @@ const PATIENCE_ON_MANAGERS_HOST: Duration = Duration::from_secs(86_400);
 const FAREWELL: Duration = Duration::from_secs(5);
 const TEAR_DOWN_LIMIT: Duration = Duration::from_secs(180);
 const WIPE_LIMIT: Duration = Duration::from_secs(600);
-/// Far more jobs than can pass while one message is delayed.
-const RELEASES_REMEMBERED: usize = 256;
+/// Far more than any builder has slots.
+const MOST_RUNS: usize = 256;
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
@@ -60,6 +64,9 @@ pub struct Options {
     /// Install Docker, and prune and wipe the disk as needed, if this is the VM with that id
     #[arg(long, value_name = "INSTANCE_ID")]
     own_host: Option<String>,
+    /// The user that the manager logs in as, who runs the `instance` executor's jobs.
+    #[arg(long, hide = true, env = "SUDO_USER", default_value = "root")]
+    login: String,
     #[arg(long, hide = true, env = "SPOTRUNNER_ABANDONED_AFTER_SECONDS", default_value_t = 1800)]
     abandoned_after_seconds: u64,
     #[arg(long, hide = true, env = "SPOTRUNNER_OUTAGE_SECONDS", default_value_t = OUTAGE_SECONDS)]
@@ -78,17 +85,20 @@ struct Agent {
     masks: Mutex<Masks>,
     /// The first job's, by which a relative `cache_dir` is found.
     working_directory: OnceLock<PathBuf>,
-    run: watch::Sender<Option<Arc<Run>>>,
+    slots: AtomicU32,
+    runs: Mutex<BTreeMap<RunId, Arc<Run>>>,
     /// A late `Start` must not bring one of these back, nor a late `Release` end a later run.
     released: Mutex<VecDeque<RunId>>,
     /// Set once Docker was made ready, and from then on it is watched.
     docker: watch::Sender<Option<DockerSettings>>,
-    /// One `Prepare` or `Release` at a time.
+    /// One `Prepare`, or `Release` of the whole builder, at a time.
     upkeep: tokio::sync::Mutex<()>,
     managers: watch::Sender<usize>,
     exit: CancellationToken,
+    /// Something of a job is left on the host.
     untidy: AtomicBool,
     warming: Warming,
+    private_images: PrivateImages,
 }
 
 pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
@@ -96,7 +106,7 @@ pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
     let Some(_lock) = home.lock()? else { return Ok(()) };
     let mut terminate = signal(SignalKind::terminate())?;
     let own_host = match &options.own_host {
-        Some(id) => OwnHost::confirm(id).await,
+        Some(id) => OwnHost::confirm(id, &options.login).await,
         None => None,
     };
     let listener = home.listen()?;
@@ -106,7 +116,8 @@ pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
         program,
         own_host,
         sick: watch::Sender::new(None),
-        run: watch::Sender::new(None),
+        slots: AtomicU32::new(1),
+        runs: Mutex::default(),
         masks: Mutex::default(),
         working_directory: OnceLock::new(),
         released: Mutex::default(),
@@ -116,6 +127,7 @@ pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
         exit: CancellationToken::new(),
         untidy: AtomicBool::new(false),
         warming: Warming::default(),
+        private_images: PrivateImages::default(),
     });
     tokio::spawn(agent.clone().watch_docker());
     let accepting = agent.clone();
@@ -135,81 +147,47 @@ pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
             sleep(FAREWELL).await;
         },
     }
-    timeout(TEAR_DOWN_LIMIT, agent.end_run()).await.ok();
+    timeout(TEAR_DOWN_LIMIT, agent.end_all()).await.ok();
     Ok(())
 }
 
 impl Agent {
     fn start(self: &Arc<Self>, id: RunId, assignment: Assignment) {
-        let earlier = self.run.borrow().clone();
-        if earlier.as_ref().is_some_and(|run| run.id == id) || self.was_released(id) {
+        let mut runs = self.runs.lock().expect("never poisoned");
+        if runs.contains_key(&id) || runs.len() >= MOST_RUNS || self.was_released(id) {
             return;
         }
+        let earlier = if self.is_shared() { BTreeMap::new() } else { std::mem::take(&mut *runs) };
         self.working_directory.get_or_init(|| assignment.identity.working_directory.clone());
-        self.run.send_replace(Some(Run::start(self.clone(), id, assignment, earlier)));
+        runs.insert(id, Run::start(self.clone(), id, assignment, earlier.into_values().collect()));
+    }
+
+    fn is_shared(&self) -> bool {
+        self.slots.load(Ordering::Relaxed) > 1
     }
 
     fn held(&self, id: RunId) -> Option<Arc<Run>> {
-        self.run.borrow().clone().filter(|run| run.id == id)
+        self.runs.lock().expect("never poisoned").get(&id).cloned()
+    }
+
+    fn all_held(&self) -> Vec<Arc<Run>> {
+        self.runs.lock().expect("never poisoned").values().cloned().collect()
     }
 
     async fn prepare(&self, preparation: &Preparation) -> Result<(), Unfit> {
         let _upkeep = self.upkeep.lock().await;
         if self.options.own_host.is_some() && self.own_host.is_none() {
+            // Its jobs would run as root, and in the manager's folders.
+            if preparation.docker.is_none() {
+                return Err(Unfit::new(HostStep::SetUp, host::UNCONFIRMED));
+            }
             eprintln!("preparing without changing this machine, which is not confirmed to be the manager's VM");
         }
         *self.masks.lock().expect("never poisoned") = host::masks_for(preparation);
         host::prepare(self.own_host.as_ref(), preparation).await.map_err(|unfit| self.masked(unfit))?;
         self.docker.send_replace(preparation.docker.clone());
+        self.slots.store(preparation.setup.slots, Ordering::Relaxed);
         Ok(())
-    }
-
-    async fn release(&self, meant: Option<RunId>) -> Result<(), Unfit> {
-        let _upkeep = self.upkeep.lock().await;
-        if let Some(meant) = meant {
-            let holds_another = self.run.borrow().as_ref().is_some_and(|run| run.id != meant);
-            if holds_another && self.was_released(meant) {
-                return Ok(());
-            }
-            self.note_release(meant);
-        }
-        // Without Docker, the cleaning up would only use up its time.
-        let mut sick = self.sick.subscribe();
-        let has_ended = tokio::select! {
-            biased;
-            ended = timeout(TEAR_DOWN_LIMIT, self.end_run()) => ended.is_ok(),
-            _ = sick.wait_for(Option::is_some) => false,
-        };
-        if let Some(unfit) = self.sick.borrow().clone() {
-            return Err(unfit);
-        }
-        if !has_ended || self.untidy.load(Ordering::Relaxed) {
-            return Err(Unfit::new(HostStep::CleanUp, "the last job's containers could not all be removed"));
-        }
-        let docker = self.docker.borrow().clone();
-        match self.own_host.as_ref().zip(docker) {
-            Some((host, docker)) => host.make_room(&docker).await.map_err(|unfit| self.masked(unfit)),
-            None => Ok(()),
-        }
-    }
-
-    fn was_released(&self, id: RunId) -> bool {
-        self.released.lock().expect("never poisoned").contains(&id)
-    }
-
-    fn note_release(&self, id: RunId) {
-        let mut released = self.released.lock().expect("never poisoned");
-        released.retain(|known| *known != id);
-        released.push_front(id);
-        released.truncate(RELEASES_REMEMBERED);
-    }
-
-    async fn end_run(&self) {
-        let Some(run) = self.run.borrow().clone() else { return };
-        run.orders.cancel(Cancel::Abort);
-        run.torn_down.cancelled().await;
-        self.note_release(run.id);
-        self.run.send_if_modified(|held| held.take_if(|held| held.id == run.id).is_some());
     }
 
     async fn watch_docker(self: Arc<Self>) {
@@ -238,17 +216,13 @@ impl Agent {
     async fn abandon(&self, host: &OwnHost) {
         let cause = format!("the builder was wiped after {} s without a manager", self.options.abandoned_after_seconds);
         self.fall_sick(Unfit::new(HostStep::AwaitManager, &cause));
-        let (run, docker) = (self.run.borrow().clone(), self.docker.borrow().clone());
-        if let Some(run) = run {
-            run.orders.give_up(&cause);
-            timeout(TEAR_DOWN_LIMIT, run.torn_down.cancelled()).await.ok();
-        }
-        if let Some(docker) = docker {
-            let folder = self.working_directory.get().cloned().unwrap_or_default();
-            let wiped = timeout(WIPE_LIMIT, host.wipe(&docker, &folder.to_string_lossy())).await;
-            if let Err(error) = wiped.unwrap_or_else(|late| Err(late.into())) {
-                eprintln!("wiping the builder: {error:#}");
-            }
+        let (runs, docker) = (self.all_held(), self.docker.borrow().clone());
+        runs.iter().for_each(|run| run.orders.give_up(&cause));
+        timeout(TEAR_DOWN_LIMIT, join_all(runs.iter().map(|run| run.torn_down.cancelled()))).await.ok();
+        let folder = self.working_directory.get().cloned().unwrap_or_default();
+        let wiped = timeout(WIPE_LIMIT, host.wipe(docker.as_ref(), &folder.to_string_lossy())).await;
+        if let Err(error) = wiped.unwrap_or_else(|late| Err(late.into())) {
+            eprintln!("wiping the builder: {error:#}");
         }
         host.mark_abandoned().await;
     }
@@ -261,7 +235,7 @@ impl Agent {
             sleep(TICK).await;
             let visited = managers.has_changed().unwrap_or(false) | (*managers.borrow_and_update() > 0);
             // The clock starts anew when a script ends, so that its result has time to be fetched.
-            if visited || self.run.borrow().as_ref().is_some_and(|run| run.is_working()) {
+            if visited || self.all_held().iter().any(|run| run.is_working()) {
                 wanted = Instant::now();
             }
             match own_host {

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::anyhow;
 use futures::FutureExt;
 use spotrunner_job::{Assignment, DockerSettings, Failure, Job, Outcome};
 use spotrunner_protocol::{Cancel, Progress, RunId};
@@ -33,8 +34,8 @@ pub struct Run {
 }
 
 impl Run {
-    /// An `earlier` run that was never released is ended first.
-    pub fn start(agent: Arc<Agent>, id: RunId, assignment: Assignment, earlier: Option<Arc<Run>>) -> Arc<Self> {
+    /// The `earlier` runs, which were never released, are ended first.
+    pub fn start(agent: Arc<Agent>, id: RunId, assignment: Assignment, earlier: Vec<Arc<Run>>) -> Arc<Self> {
         let limit =
             Some(assignment.settings.output_limit_bytes).filter(|limit| *limit > 0).unwrap_or(DEFAULT_OUTPUT_LIMIT);
         let spool = Spool::new(&agent.options.dir, limit, assignment.log_bytes_used, assignment.log_style.timestamps);
@@ -49,11 +50,16 @@ impl Run {
         let running = run.clone();
         tokio::spawn(async move {
             let _torn_down = running.torn_down.clone().drop_guard();
-            if let Some(earlier) = earlier {
+            for earlier in earlier {
                 earlier.orders.cancel(Cancel::Abort);
                 earlier.torn_down.cancelled().await;
             }
-            running.perform(&agent, assignment).await;
+            let performed = AssertUnwindSafe(running.perform(&agent, assignment)).catch_unwind().await;
+            if let Err(error) = performed.unwrap_or_else(|_| Err(anyhow!("it ended in a panic"))) {
+                eprintln!("job {}: {error:#}", id.job);
+                agent.untidy.store(true, Ordering::Relaxed);
+            }
+            agent.warming.job_has_left(id);
         });
         run
     }
@@ -63,16 +69,21 @@ impl Run {
         !self.torn_down.is_cancelled() && self.orders.asked.borrow().is_none()
     }
 
-    async fn perform(&self, agent: &Agent, assignment: Assignment) {
+    /// Fails if something of the job is left on the host.
+    async fn perform(&self, agent: &Agent, mut assignment: Assignment) -> anyhow::Result<()> {
+        agent.own_host.iter().for_each(|host| host.seat(&mut assignment));
         let job = match Job::new(&assignment) {
             Ok(job) => job,
             Err(refusal) => {
-                return self
-                    .finish(agent, &Log::for_refusal(self.spool.clone(), &assignment), Err(refusal.into()), None)
-                    .await;
+                self.finish(agent, &Log::for_refusal(self.spool.clone(), &assignment), Err(refusal.into()), None).await;
+                return Ok(());
             }
         };
-        agent.warming.make_way_for(&job);
+        agent.warming.make_way_for(self.id, &job);
+        let lease = match &agent.own_host {
+            Some(host) => Some(Arc::new(host.lease(self.id, &job, &mut assignment.warnings).await)),
+            None => None,
+        };
         let log = Log::for_job(self.spool.clone(), self.progress.clone(), &job, &assignment);
         let helper_name = |docker: &Option<_>| docker.as_ref().and_then(DockerSettings::common_helper_image);
         let helper_is_fresh =
@@ -82,6 +93,8 @@ impl Run {
             assignment,
             log: log.clone(),
             program: agent.program.clone(),
+            lease: lease.clone(),
+            private_images: agent.is_shared().then(|| agent.private_images.clone()),
             helper_is_fresh,
             outage: Duration::from_secs(agent.options.outage_seconds),
             docker_patience: agent.docker_patience(),
@@ -93,11 +106,11 @@ impl Run {
         let panicked =
             |_| Err(Fault::new(Failure::System, "spotrunner's agent has a bug. Its agent.log has the details."));
         self.finish(agent, &log, result.unwrap_or_else(panicked), setback).await;
-        if let Err(error) = stages.tear_down().await {
-            eprintln!("job {}: {error:#}", self.id.job);
-            agent.untidy.store(true, Ordering::Relaxed);
+        let torn_down = stages.tear_down().await;
+        match lease {
+            Some(lease) => torn_down.and(lease.end().await),
+            None => torn_down,
         }
-        agent.warming.job_has_left();
     }
 
     async fn finish(&self, agent: &Agent, log: &Log, result: Result<(), Fault>, setback: Option<String>) {

@@ -1,8 +1,12 @@
 //! Pulls images while the builder idles, and gets out of the way of a job.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use spotrunner_job::{Job, PullPolicy, WantedImage};
+use spotrunner_protocol::RunId;
 use tokio::sync::{Mutex, watch};
 
 use super::Agent;
@@ -12,17 +16,17 @@ use crate::executor::docker::{Pull, connect};
 pub struct Warming {
     /// Pulled, refused or too large: none is worth a second try. Held while pulling.
     settled: Mutex<BTreeSet<String>>,
-    /// The images of the job at hand, if there is one.
-    job_images: watch::Sender<Option<Vec<String>>>,
+    job_images: watch::Sender<BTreeMap<RunId, Vec<String>>>,
 }
 
 impl Warming {
-    pub fn make_way_for(&self, job: &Job) {
-        self.job_images.send_replace(Some(job.images().into_iter().map(|image| image.name).collect()));
+    pub fn make_way_for(&self, run: RunId, job: &Job) {
+        let names = job.images().into_iter().map(|image| image.name).collect();
+        self.job_images.send_modify(|jobs| drop(jobs.insert(run, names)));
     }
 
-    pub fn job_has_left(&self) {
-        self.job_images.send_replace(None);
+    pub fn job_has_left(&self, run: RunId) {
+        self.job_images.send_modify(|jobs| drop(jobs.remove(&run)));
     }
 }
 
@@ -45,18 +49,20 @@ impl Agent {
             if settled.contains(&name) || docker.inspect_image(&name).await.is_ok() {
                 continue;
             }
-            if job_images.borrow().is_some() || !host.has_room_to_spare(&docker).await? {
+            if !job_images.borrow().is_empty() || !host.has_room_to_spare(&docker).await? {
                 break;
             }
             let pull = Pull { name: &name, policies: &[PullPolicy::Always], platform: None, login: login.as_ref() };
             // A job that needs this very image joins the download that is under way.
-            let is_in_the_way = |needed: &Option<Vec<String>>| needed.as_ref().is_some_and(|it| !it.contains(&name));
+            let is_in_the_way = |jobs: &BTreeMap<_, Vec<String>>| {
+                !jobs.is_empty() && jobs.values().all(|needed| !needed.contains(&name))
+            };
             let pulled = tokio::select! {
                 pulled = pull.run(&docker, &|line| eprintln!("{line}")) => pulled,
                 _ = job_images.wait_for(is_in_the_way) => break,
             };
             match pulled {
-                Ok(_) if host.has_room_to_spare(&docker).await? || job_images.borrow().is_some() => {}
+                Ok(_) if host.has_room_to_spare(&docker).await? || !job_images.borrow().is_empty() => {}
                 Ok(_) => host.give_back(&docker, &name).await?,
                 Err(fault) => eprintln!("pulling ahead: {}", fault.message),
             }

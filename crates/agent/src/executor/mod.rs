@@ -19,7 +19,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Program,
     fault::Fault,
-    log::Log,
+    host::{Cgroup, Lease},
+    log::{Log, LogWriter},
     task::{Place, Task, Work},
 };
 
@@ -32,6 +33,10 @@ pub struct Context {
     pub assignment: Assignment,
     pub log: Log,
     pub program: Program,
+    /// Set on a builder that is the agent's own.
+    pub lease: Option<Arc<Lease>>,
+    /// Set on a shared builder.
+    pub private_images: Option<docker::PrivateImages>,
     /// The helper image was pulled when the builder was prepared.
     pub helper_is_fresh: bool,
     /// How long a transfer waits for a server that is away.
@@ -92,6 +97,24 @@ pub fn for_job(context: &Arc<Context>) -> Box<dyn Executor> {
 }
 
 impl Context {
+    fn cgroup(&self) -> Option<&Cgroup> {
+        self.lease.as_ref()?.cgroup.as_deref()
+    }
+
+    /// Whether the kernel has killed the job to free its builder's memory. If so, the log is told once.
+    pub fn explain_kill(&self) -> bool {
+        let Some(cgroup) = self.cgroup() else { return false };
+        cgroup.explain_kill().iter().for_each(|why| self.log.error(why));
+        cgroup.was_killed()
+    }
+
+    /// Keeps an image's repository or a volume from being pruned.
+    async fn claim(&self, name: &str) {
+        if let Some(lease) = &self.lease {
+            lease.claim.add(name).await;
+        }
+    }
+
     /// The line that makes `spotrunner-agent task` do `work`.
     fn task_line(&self, work: Work) -> String {
         let job = &self.job;

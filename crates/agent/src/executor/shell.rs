@@ -1,10 +1,14 @@
-//! The `shell` executor: each script is a login shell of the user that runs spotrunner, or of `--user`.
+//! The `shell` and `instance` executors: each script is a login shell of the job's user.
 
-use std::{os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
+use std::{io::Write, os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use async_trait::async_trait;
-use nix::{sys::signal::Signal, unistd};
+use nix::{
+    fcntl::{OFlag, open},
+    sys::{signal::Signal, stat::Mode},
+    unistd,
+};
 use tokio::time::sleep;
 
 use super::{Context, Executor, GRACE, Lifeline, Stop, TaskOutput};
@@ -28,6 +32,9 @@ impl Shell {
 
     /// Not through `su`, whose new session would take the script out of reach of the signals that stop it.
     fn start(&self, mut command: Command, input: String) -> anyhow::Result<Process> {
+        if self.0.lease.is_some() {
+            self.leave_agents_care(&mut command)?;
+        }
         if let Some(name) = &self.0.job.settings.shell_user {
             let Account { uid, gid, groups, home } =
                 Account::named(name)?.with_context(|| format!("there is no user {name}"))?;
@@ -50,6 +57,19 @@ impl Shell {
         Ok(Process::start(command, input)?)
     }
 
+    /// A child would otherwise be in the agent's cgroup, and be spared like the agent when memory runs out.
+    fn leave_agents_care(&self, command: &mut Command) -> anyhow::Result<()> {
+        let entrance = self.0.cgroup().map_or(Ok(None), |it| it.entrance()).context("opening the job's cgroup")?;
+        let leave = move || {
+            let score = open(c"/proc/self/oom_score_adj", OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty());
+            score.and_then(|score| unistd::write(score, b"0")).ok();
+            entrance.iter().try_for_each(|mut entrance| entrance.write_all(b"0"))
+        };
+        // SAFETY: these calls are safe between fork and exec, and nothing is allocated.
+        unsafe { command.pre_exec(leave) };
+        Ok(())
+    }
+
     async fn relay(process: &mut Process, mut output: TaskOutput<'_>) -> anyhow::Result<i32> {
         // No script has been fed yet, since the agent has one thread.
         let lifeline = Lifeline::new(process.group().kill_command()).context("starting /bin/sh")?;
@@ -69,14 +89,17 @@ impl Shell {
 #[async_trait]
 impl Executor for Shell {
     fn name(&self) -> &'static str {
-        "shell"
+        if self.0.lease.is_some() { "instance" } else { "shell" }
     }
 
     async fn prepare(&mut self) -> Result<(), Fault> {
-        self.0.log.line(format_args!("Using the shell executor with {}", self.shell()));
+        self.0.log.line(format_args!("Using the {} executor with {}", self.name(), self.shell()));
         let payload = &self.0.job.payload;
         if !payload.image.name.is_empty() || !payload.services.is_empty() {
-            self.0.log.warning("The shell executor ignores `image` and `services`");
+            self.0.log.warning(format_args!("The {} executor ignores `image` and `services`", self.name()));
+        }
+        if let Some(lease) = &self.0.lease {
+            lease.claim.await_pruning().await;
         }
         Ok(())
     }
@@ -117,6 +140,7 @@ impl Executor for Shell {
         if stop.asked.is_cancelled() {
             group.signal(Signal::SIGKILL);
         }
+        self.0.explain_kill();
         Ok(code)
     }
 }

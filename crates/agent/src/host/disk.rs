@@ -1,4 +1,4 @@
-//! Keeps room on a builder's disk between jobs, and wipes it. Neither takes what a new builder would have.
+//! Keeps room on a builder's disk after each job, and wipes it. Neither takes what a new builder would have.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -15,16 +15,21 @@ use bollard::{
     },
 };
 use nix::sys::statvfs::{Statvfs, statvfs};
-use spotrunner_job::{DockerSettings, PullPolicy, lexical_path::absolute};
+use spotrunner_job::{
+    DockerSettings, ImageName, PullPolicy, VolumeSpec,
+    lexical_path::{absolute, rooted, within},
+};
 use spotrunner_protocol::HostStep;
 
-use super::{OwnHost, Unfit};
+use super::{Claims, OwnHost, Unfit, at};
 use crate::executor::docker::{KEPT_VOLUME_PREFIX, connect, runner_policies};
 
 /// A disk is filling when less than a fifth of it is free, and also less than this.
 const AMPLE_BYTES: u64 = 10 << 30;
 const CONTAINERD_ROOT: &str = "/var/lib/containerd";
 const UNTAGGED: &str = "<none>:<none>";
+const SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
+pub(super) const STILL_FULL: &str = "it is still nearly full after pruning. If this recurs, raise google-disk-size";
 
 /// The ids and names of what Docker held before the first job. It may not be possible to get those again.
 pub(super) struct Baseline(BTreeSet<String>);
@@ -34,6 +39,7 @@ struct Cleaner<'a> {
     docker: Docker,
     baseline: &'a Baseline,
     settings: &'a DockerSettings,
+    claims: &'a Claims,
 }
 
 impl OwnHost {
@@ -48,13 +54,23 @@ impl OwnHost {
     }
 
     /// Drops what is cheapest to lose first, and stops as soon as there is room.
-    pub async fn make_room(&self, settings: &DockerSettings) -> Result<(), Unfit> {
-        let prune = async { self.cleaner(settings).await?.prune().await };
-        prune.await.map_err(|error| Unfit::new(HostStep::Prune, error))
+    pub async fn make_room(&self, settings: Option<&DockerSettings>) -> Result<(), Unfit> {
+        let prune = async {
+            match (settings, self.instance.get()) {
+                (Some(settings), _) => self.cleaner(settings).await?.prune().await,
+                (None, Some(instance)) => instance.make_room(&self.claims).await,
+                (None, None) => Ok(()),
+            }
+        };
+        prune.await.map_err(at(HostStep::Prune))
     }
 
     /// Removes all that jobs have left in Docker and in `cache_dir`, which is relative to `working_directory`.
-    pub async fn wipe(&self, settings: &DockerSettings, working_directory: &str) -> anyhow::Result<()> {
+    pub async fn wipe(&self, settings: Option<&DockerSettings>, working_directory: &str) -> anyhow::Result<()> {
+        if let Some(instance) = self.instance.get() {
+            instance.remove_folders(|_| true).await?;
+        }
+        let Some(settings) = settings else { return Ok(()) };
         let folder = settings.cache_dir.iter().map(|folder| absolute(working_directory, folder));
         for entry in folder.flat_map(fs::read_dir).flatten().flatten() {
             if entry.file_name().to_string_lossy().starts_with(KEPT_VOLUME_PREFIX) {
@@ -63,13 +79,13 @@ impl OwnHost {
         }
         let cleaner = self.cleaner(settings).await?;
         cleaner.remove_containers(true).await?;
-        cleaner.remove_volumes().await?;
+        cleaner.remove_volumes(|_| true).await?;
         cleaner.remove_images(|_| true).await
     }
 
     async fn cleaner<'a>(&'a self, settings: &'a DockerSettings) -> anyhow::Result<Cleaner<'a>> {
         let baseline = self.baseline.get().context("the builder was never ready")?;
-        Ok(Cleaner { docker: connect(settings).await?, baseline, settings })
+        Ok(Cleaner { docker: connect(settings).await?, baseline, settings, claims: &self.claims })
     }
 
     /// Whether an image that no job has asked for may take up space: half of the disk is free, or plenty.
@@ -81,6 +97,10 @@ impl OwnHost {
     }
 
     pub async fn give_back(&self, docker: &Docker, image: &str) -> anyhow::Result<()> {
+        let _frozen = self.claims.freeze().await;
+        if self.claims.has_jobs() {
+            return Ok(());
+        }
         eprintln!("removing {image} again, since it leaves jobs too little disk");
         Ok(docker.remove_image(image, None::<RemoveImageOptions>, None).await.map(drop)?)
     }
@@ -97,6 +117,20 @@ fn folders(info: SystemInfo) -> anyhow::Result<Vec<String>> {
 /// A containerd that Docker starts itself has no folder of its own.
 fn disks(folders: &[String]) -> impl Iterator<Item = Statvfs> {
     folders.iter().flat_map(|folder| statvfs(folder.as_str()))
+}
+
+pub(super) fn is_filling(folders: &[String]) -> bool {
+    disks(folders).any(|disk| {
+        let free = disk.blocks_available();
+        free < disk.blocks() / 5 && free * disk.fragment_size() < AMPLE_BYTES
+            || disk.files_available() < disk.files() / 10
+    })
+}
+
+/// A job with Docker's socket may use any image, without the agent's knowing.
+fn mounts_the_socket(settings: &DockerSettings) -> bool {
+    let mut sources = settings.volumes.iter().filter_map(|text| VolumeSpec::parse(text).source);
+    sources.any(|source| SOCKETS.iter().any(|socket| within(&rooted(source), socket).is_some()))
 }
 
 async fn images(docker: &Docker) -> anyhow::Result<Vec<ImageSummary>> {
@@ -116,13 +150,42 @@ async fn volumes(docker: &Docker, filters: Option<HashMap<String, Vec<String>>>)
 impl Cleaner<'_> {
     async fn prune(&self) -> anyhow::Result<()> {
         let folders = folders(self.docker.info().await?)?;
-        let is_filling = || {
-            disks(&folders).any(|disk| {
-                let free = disk.blocks_available();
-                free < disk.blocks() / 5 && free * disk.fragment_size() < AMPLE_BYTES
-                    || disk.files_available() < disk.files() / 10
-            })
-        };
+        let is_filling = || is_filling(&folders);
+        if is_filling() {
+            let _frozen = self.claims.freeze().await;
+            match self.claims.has_jobs() {
+                true => self.prune_beside_jobs(is_filling).await?,
+                false => self.prune_all(is_filling).await?,
+            }
+            ensure!(!is_filling(), STILL_FULL);
+        }
+        Ok(())
+    }
+
+    /// Stopped containers, other volumes and the build cache stay, since nothing tells whose they are.
+    async fn prune_beside_jobs(&self, is_filling: impl Fn() -> bool) -> anyhow::Result<()> {
+        let is_claimed = |name: &str| self.claims.any(|claimed| claimed == name);
+        if is_filling() {
+            eprintln!("the disk is filling: removing the checkouts and local caches that no job is using");
+            self.remove_volumes(|name| name.starts_with(KEPT_VOLUME_PREFIX) && !is_claimed(name)).await?;
+        }
+        if !is_filling() || !self.can_pull() || mounts_the_socket(self.settings) {
+            return Ok(());
+        }
+        eprintln!("the disk is still filling: removing the images that no job is using");
+        for image in self.brought_images().await? {
+            let mut names = image.repo_tags.iter().chain(&image.repo_digests);
+            if is_filling() && !is_claimed(&image.id) && !names.any(|it| is_claimed(&ImageName::new(it).location())) {
+                // Without force, Docker takes only one name at a time, and spares an image that has a container.
+                for name in image.repo_tags.iter().filter(|tag| *tag != UNTAGGED).chain([&image.id]) {
+                    self.docker.remove_image(name, None::<RemoveImageOptions>, None).await.ok();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn prune_all(&self, is_filling: impl Fn() -> bool) -> anyhow::Result<()> {
         let is_untagged = |image: &ImageSummary| image.repo_tags.iter().all(|tag| tag == UNTAGGED);
         if is_filling() {
             eprintln!("the disk is filling: removing stopped containers, build caches and images without a name");
@@ -131,15 +194,18 @@ impl Cleaner<'_> {
         }
         if is_filling() {
             eprintln!("the disk is still filling: removing checkouts and local caches");
-            self.remove_volumes().await?;
+            self.remove_volumes(|_| true).await?;
         }
-        // Where nothing is pulled, an image that came late is as hard to get again as one of the baseline.
-        if is_filling() && runner_policies(self.settings) != [PullPolicy::Never] {
+        if is_filling() && self.can_pull() {
             eprintln!("the disk is still filling: removing the images that jobs brought");
             self.remove_images(|_| is_filling()).await?;
         }
-        ensure!(!is_filling(), "it is still nearly full after pruning. If this recurs, raise google-disk-size");
         Ok(())
+    }
+
+    /// Where nothing is pulled, an image that came late is as hard to get again as one of the baseline.
+    fn can_pull(&self) -> bool {
+        runner_policies(self.settings) != [PullPolicy::Never]
     }
 
     /// With them goes the build cache.
@@ -160,16 +226,18 @@ impl Cleaner<'_> {
         Ok(())
     }
 
-    async fn remove_volumes(&self) -> anyhow::Result<()> {
+    async fn remove_volumes(&self, should_go: impl Fn(&str) -> bool) -> anyhow::Result<()> {
         let unused = Some(HashMap::from([("dangling".into(), vec!["true".into()])]));
         for name in volumes(&self.docker, unused).await?.iter().filter(|name| !self.baseline.0.contains(*name)) {
-            self.docker.remove_volume(name, None::<RemoveVolumeOptions>).await.ok();
+            if should_go(name) {
+                self.docker.remove_volume(name, None::<RemoveVolumeOptions>).await.ok();
+            }
         }
         Ok(())
     }
 
     /// Largest first, and never the helper, which every job needs.
-    async fn remove_images(&self, should_go: impl Fn(&ImageSummary) -> bool) -> anyhow::Result<()> {
+    async fn brought_images(&self) -> anyhow::Result<Vec<ImageSummary>> {
         let helper =
             self.docker.inspect_image(&self.settings.helper_image_name()).await.ok().and_then(|image| image.id);
         let is_baseline =
@@ -177,7 +245,11 @@ impl Cleaner<'_> {
         let mut images = images(&self.docker).await?;
         images.retain(|image| Some(&image.id) != helper.as_ref() && !is_baseline(image));
         images.sort_by_key(|image| std::cmp::Reverse(image.size));
-        for image in images {
+        Ok(images)
+    }
+
+    async fn remove_images(&self, should_go: impl Fn(&ImageSummary) -> bool) -> anyhow::Result<()> {
+        for image in self.brought_images().await? {
             if should_go(&image) {
                 let options = RemoveImageOptions { force: true, ..Default::default() };
                 self.docker.remove_image(&image.id, Some(options), None).await.ok();

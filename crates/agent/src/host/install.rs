@@ -1,4 +1,4 @@
-//! Gives a fresh VM a Docker that suits jobs.
+//! Gives a fresh VM a Docker that suits jobs, or git for those that run without it.
 
 use std::{fs, path::Path};
 
@@ -15,17 +15,24 @@ systemctl restart docker.service 2>/dev/null || { journalctl --sync; journalctl 
 
 /// Apt's timers go first: they hold its lock at boot, and later restart Docker in mid-job.
 const STOP_APT_TIMERS: &str = "systemctl disable --now apt-daily.timer apt-daily-upgrade.timer || true";
-/// Only some of apt's locks can be waited for, hence the loop.
-const INSTALL_PACKAGE: &str = r#"
+const DOCKER_PACKAGES: &str = r#"
 if ! command -v apt-get >/dev/null; then
   echo "this image has neither Docker nor apt-get. Use one with Docker, or set engine-install-url"; exit 1
 fi
+# From Debian 13 on, the `docker` command is a package of its own.
+packages() { echo docker.io apparmor iptables; apt-cache search --names-only '^docker-cli$' | cut -d ' ' -f 1; }"#;
+const GIT_PACKAGES: &str = r#"
+if command -v git >/dev/null; then exit 0; fi
+if ! command -v apt-get >/dev/null; then
+  echo "this image has neither git nor apt-get. Use one with git, or install it in ready_command"; exit 1
+fi
+packages() { echo git ca-certificates; }"#;
+/// Installs what `packages` prints. Only some of apt's locks can be waited for, hence the loop.
+const INSTALL_PACKAGES: &str = r#"
 export DEBIAN_FRONTEND=noninteractive
 install() {
   apt-get -qq update || return
-  # From Debian 13 on, the `docker` command is a package of its own.
-  client=$(apt-cache search --names-only '^docker-cli$' | cut -d ' ' -f 1)
-  apt-get -qq -o DPkg::Lock::Timeout=120 --no-install-recommends install docker.io $client apparmor iptables
+  apt-get -qq -o DPkg::Lock::Timeout=120 --no-install-recommends install $(packages)
 }
 for try in $(seq 60); do
   if said=$(install 2>&1); then exit 0; fi
@@ -36,16 +43,26 @@ const INSTALL_FROM_URL: &str = r#"installer=$(curl -fsSL --retry 3 "$1"); printf
 const MSS_RULE: &str = "FORWARD -p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu";
 
 impl OwnHost {
-    pub(super) async fn install_docker(&self, engine: &EngineSettings) -> anyhow::Result<()> {
+    async fn stop_apt_timers(&self) -> anyhow::Result<()> {
         if Path::new("/etc/apt").is_dir() {
             shell(STOP_APT_TIMERS, &[]).await?;
         }
+        Ok(())
+    }
+
+    pub(super) async fn install_git(&self, engine: &EngineSettings) -> anyhow::Result<()> {
+        self.stop_apt_timers().await?;
+        shell_with(&engine.environment, &[GIT_PACKAGES, INSTALL_PACKAGES].concat(), &[]).await.map(drop)
+    }
+
+    pub(super) async fn install_docker(&self, engine: &EngineSettings) -> anyhow::Result<()> {
+        self.stop_apt_timers().await?;
         if shell("command -v dockerd || test -S /var/run/docker.sock", &[]).await.is_err() {
             match &engine.install_url {
                 Some(url) => shell_with(&engine.environment, INSTALL_FROM_URL, &[url])
                     .await
                     .context("running engine-install-url")?,
-                None => shell_with(&engine.environment, INSTALL_PACKAGE, &[]).await?,
+                None => shell_with(&engine.environment, &[DOCKER_PACKAGES, INSTALL_PACKAGES].concat(), &[]).await?,
             };
         }
         if !Path::new("/var/run/docker.sock").exists() {

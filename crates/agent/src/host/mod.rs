@@ -1,9 +1,14 @@
 //! The machine under the agent. All that changes it is a method of [`OwnHost`], which exists only
 //! after the metadata server has confirmed that this is the VM that the manager created.
 
+mod cgroups;
+mod claims;
 mod disk;
 mod install;
+mod instance;
+mod lease;
 mod metadata;
+mod networks;
 mod notice;
 mod readiness;
 mod unfit;
@@ -15,9 +20,15 @@ use std::{
 
 use anyhow::{Context, ensure};
 use bollard::Docker;
+pub use cgroups::Cgroup;
+use cgroups::Cgroups;
+use claims::Claims;
 use disk::Baseline;
 use install::MIRROR_FLAG;
+use instance::Instance;
+pub use lease::Lease;
 use metadata::Metadata;
+use networks::Networks;
 pub use notice::Notice;
 pub use readiness::fetch;
 use spotrunner_job::{DockerSettings, EngineSettings, Preparation};
@@ -40,14 +51,21 @@ const MARK_PAUSE: Duration = Duration::from_secs(60);
 const MARK_TRIES: u32 = 30;
 /// Patience with Docker is counted in this many steps, so that a stall of the agent itself uses up only one.
 const STEPS: u32 = 24;
+pub const UNCONFIRMED: &str = "the metadata server does not confirm that this is the VM";
 
+/// What is in a `OnceLock` is set when the builder is first ready, if it needs that.
+#[derive(Default)]
 pub struct OwnHost {
-    /// Set when the builder is first ready.
+    login: String,
+    claims: Claims,
     baseline: OnceLock<Baseline>,
+    cgroups: OnceLock<Cgroups>,
+    networks: OnceLock<Networks>,
+    instance: OnceLock<Instance>,
 }
 
 impl OwnHost {
-    pub async fn confirm(instance_id: &str) -> Option<Self> {
+    pub async fn confirm(instance_id: &str, login: &str) -> Option<Self> {
         let metadata = Metadata::new();
         let mut answer = metadata.get("instance/id").await;
         for _ in 0..4 {
@@ -69,7 +87,7 @@ impl OwnHost {
             metadata.put(AGENT_ATTRIBUTE, "started").await
         });
         tell_console("spotrunner: agent started\n");
-        Some(Self { baseline: OnceLock::new() })
+        Some(Self { login: login.into(), ..Self::default() })
     }
 
     /// Tells any manager that the VM may be deleted. To power it off would clear its run limit.
@@ -99,13 +117,14 @@ async fn tell_console_of(docker: Docker) {
 }
 
 pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> Result<(), Unfit> {
-    let Preparation { docker: Some(settings), engine, setup, helper_login } = preparation else { return Ok(()) };
-    let at = |step| move |error| Unfit::new(step, error);
+    let Preparation { docker, engine, setup, helper_login } = preparation;
+    let Some(settings) = docker else {
+        let Some(host) = own_host else { return Ok(()) };
+        return host.prepare_instance(engine, setup).await;
+    };
     match own_host {
         Some(host) => {
-            if setup.awaits_cloud_init {
-                host.await_cloud_init(setup).await.map_err(at(HostStep::CloudInit))?;
-            }
+            host.await_cloud_init(setup).await.map_err(at(HostStep::CloudInit))?;
             host.install_docker(engine).await.map_err(at(HostStep::InstallDocker))?;
             if !is_configured_already(engine, settings).await? {
                 host.configure_docker(engine).await.map_err(at(HostStep::ConfigureDocker))?;
@@ -113,16 +132,10 @@ pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> R
             // Some settings exist only once Docker has loaded its kernel modules.
             await_docker(settings).await?;
             host.clamp_segment_size().await;
-            host.set_sysctls(&setup.sysctls).map_err(at(HostStep::Sysctls))?;
-            if setup.awaits_gpu_driver {
-                host.await_gpu_driver(setup).await.map_err(at(HostStep::GpuDriver))?;
-            }
-            if let Some(command) = &setup.ready_command {
-                host.await_command(command, engine, setup).await.map_err(at(HostStep::ReadyCommand))?;
-            }
+            host.set_up(engine, setup).await?;
         }
         None if setup.waits() > 0 || !setup.sysctls.is_empty() => {
-            return Err(Unfit::new(HostStep::SetUp, "the metadata server does not confirm that this is the VM"));
+            return Err(Unfit::new(HostStep::SetUp, UNCONFIRMED));
         }
         None => {}
     }
@@ -140,8 +153,17 @@ pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> R
     if let Some(host) = own_host {
         tokio::spawn(tell_console_of(docker.clone()));
         host.record_baseline(&docker).await.map_err(at(HostStep::Inventory))?;
+        if setup.slots > 1 {
+            let info = docker.info().await.map_err(|error| Unfit::new(HostStep::Inventory, error))?;
+            host.cgroups.get_or_init(|| Cgroups::for_docker(&info, engine, setup.slots));
+            host.survey_networks(&docker).await;
+        }
     }
     Ok(())
+}
+
+fn at(step: HostStep) -> impl Fn(anyhow::Error) -> Unfit {
+    move |error| Unfit::new(step, error)
 }
 
 /// Saves a restart where the only options are mirrors that Docker tries first anyway, as on Container-Optimized OS.

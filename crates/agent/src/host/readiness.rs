@@ -4,9 +4,10 @@ use std::{collections::BTreeMap, env, fs, time::Duration};
 
 use anyhow::{Context, anyhow};
 use spotrunner_job::{EngineSettings, NodeSetup, TlsPem};
+use spotrunner_protocol::HostStep;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{OwnHost, shell, shell_with};
+use super::{OwnHost, Unfit, at, shell, shell_with};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const FETCH_DEADLINE: Duration = Duration::from_secs(10);
@@ -25,27 +26,36 @@ const FETCH_IN_CONTAINER: &str = r#"docker run --rm --volume "$1:/agent:ro" --en
 
 impl OwnHost {
     pub(super) async fn await_cloud_init(&self, setup: &NodeSetup) -> anyhow::Result<()> {
+        if !setup.awaits_cloud_init {
+            return Ok(());
+        }
         let ended = timeout_at(Instant::now() + setup.patience, shell(AWAIT_CLOUD_INIT, &[])).await;
         ended.map_err(|_| too_late(setup))?.map(drop)
     }
 
-    pub(super) fn set_sysctls(&self, sysctls: &BTreeMap<String, String>) -> anyhow::Result<()> {
+    pub(super) async fn set_up(&self, engine: &EngineSettings, setup: &NodeSetup) -> Result<(), Unfit> {
+        self.set_sysctls(&setup.sysctls).map_err(at(HostStep::Sysctls))?;
+        if setup.awaits_gpu_driver {
+            self.await_gpu_driver(setup).await.map_err(at(HostStep::GpuDriver))?;
+        }
+        if let Some(command) = &setup.ready_command {
+            self.await_command(command, engine, setup).await.map_err(at(HostStep::ReadyCommand))?;
+        }
+        Ok(())
+    }
+
+    fn set_sysctls(&self, sysctls: &BTreeMap<String, String>) -> anyhow::Result<()> {
         sysctls.iter().try_for_each(|(name, value)| {
             let path = format!("/proc/sys/{}", name.replace('.', "/"));
             fs::write(path, value).with_context(|| format!("the kernel refuses {name} = {value}"))
         })
     }
 
-    pub(super) async fn await_gpu_driver(&self, setup: &NodeSetup) -> anyhow::Result<()> {
+    async fn await_gpu_driver(&self, setup: &NodeSetup) -> anyhow::Result<()> {
         until_it_succeeds(setup, || shell(ASK_GPU_DRIVER, &[])).await
     }
 
-    pub(super) async fn await_command(
-        &self,
-        command: &str,
-        engine: &EngineSettings,
-        setup: &NodeSetup,
-    ) -> anyhow::Result<()> {
+    async fn await_command(&self, command: &str, engine: &EngineSettings, setup: &NodeSetup) -> anyhow::Result<()> {
         let arguments = [command];
         until_it_succeeds(setup, || shell_with(&engine.environment, r#"exec sh -ec "$1""#, &arguments)).await
     }

@@ -73,6 +73,9 @@ impl Stages {
             Ok(()) => self.build().await,
             failed => failed,
         };
+        if result.is_err() {
+            self.context.explain_kill();
+        }
         // A breakdown while cleaning up is no cause of an earlier failure, but it is why a stop took so long.
         let was_stopped = result.as_ref().is_err_and(|fault| fault.reason == Failure::Canceled);
         let breakdown = self.orders.breakdown();

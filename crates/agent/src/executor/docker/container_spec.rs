@@ -33,7 +33,7 @@ impl Blueprint<'_> {
         };
         let host = HostConfig {
             mounts: Some(vec![agent]),
-            cgroup_parent: settings.resources.cgroup_parent.clone(),
+            cgroup_parent: self.cgroup_parent(&settings.resources),
             security_opt: Some(settings.security_opt.clone()),
             group_add: Some(settings.group_add.clone()),
             sysctls: Some(map(&settings.sysctls)),
@@ -71,7 +71,8 @@ impl Blueprint<'_> {
             group_add: Some(settings.group_add.clone()),
             ipc_mode: settings.ipcmode.clone(),
             pid_mode: settings.pid_mode.clone(),
-            oom_score_adj: Some(settings.oom_score_adjust),
+            // Among neighbours, their use of memory decides who is killed.
+            oom_score_adj: Some(settings.oom_score_adjust).filter(|_| self.context.cgroup().is_none()),
             tmpfs: Some(map(&settings.tmpfs)),
             sysctls: Some(map(&settings.sysctls)),
             ulimits: Some(settings.ulimit.iter().map(ulimit).collect()),
@@ -159,7 +160,7 @@ impl Blueprint<'_> {
             nano_cpus: resources.nano_cpus,
             cpu_shares: resources.cpu_shares,
             cpuset_cpus: resources.cpuset_cpus.clone(),
-            cgroup_parent: resources.cgroup_parent.clone(),
+            cgroup_parent: self.cgroup_parent(resources),
             device_requests: resources.gpus.as_deref().map(gpus).transpose()?.map(|request| vec![request]),
 
             shm_size: i64::try_from(settings.shm_size).ok().filter(|bytes| *bytes > 0),
@@ -170,6 +171,13 @@ impl Blueprint<'_> {
             }),
             ..self.shared_host()
         })
+    }
+
+    /// The job's own cgroup lies within `cgroup_parent`. Services that the operator puts elsewhere stay there.
+    fn cgroup_parent(&self, resources: &Resources) -> Option<String> {
+        let chosen = resources.cgroup_parent.clone();
+        let is_with_the_job = chosen.is_none() || chosen == self.settings.resources.cgroup_parent;
+        self.context.cgroup().filter(|_| is_with_the_job).map(|own| own.name.clone()).or(chosen)
     }
 
     fn network(&self) -> Option<String> {

@@ -150,6 +150,9 @@ impl JobContainer {
 
     fn explain(&self, state: &ContainerState, context: &Context) -> i32 {
         let code = state.exit_code.unwrap_or(1) as i32;
+        if context.explain_kill() {
+            return code;
+        }
         let advice = match self.spec.host_config.as_ref().and_then(|host| host.memory) {
             Some(bytes) => {
                 format!("This runner gives a job {} MiB. Use less, or have its `memory` raised.", bytes >> 20)

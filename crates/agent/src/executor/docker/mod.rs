@@ -6,13 +6,14 @@ mod container_spec;
 mod engine;
 mod helper;
 mod job_container;
+mod network;
 mod platform;
+mod private_images;
 mod pull;
 mod services;
 mod volumes;
 
 use std::{
-    collections::HashMap,
     ffi::OsString,
     path::{Path, PathBuf},
     sync::Arc,
@@ -21,21 +22,25 @@ use std::{
 use admission::{Admitted, Role};
 use anyhow::Context as _;
 use async_trait::async_trait;
-use bollard::models::{ImageInspect, NetworkCreateRequest};
+use bollard::models::ImageInspect;
 use container_spec::Blueprint;
 use engine::Engine;
 pub use engine::{connect, sweep};
 use futures::future::try_join_all;
 use helper::Helper;
 use job_container::JobContainer;
+pub use network::MTU_OPTION;
+pub use private_images::PrivateImages;
+use private_images::Reader;
 pub use pull::{Pull, runner_policies};
-use spotrunner_job::{DockerSettings, Failure, PullPolicy};
+use spotrunner_job::{DockerSettings, Failure, ImageName, PullPolicy};
 use tokio::task::JoinSet;
 pub use volumes::KEPT_VOLUME_PREFIX;
 
 use super::{Context, Executor, Lifeline, Stop};
 use crate::{fault::Fault, log::LogWriter, task::Work};
 
+const KILLED: &str = "its services were killed before its script began";
 const RESTARTED: &str = "Docker was restarted, or the job's containers were stopped from outside";
 
 pub struct Containers {
@@ -101,7 +106,7 @@ impl Executor for Containers {
         }
 
         let (volumes, ()) =
-            tokio::try_join!(volumes::create(engine, job, settings), network(engine, context, settings))?;
+            tokio::try_join!(volumes::create(engine, context, settings), network::create(engine, context, settings))?;
         let blueprint = Blueprint { context, settings, binds: volumes.binds };
         let start_helper = async {
             let image = helper_image(engine, context, settings).await?;
@@ -153,8 +158,13 @@ impl Executor for Containers {
             Err(error) => self.context.log.warning(format_args!("{error:#}")),
         }
         helper.replace(engine).await?;
-        if std::mem::take(&mut self.awaits_services) && !engine.restores_live().await {
-            return Err(Fault::new(Failure::System, RESTARTED));
+        if std::mem::take(&mut self.awaits_services) {
+            if self.context.explain_kill() {
+                return Err(Fault { is_jobs_own: true, ..Fault::new(Failure::System, KILLED) });
+            }
+            if !engine.restores_live().await {
+                return Err(Fault::new(Failure::System, RESTARTED));
+            }
         }
         self.context.log.line("Going on in a new helper container");
         Ok(helper.run(&self.context, work).await?)
@@ -175,6 +185,7 @@ impl Executor for Containers {
         let code = container.run(engine, &self.context, text, stop).await?;
         // A script that Docker's restart has killed exits as any other, but the helper does not end by itself.
         if let Some(helper) = self.helper.as_mut().filter(|_| code != 0 && !stop.asked.is_cancelled())
+            && !self.context.explain_kill()
             && !helper.is_running(engine).await
             && !engine.restores_live().await
         {
@@ -205,9 +216,23 @@ async fn helper_image(engine: &Engine, context: &Context, settings: &DockerSetti
         policies = vec![PullPolicy::IfNotPresent];
     }
     let login = context.assignment.registry_logins.get(&name);
-    Pull { name: &name, policies: &policies, platform: None, login }
-        .run(&engine.docker, &|line| context.log.line(line))
-        .await
+    pull_and_keep(engine, context, Pull { name: &name, policies: &policies, platform: None, login }, None).await
+}
+
+/// Docker would let an image be pruned until it has a container.
+async fn pull_and_keep(
+    engine: &Engine,
+    context: &Context,
+    pull: Pull<'_>,
+    reader: Option<Reader<'_>>,
+) -> Result<ImageInspect, Fault> {
+    let repository = ImageName::new(pull.name).location();
+    context.claim(&repository).await;
+    let image = pull.run_for(reader, &engine.docker, &|line| context.log.line(line)).await?;
+    if let Some((lease, id)) = context.lease.as_ref().zip(image.id.as_ref()) {
+        lease.claim.narrow(&repository, id).await;
+    }
+    Ok(image)
 }
 
 /// One image for each of `wanted`, pulled side by side.
@@ -219,27 +244,15 @@ async fn pull_each_once(engine: &Engine, context: &Context, wanted: &[&Admitted]
             distinct.push(identity);
         }
     }
+    let project = context.job.payload.job_info.project_id;
+    let reader = context.private_images.as_ref().map(|images| Reader { images, project });
     let pulls = distinct.iter().map(|(name, platform, policies)| async move {
         let login = context.assignment.registry_logins.get(name);
         let pull = Pull { name, policies, platform: platform.as_deref(), login };
-        pull.run(&engine.docker, &|line| context.log.line(line)).await
+        pull_and_keep(engine, context, pull, reader).await
     });
     let images = try_join_all(pulls).await?;
     let image_of =
         |it: &&Admitted| distinct.iter().position(|known| *known == identity(it)).map(|at| images[at].clone());
     Ok(wanted.iter().filter_map(image_of).collect())
-}
-
-async fn network(engine: &Engine, context: &Context, settings: &DockerSettings) -> Result<(), Fault> {
-    if !context.job.has_own_network() {
-        return Ok(());
-    }
-    let mtu = settings.network_mtu.map(|mtu| ("com.docker.network.driver.mtu".to_owned(), mtu.to_string()));
-    let request = NetworkCreateRequest {
-        name: context.job.unique_name(),
-        enable_ipv6: Some(settings.enable_ipv6),
-        options: Some(HashMap::from_iter(mtu)),
-        ..Default::default()
-    };
-    Ok(engine.create_network(request).await?)
 }

@@ -13,7 +13,7 @@ use futures::{Stream, StreamExt};
 use spotrunner_job::{DockerSettings, Failure, ImageName, PullPolicy, RegistryLogin};
 use tokio::time::{sleep, timeout};
 
-use super::platform::suits;
+use super::{platform::suits, private_images::Reader};
 use crate::{
     fault::{DISK_ADVICE, Fault},
     log::warning,
@@ -47,6 +47,16 @@ pub(super) fn policy_name(policy: PullPolicy) -> &'static str {
 
 impl Pull<'_> {
     pub async fn run(&self, docker: &Docker, say: Say<'_>) -> Result<ImageInspect, Fault> {
+        self.run_for(None, docker, say).await
+    }
+
+    /// An image that is here, but that the `reader` may not use, counts as absent.
+    pub(super) async fn run_for(
+        &self,
+        reader: Option<Reader<'_>>,
+        docker: &Docker,
+        say: Say<'_>,
+    ) -> Result<ImageInspect, Fault> {
         let name = self.name;
         // The name becomes part of a request's path.
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte));
@@ -58,7 +68,7 @@ impl Pull<'_> {
             if let (Err(fault), 1..) = (&result, index) {
                 say(warning(format_args!("{} Trying the pull policy {}.", fault.message, policy_name(*policy))));
             }
-            result = self.under(*policy, docker, say).await;
+            result = self.under(*policy, reader, docker, say).await;
             if let Ok(image) = &result {
                 let digest = image.repo_digests.iter().flatten().next().map(|digest| format!(" with digest {digest}"));
                 let id = image.id.as_deref().unwrap_or_default();
@@ -69,11 +79,21 @@ impl Pull<'_> {
         result
     }
 
-    async fn under(&self, policy: PullPolicy, docker: &Docker, say: Say<'_>) -> Result<ImageInspect, Fault> {
+    async fn under(
+        &self,
+        policy: PullPolicy,
+        reader: Option<Reader<'_>>,
+        docker: &Docker,
+        say: Say<'_>,
+    ) -> Result<ImageInspect, Fault> {
         let name = self.name;
         if policy != PullPolicy::Always {
+            let will_do = |image: &ImageInspect| {
+                self.platform.is_none_or(|platform| suits(image, platform))
+                    && reader.is_none_or(|it| it.may_use(name, image))
+            };
             match docker.inspect_image(name).await {
-                Ok(image) if self.platform.is_none_or(|platform| suits(&image, platform)) => return Ok(image),
+                Ok(image) if will_do(&image) => return Ok(image),
                 Err(error) if !super::engine::is_missing(&error) => return Err(self.explain(&describe(error))),
                 _ if policy == PullPolicy::Never => {
                     let message = format!("the image {name} is not on this builder, and its pull policy is `never`.");
@@ -84,6 +104,9 @@ impl Pull<'_> {
         }
         let source = self.login.map(|login| format!(" with credentials from {}", login.source));
         say(format!("Pulling docker image {name}{} ...", source.unwrap_or_default()));
+        if let Some((reader, _)) = reader.zip(self.login) {
+            reader.logs_in_for(name);
+        }
         let mut pauses = RETRY_PAUSES.into_iter();
         while let Err(cause) = self.download(docker).await {
             let fault = self.explain(&cause);
@@ -93,6 +116,7 @@ impl Pull<'_> {
             say(warning(format_args!("Pulling {name} failed: {cause}. Trying again.")));
             sleep(pause).await;
         }
+        reader.iter().for_each(|reader| reader.was_served(name));
         docker.inspect_image(name).await.map_err(|error| self.explain(&describe(error)))
     }
 

@@ -10,7 +10,7 @@ use spotrunner_job::{
     lexical_path::{absolute, within},
 };
 
-use super::Engine;
+use super::{Context, Engine};
 use crate::fault::Fault;
 
 pub const KEPT_VOLUME_PREFIX: &str = "spotrunner-project-";
@@ -22,7 +22,8 @@ pub struct Volumes {
     pub provided: Vec<PathBuf>,
 }
 
-pub async fn create(engine: &Engine, job: &Job, settings: &DockerSettings) -> Result<Volumes, Fault> {
+pub async fn create(engine: &Engine, context: &Context, settings: &DockerSettings) -> Result<Volumes, Fault> {
+    let job = &context.job;
     let specs = settings.volumes.iter().map(|text| VolumeSpec::parse(text));
     let destination = |spec: &VolumeSpec| absolute(&job.folders.project, &job.variables.expand(spec.destination));
     let mut mounts: Vec<_> = specs.map(|spec| (spec.source, destination(&spec), spec.mode, true)).collect();
@@ -47,6 +48,7 @@ pub async fn create(engine: &Engine, job: &Job, settings: &DockerSettings) -> Re
                         absolute(&job.identity.working_directory.to_string_lossy(), &format!("{folder}/{name}"))
                     }
                     None => {
+                        context.claim(&name).await;
                         creations.push(engine.create_volume(request(job, settings, &name), !kept));
                         name
                     }

@@ -12,6 +12,7 @@ mod git;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod images;
+mod neighbours;
 mod notice;
 mod outages;
 mod peer;
@@ -24,5 +25,6 @@ mod secrets;
 mod selftest;
 mod services;
 mod setbacks;
+mod slots;
 mod variables;
 mod wire;

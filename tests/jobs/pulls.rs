@@ -16,7 +16,7 @@ use crate::{
 const CONFIGURATION: &str = "runner_configuration_error";
 
 /// Pushes `source` as `path`, and leaves this machine without that name.
-fn publish(registry: &Registry, source: &str, path: &str) -> String {
+pub fn publish(registry: &Registry, source: &str, path: &str) -> String {
     let (name, folder) = (format!("{}/{path}", registry.host), registry.folder.path());
     fs::write(folder.join("config.json"), registry.login(PASSWORD).to_string()).unwrap();
     docker(&["tag", source, &name]);

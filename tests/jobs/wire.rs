@@ -72,17 +72,29 @@ impl Agent {
 
     /// Starts the run with all grants given, and follows it.
     pub fn begin(&mut self, assignment: Value) {
-        self.send(json!({"type": "start", "run": run_id(), "assignment": assignment}));
+        self.begin_as(&run_id(), assignment);
+    }
+
+    pub fn begin_as(&mut self, run: &Value, assignment: Value) {
+        self.send(json!({"type": "start", "run": run, "assignment": assignment}));
         for grant in ["script", "uploads"] {
-            self.send(json!({"type": "grant", "run": run_id(), "grant": grant}));
+            self.send(json!({"type": "grant", "run": run, "grant": grant}));
         }
-        self.send(json!({"type": "attach", "run": run_id(), "offset": 0}));
+        self.send(json!({"type": "attach", "run": run, "offset": 0}));
     }
 
     /// The next message but for heartbeats and progress, of which too many fail the test. `None` once the agent has gone.
     pub fn next(&mut self) -> Option<Value> {
+        self.next_unless(|_| false)
+    }
+
+    /// As [`Self::next`], but gives `null` as soon as the log is `enough`.
+    pub fn next_unless(&mut self, enough: impl Fn(&str) -> bool) -> Option<Value> {
         let (output, mut heartbeats) = (self.bridge.stdout.as_mut().unwrap(), 0);
         loop {
+            if enough(&self.log) {
+                return Some(Value::Null);
+            }
             let mut length = [0; 4];
             output.read_exact(&mut length).ok()?;
             let mut frame = vec![0; u32::from_be_bytes(length) as usize];

@@ -2,6 +2,12 @@
 
 #[path = "../harness/mod.rs"]
 mod harness;
+#[path = "../jobs/slots.rs"]
+#[allow(dead_code)]
+mod slots;
+#[path = "../jobs/wire.rs"]
+#[allow(dead_code)]
+mod wire;
 
 mod abandoned;
 mod admin;
@@ -27,6 +33,7 @@ mod host;
 mod hostile;
 mod layers;
 mod machine;
+mod neighbours;
 mod networks;
 mod nodes;
 mod operation;

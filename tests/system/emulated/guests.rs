@@ -16,13 +16,15 @@ use crate::{
         World, allow_for_slowness,
         docker::{self, TOOLS, output_of},
         qemu::{self, Qemu, Seed},
+        wait_until,
     },
-    host::{GATEWAY, in_private_network},
+    host::{AGENT_HOME, GATEWAY, in_private_network},
 };
 
 const ADDRESS: Ipv4Addr = Ipv4Addr::from_bits(GATEWAY.to_bits() + 1);
 /// See `boot.sh`.
 const SHELL_PORT: u16 = 2323;
+const AGENT_PORT: u16 = 2324;
 const SCRIPT_DEADLINE: Duration = Duration::from_secs(600);
 const MAKE_TAP: &str = "ip tuntap add vm mode tap; ip link set vm mtu 1460 master vpc up";
 const LOGS: &str = "journalctl --no-pager | tail -n 80; tail /var/lib/google/spotrunner/state/agent.log";
@@ -53,6 +55,18 @@ pub fn in_guest(script: &str) -> String {
     let output = exchange(script).expect("the guest answers");
     let printed = output.strip_suffix("status 0\n").unwrap_or_else(|| panic!("{script} failed:\n{output}"));
     printed.trim_end().into()
+}
+
+/// For [`crate::slots::Slots`]: joins standard input and output to the guest's agent.
+pub fn way_to_agent() -> impl Fn() -> Command + Copy {
+    let attach = format!("{AGENT_HOME}/spotrunner-agent attach --dir {AGENT_HOME}/state");
+    in_guest(&format!("systemd-run --quiet systemd-socket-activate --listen={AGENT_PORT} --accept --inetd {attach}"));
+    wait_until("the way to the agent", || TcpStream::connect((ADDRESS, AGENT_PORT)).is_ok());
+    || {
+        let mut command = Command::new("busybox");
+        command.args(["nc", &ADDRESS.to_string(), &AGENT_PORT.to_string()]);
+        command
+    }
 }
 
 fn exchange(script: &str) -> io::Result<String> {

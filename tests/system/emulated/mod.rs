@@ -1,6 +1,7 @@
 //! Builders with a kernel of their own: QEMU guests with Debian 13. A boot takes minutes, so each has many checks.
 
 mod guests;
+mod shares;
 
 use std::{fs, time::Duration};
 

@@ -25,6 +25,7 @@ use crate::harness::{
 };
 
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
+pub const AGENT_HOME: &str = "/var/lib/google/spotrunner";
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Copy)]
@@ -73,6 +74,18 @@ pub fn with_hosts(image: Image, test: impl FnOnce(&World) + Send + 'static) {
         let _power_cut = PowerCut(hosts.unwrap(), &world);
         test(&world);
     });
+}
+
+/// A script that starts a host's agent anew, as a manager would that logs in as `worker`.
+pub fn restart_agent(vm: &Vm, options: &str) -> String {
+    let start = format!("{AGENT_HOME}/spotrunner-agent start --dir {AGENT_HOME}/state --own-host {} {options}", vm.id);
+    // The unit gives it the stand-in's GCE_METADATA_HOST.
+    format!(
+        "id worker >/dev/null 2>&1 || useradd --create-home --password '*' worker
+        systemctl stop spotrunner-agent
+        printf '[Service]\\nType=oneshot\\nUser=worker\\nExecStart=sudo -n {start}\\n' >/run/systemd/system/log-in.service
+        systemctl daemon-reload; systemctl start log-in.service"
+    )
 }
 
 /// The network is the bridge `vpc`, on which the test is [`GATEWAY`].
@@ -176,6 +189,17 @@ impl World {
     #[track_caller]
     pub fn on_host(&self, vm: &Vm, script: &str) -> String {
         output_of(&mut self.enter(vm, script).expect("the host has booted"))
+    }
+
+    /// For [`crate::slots::Slots`]: joins standard input and output to the host's agent.
+    pub fn way_to_agent(&self, vm: &Vm) -> impl Fn() -> Command + use<> {
+        let attach = format!("exec {AGENT_HOME}/spotrunner-agent attach --dir {AGENT_HOME}/state");
+        let model = self.enter(vm, &attach).expect("the host has booted");
+        move || {
+            let mut command = Command::new(model.get_program());
+            command.args(model.get_args()).env_clear().env("PATH", PATH);
+            command
+        }
     }
 
     /// `None` unless the host is running on its own disk.

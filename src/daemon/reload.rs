@@ -113,6 +113,13 @@ impl Reloader {
     fn read(&self) -> Result<Loaded, Vec<String>> {
         let loaded = self.source.load();
         let loaded = loaded.map_err(|error| error.mistakes.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+        let mut lost = self.health.configuration().pools;
+        lost.retain(|id| loaded.settings.runners.iter().all(|runner| runner.id.as_str() != id));
+        // A start would only skip it, but a runner that works must not be retired for a slip.
+        let is_lost = |id: &str| lost.iter().any(|lost| lost.starts_with(id));
+        if let Some((_, mistakes)) = loaded.settings.faulty.iter().find(|(id, _)| is_lost(id.as_str())) {
+            return Err(mistakes.clone());
+        }
         let token = AdminToken::find(loaded.settings.admin_token_file.as_deref(), &self.state_folder);
         self.token.replace(&token.map_err(|error| vec![format!("{error:#}")])?);
         Ok(loaded)

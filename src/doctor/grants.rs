@@ -76,8 +76,8 @@ impl Target {
         let lacking = match self.lacking(google, &names).await {
             Ok(lacking) => lacking,
             Err(InquiryError::NotFound(_)) if self.kind == Resource::BuildersAccount => {
-                let finding =
-                    Finding::failed(CHECK, format!("{on} does not exist")).fix("Correct google-service-account");
+                let finding = Finding::failed(CHECK, format!("{on} does not exist"))
+                    .fix("Correct google-service-account, or the template");
                 return Some(finding.gcloud("iam service-accounts list", [format!("--project={}", self.project)]));
             }
             Err(refusal) => {

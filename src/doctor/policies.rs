@@ -72,7 +72,10 @@ impl Surveyed<'_> {
         }
         for constraint in [EXTERNAL_ADDRESSES, NO_EXTERNAL_ADDRESSES] {
             if self.shape.external_address && (is_enforced(constraint) || !allows(rules(constraint), None)) {
-                let other_way = "Add google-use-internal-ip-only, with Cloud NAT. Or: ";
+                let other_way = match self.shape.template {
+                    Some(_) => "Make a template with --no-address, and use Cloud NAT. Or: ",
+                    None => "Add google-use-internal-ip-only, with Cloud NAT. Or: ",
+                };
                 findings.push(forbids(constraint, "gives new VMs no external address", other_way));
             }
         }
@@ -85,7 +88,7 @@ impl Surveyed<'_> {
         }
         let image_project = format!("projects/{}", self.image_project());
         if !self.shape.image.is_empty() && !allows(rules(TRUSTED_IMAGES), Some(&image_project)) {
-            let other_way = "Choose a trusted google-machine-image. Or: ";
+            let other_way = "Choose a trusted image, in google-machine-image or the template. Or: ";
             findings.push(forbids(TRUSTED_IMAGES, &format!("does not allow the images of {image_project}"), other_way));
         }
         let unread: Vec<_> =

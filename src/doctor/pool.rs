@@ -147,7 +147,8 @@ impl<'a> Surveyed<'a> {
             }
             _ if (1..size).contains(&disk_size) => {
                 let detail = format!("{name} takes {size} GB, and the disk has {disk_size}");
-                Finding::failed("image", detail).fix(format!("Set google-disk-size to {size} or more"))
+                Finding::failed("image", detail)
+                    .fix(format!("Set google-disk-size to {size} or more, or enlarge the template's disk"))
             }
             _ if self.shape.secure_boot && !boots_by_uefi => {
                 Finding::failed("image", format!("{name} does not boot by UEFI, which Secure Boot needs"))

@@ -57,7 +57,7 @@ impl Surveyed<'_> {
         let Subnet { project, name, .. } = named(interface.network.as_deref().unwrap_or("default"));
         let unusable = |why: &str| {
             Finding::failed("subnet", format!("the network {name} of {project} {why}"))
-                .fix("Name a subnetwork with google-subnetwork")
+                .fix("Name a subnetwork with google-subnetwork, or in the template")
                 .gcloud(
                     "compute networks subnets list",
                     [format!("--project={project}"), format!("--regions={region}")],
@@ -94,7 +94,7 @@ impl Surveyed<'_> {
             Ok(found) => found,
             Err(InquiryError::NotFound(_)) => {
                 return Finding::failed("subnet", format!("{project} has no subnetwork {name} in {region}"))
-                    .fix("Correct google-subnetwork. Under Shared VPC, give its whole path")
+                    .fix("Correct google-subnetwork, or the template. Under Shared VPC, give its whole path")
                     .gcloud("compute networks subnets list", [format!("--project={project}")]);
             }
             Err(refusal) => return google.unchecked("subnet", &format!("cannot read {name}"), &refusal, project),

@@ -126,7 +126,11 @@ impl Fleet {
             address: record.access.as_ref().map(|access| access.address.clone()),
             origin: Origin::Builder(Box::new(record)),
         };
-        Ok(store::builders_in(&self.folder).map_err(unreadable)?.into_iter().map(machine).collect())
+        let records = store::builders_in(&self.folder).map_err(unreadable)?;
+        for record in &records {
+            record.key_file.iter().for_each(|file| self.cloud.fall_back_on_key(&record.project, file));
+        }
+        Ok(records.into_iter().map(machine).collect())
     }
 
     pub async fn legacy(&self, patience: Duration) -> anyhow::Result<&Vec<Machine>> {

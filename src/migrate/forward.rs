@@ -41,12 +41,14 @@ pub fn plan(arguments: &Arguments) -> anyhow::Result<Plan> {
     let old = old_service(&arguments.service)?;
     let mut variables = old.variables();
     let loaded = config::load_with(&old.config, &|name| variables.get(name).cloned())?;
+    let mistakes = loaded.settings.faulty.iter().flat_map(|(_, mistakes)| mistakes);
     ensure!(
         loaded.settings.skipped.is_empty() || arguments.drop_skipped_runners,
         "spotrunner cannot run these runners of {}, and they would stop with gitlab-runner: {}. \
-         Move them to another machine or service first, or add --drop-skipped-runners",
+         Move them to another machine or service first, or add --drop-skipped-runners{}",
         old.config.display(),
-        loaded.settings.skipped.join(", ")
+        loaded.settings.skipped.join(", "),
+        String::from_iter(mistakes.map(|mistake| format!("\n{mistake}")))
     );
     let local_jobs = local_jobs(&loaded)?;
 

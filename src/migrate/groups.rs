@@ -2,14 +2,17 @@
 
 use std::{collections::BTreeMap, mem::ManuallyDrop, path::PathBuf, time::Duration};
 
-use futures::future::join_all;
-use spotrunner_cloud::{Gce, Group, GroupSurvey, Shape};
+use anyhow::bail;
+use futures::future::try_join_all;
+use spotrunner_cloud::{Cloud, CloudError, Gce, Group, GroupSurvey, Shape};
 use spotrunner_config::Settings;
 use tokio::time::timeout;
 
 const PATIENCE: Duration = Duration::from_secs(15);
+const MORE_PERMISSIONS: &str = "spotrunner makes VMs itself, and so needs more permissions than gitlab-runner's plugin. \
+    Before --apply, run `spotrunner doctor`, which tries them.";
 
-/// `variables` are the old service's, whose credentials are known to reach the groups.
+/// `variables` are the old service's, whose credentials are known to reach the groups. Fails if a template is unusable.
 pub fn notes(settings: &Settings, variables: &BTreeMap<String, String>) -> anyhow::Result<Vec<String>> {
     let shapes = settings.runners.iter().flat_map(|runner| &runner.pool).map(|pool| &pool.shape);
     let groups: Vec<_> = shapes.filter_map(|shape| Some((shape, shape.group.as_ref()?))).collect();
@@ -23,11 +26,17 @@ pub fn notes(settings: &Settings, variables: &BTreeMap<String, String>) -> anyho
             Ok(found) => found.map_err(|error| error.to_string()),
             Err(_) => Err(format!("no answer within {} s", PATIENCE.as_secs())),
         };
-        note(&shape.project, group, found)
+        if let Ok(Err(CloudError::Rejected(cause))) = timeout(PATIENCE, cloud.survey(shape)).await
+            && found.is_ok()
+        {
+            bail!("spotrunner could make no VM like those of {group}: {cause}. `spotrunner doctor` checks the rest");
+        }
+        Ok(note(&shape.project, group, found))
     };
     // Shutting it down drops Google's token refresher, which makes a call still under way panic.
     let runtime = ManuallyDrop::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
-    Ok(runtime.block_on(join_all(groups.into_iter().map(look))).into_iter().flatten().collect())
+    let notes = runtime.block_on(try_join_all(groups.into_iter().map(look)))?;
+    Ok(notes.into_iter().flatten().chain([MORE_PERMISSIONS.into()]).collect())
 }
 
 fn note(project: &str, group: &Group, found: Result<GroupSurvey, String>) -> Option<String> {

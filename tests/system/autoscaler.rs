@@ -10,7 +10,8 @@ use spotrunner_sandbox::{
 };
 
 use crate::{
-    harness::{FakeJob, PROGRAM, Status, TOKEN, World, wait_for},
+    harness::{FakeJob, PROGRAM, Status, TOKEN, World, docker, wait_for, wait_until},
+    host::{Image, with_hosts},
     scene::{LISTEN, ZONE, assert_has, machine},
     shapes::assert_made_with,
 };
@@ -62,7 +63,7 @@ pub fn with_own_key(world: &World, config: &str) -> String {
 fn each_executor_runs_jobs_under_its_own_name_with_the_listed_permissions() {
     for executor in ["docker-autoscaler", "instance"] {
         let world = World::new();
-        world.write_config(&world.autoscaler(executor, "connector_config.username = 'ann'"));
+        world.write_config(&world.autoscaler(executor, "max_use_count = 1\nconnector_config.username = 'ann'"));
         let listed = world.listed_permissions(&["required"]);
         world.grant_only(&listed);
         let _manager = world.restart();
@@ -80,6 +81,39 @@ fn each_executor_runs_jobs_under_its_own_name_with_the_listed_permissions() {
 }
 
 #[test]
+fn an_instance_job_gets_the_environment_of_an_ssh_session() {
+    with_hosts(Image::PLAIN, |world| {
+        let keys = format!("capacity_per_instance = 2\nconnector_config.username = 'ann'\n{WARM}");
+        world.write_config(&world.autoscaler("instance", &keys));
+        let manager = world.restart_over_ssh();
+        manager.has_builders("idle", 1);
+        let environment =
+            r#"printf '# Java\nexport JAVA_OPTS=-a $b\nPATH="/opt/bin:/usr/bin:/bin"\n' >/etc/environment"#;
+        world.on_host(&world.has_vms(1)[0], environment);
+        let job = world.succeeded(world.enqueue(FakeJob::new([r#"echo "$(id -un) $JAVA_OPTS $PATH $SUDO_USER.""#])));
+        assert_eq!(job.lines_equal_to("ann -a $b /opt/bin:/usr/bin:/bin ."), 1, "{}", job.log());
+    });
+}
+
+#[test]
+fn docker_is_not_touched_until_instance_ready_command_has_passed() {
+    with_hosts(Image::PLAIN, |world| {
+        let command = "instance_ready_command = 'touch /tmp/asked; test -e /run/ready'";
+        world.write_config(
+            &world.autoscaler("docker-autoscaler", &format!("{command}\n{}", docker::table_without_loading())),
+        );
+        let _manager = world.restart_over_ssh();
+        let (job, vm) = (world.enqueue(FakeJob::new(["true"])), world.agent_starts_on(0));
+        wait_until("the command to be tried", || world.on_host(&vm, "ls /tmp/asked 2>&1 || true") == "/tmp/asked");
+        let is_set_up = || world.on_host(&vm, "iptables -t mangle -S").contains("TCPMSS");
+        assert!(!is_set_up());
+        world.on_host(&vm, "touch /run/ready");
+        world.succeeded(job);
+        assert!(is_set_up());
+    });
+}
+
+#[test]
 fn a_regional_group_gives_its_zones_main_version_machine_types_and_overrides() {
     let world = World::new();
     let config = world.autoscaler("docker-autoscaler", WARM).replace(ZONE, "europe-west1");
@@ -93,7 +127,7 @@ fn a_regional_group_gives_its_zones_main_version_machine_types_and_overrides() {
         "europe-west1",
         json!({
             "instanceTemplate": format!("{TEMPLATES}/gone"),
-            "versions": [version("canary", json!({ "fixed": 1 })), version("second", Value::Null)],
+            "versions": [version("canary", json!({ "fixed": 1 })), version("second", json!({ "calculated": 2 }))],
             "instanceFlexibilityPolicy": { "instanceSelections": selections },
             "allInstancesConfig": { "properties": { "labels": { "tier": "high" }, "metadata": { "mirror": "new" } } },
         }),
@@ -184,6 +218,26 @@ fn credentials_file_serves_the_manager_and_the_machine_commands() {
     let vm = world.vm_of(world.passes_a_job());
     let status = world.complete(&mut world.spotrunner(&["machine", "status", &vm.name]));
     assert_eq!(status.stdout.trim(), "Running", "{}", status.stderr);
+}
+
+#[test]
+fn builders_are_deleted_with_their_own_credentials_after_their_runner_has_left_the_file() {
+    let world = World::new();
+    let manager = world.start(&with_own_key(&world, &world.autoscaler("docker-autoscaler", WARM)));
+    manager.has_builders("idle", 1);
+    manager.stop(Signal::SIGTERM);
+    let _manager = world.start(&world.runner_as("other", "glrt-other", "shell"));
+    world.has_vms(0);
+}
+
+#[test]
+fn a_reload_does_not_retire_a_working_runner_for_a_mistake() {
+    let world = World::new();
+    let config = world.autoscaler("instance", WARM) + &world.runner_as("other", TOKEN, "shell");
+    let manager = world.start(&config);
+    manager.has_builders("idle", 1);
+    world.write_config(&config.replace("idle_count = 1", "idle_count = 1, timezone = 'Europe/Helsinky'"));
+    assert_has(&manager.logs("Keeping the old configuration"), &["Helsinky"]);
 }
 
 #[test]

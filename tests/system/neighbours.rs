@@ -28,7 +28,8 @@ fn boot(world: &World) -> Vm {
 
 fn in_docker(world: &World, vm: &Vm) -> Slots {
     let volumes = ["/cache", "/run/gate:/run/gate"];
-    let docker = json!({"image": TOOLS, "helper_image": TOOLS, "pull_policy": ["if-not-present"], "volumes": volumes});
+    let docker = json!({"image": TOOLS, "helper_image": TOOLS, "pull_policy": ["if-not-present"], "volumes": volumes,
+"wait_for_services_timeout": -1});
     Slots::prepare(world.way_to_agent(vm), json!({"docker": docker}), json!({"slots": 64}))
 }
 
@@ -57,6 +58,17 @@ fn neighbours_cannot_reach_each_other_and_one_failed_clean_up_ends_no_other_job(
         let parents = "docker inspect --format {{.HostConfig.CgroupParent}} $(docker ps --quiet --filter name=slot0)";
         assert_eq!(world.on_host(&vm, parents), "/spotrunner/slot0\n/spotrunner/slot0");
         slots.passes(prober);
+
+        let services = json!({"services": [{"name": TOOLS, "command": ["sh", "-c", "yes | head -c 1000000; touch /run/gate/said"]}]});
+        let mut noisy = slots.start(slots.job(
+            1,
+            &["until [ -e /run/gate/said ]; do sleep 0.1; done", "echo said", AWAIT_GO],
+            services,
+        ));
+        noisy.prints("said");
+        let kept = world.on_host(&vm, "du -cm /var/lib/docker/containers/*/*json.log* | tail -n 1 | cut -f 1");
+        assert!((1..25).contains(&kept.parse().unwrap()), "{kept} MB");
+        assert_eq!(slots.release(&noisy), None);
 
         let mut stuck = slots.begin(1, &["echo started", AWAIT_GO]);
         stuck.prints("started");

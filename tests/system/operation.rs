@@ -41,7 +41,8 @@ fn logs_come_in_the_format_asked_for() {
             world.start(&format!("log_format = {format:?}\nlog_level = \"debug\"\n{}", world.runner("shell")));
         world.passes_a_job();
         let logged = (manager.logs("Job succeeded"), manager.log());
-        manager.stop(Signal::SIGTERM);
+        // After TERM, the next start might see the job to its end once more.
+        manager.stop(Signal::SIGQUIT);
         logged
     };
     let (line, _) = log_in("runner");

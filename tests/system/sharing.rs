@@ -4,10 +4,13 @@ use std::{collections::BTreeSet, fs, time::Duration};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
+use spotrunner_link::{Connection, Hosts, RealHosts};
+use spotrunner_protocol::{Frame, RunId, ToAgent};
+use spotrunner_sandbox::compute::Vm;
 
 use crate::{
     admin::{Api, exchange, operator},
-    harness::{FakeJob, Status, World, docker::output_of, wait_until},
+    harness::{FakeJob, Manager, Status, World, docker, docker::output_of, wait_until, wait_until_within},
     host::{Image, with_hosts},
     scene::assert_has,
 };
@@ -123,19 +126,75 @@ fn the_api_the_command_and_the_page_list_all_of_a_builders_jobs() {
     assert_has(&page.body, &[&format!("#{first} #{second}")]);
 }
 
+const HELD_IN_DOCKER: [&str; 2] = ["echo started", "until [ -e /released ]; do sleep 0.2; done"];
+const RELEASE_IN_DOCKER: &str = "for it in $(docker ps --quiet); do docker exec $it touch /released || true; done";
+
+fn allow_two_sessions(world: &World, vm: &Vm, manager: &Manager) {
+    let limit = "sed -i 's/sshd -D/& -o MaxSessions=2/' /etc/systemd/system/login.service; systemctl daemon-reload";
+    world.on_host(vm, &format!("{limit}; systemctl restart login.service"));
+    manager.logs("In contact with the machine");
+}
+
 #[test]
 fn more_jobs_than_sshd_allows_sessions_run_on_one_builder() {
     with_hosts(Image::PLAIN, |world| {
         let manager = world.start_over_ssh(&[], &format!("IdleCount = 1\n{THREE_SLOTS}"));
         manager.has_builders("idle", 1);
         let vm = world.has_vms(1).remove(0);
-        let limit = "sed -i 's/sshd -D/& -o MaxSessions=2/' /etc/systemd/system/login.service; systemctl daemon-reload";
-        world.on_host(&vm, &format!("{limit}; systemctl restart login.service"));
-        manager.logs("In contact with the machine");
-        let job = FakeJob::new(["echo started", "until [ -e /released ]; do sleep 0.2; done"]);
+        allow_two_sessions(world, &vm, &manager);
+        let job = FakeJob::new(HELD_IN_DOCKER);
         let ids = world.gitlab.enqueue_all(vec![job; 3]).unwrap();
         ids.iter().for_each(|id| world.prints(*id, "started"));
-        world.on_host(&vm, "for it in $(docker ps --quiet); do docker exec $it touch /released || true; done");
+        world.on_host(&vm, RELEASE_IN_DOCKER);
         assert!(ids.iter().all(|id| world.vm_of(world.succeeded(*id).id).id == vm.id));
+    });
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_up_no_other_on_its_ssh_session() {
+    const BYTES: usize = 12_000_000;
+    with_hosts(Image::PLAIN, |world| {
+        let config = world.pool(&[], &format!("{THREE_SLOTS}{}", docker::table_without_loading()));
+        world.write_config(&config.replacen("executor", "output_limit = 20000\nexecutor", 1));
+        let manager = world.restart_over_ssh();
+        let flood = format!("yes {} | head -c {BYTES}", "x".repeat(999));
+        let job = world.begin(FakeJob::new(["echo started", &flood, "sleep 600"]));
+        manager.stop(Signal::SIGKILL);
+
+        let (state, run) = (world.path("state"), RunId { job, attempt: 0 });
+        let builder = spotrunner_store::builders_in(&state).unwrap().remove(0);
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            let link = RealHosts::new(&state, false).unwrap().vm(builder.name.as_str(), &builder.access.unwrap());
+            let attach = async || {
+                let mut connection = Connection::open(&*link).await.unwrap();
+                connection.send(ToAgent::Attach { run, offset: 0 }).await.unwrap();
+                connection
+            };
+            let (_unread, mut other, mut read) = (attach().await, attach().await, 0);
+            while read < BYTES {
+                if let Frame::Log { bytes, .. } = other.next().await.unwrap() {
+                    read += bytes.len();
+                }
+            }
+        });
+    });
+}
+
+#[test]
+#[ignore = "slow: waits 2 minutes for an SSH session"]
+fn a_job_that_is_refused_an_ssh_session_moves_and_its_neighbour_stays() {
+    with_hosts(Image::PLAIN, |world| {
+        let manager = world.start_over_ssh(&[], &format!("IdleCount = 1\n{THREE_SLOTS}"));
+        manager.has_builders("idle", 1);
+        let vm = world.has_vms(1).remove(0);
+        allow_two_sessions(world, &vm, &manager);
+        let neighbour = world.begin(FakeJob::new(HELD_IN_DOCKER));
+        world.on_host(&vm, "rm /home/*/.ssh/authorized_keys");
+        let refused = world.enqueue(FakeJob::new(["true"]));
+        wait_until_within(Duration::from_secs(240), "the move", || world.gitlab.job(refused).status == Status::Success);
+        assert_has(&world.succeeded(refused).log(), &["gave the job no SSH session"]);
+        world.on_host(&vm, RELEASE_IN_DOCKER);
+        world.succeeded(neighbour);
+        world.loses(&vm);
     });
 }

@@ -54,6 +54,9 @@ pub trait Cloud: Send + Sync {
     async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError>;
     /// Calls about the shape's project are made with its `key_file` from now on.
     fn use_credentials_of(&self, _: &Shape) {}
+
+    /// The same for a project that no shape has named.
+    fn fall_back_on_key(&self, _project: &str, _key_file: &std::path::Path) {}
     /// The next call looks for credentials anew.
     fn forget_credentials(&self) {}
 }

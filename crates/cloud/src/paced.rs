@@ -174,6 +174,10 @@ impl Cloud for Paced {
         self.call("image", &shape.project, self.cloud.survey(shape)).await
     }
 
+    fn fall_back_on_key(&self, project: &str, key_file: &std::path::Path) {
+        self.cloud.fall_back_on_key(project, key_file);
+    }
+
     fn use_credentials_of(&self, shape: &Shape) {
         self.cloud.use_credentials_of(shape);
     }

@@ -162,7 +162,7 @@ fn the_last_matching_policy_holds() {
     assert_eq!(["03:10:00", "06:59:59", "07:00:00", "00:30:59"].map(|time| at(time).count), [2, 2, 1, 0]);
     assert_eq!((at("07:00:00").time.as_secs(), schedule.largest_idle_count()), (60, 2));
     assert!(warnings(&file(policies)).contains("those above it never apply"));
-    assert_eq!(pool("").policy.schedule.otherwise(), Idle::default());
+    assert_eq!(pool("").policy.schedule.otherwise(), Idle { time: Duration::from_secs(300), ..Idle::default() });
 }
 
 #[test]
@@ -173,6 +173,14 @@ fn a_scale_factor_ends_at_its_limit_or_at_what_the_most_jobs_bring() {
         assert_eq!([0, 8, 40].map(|busy| schedule.otherwise().target(busy)), [2, 4, most]);
         assert_eq!(schedule.largest_idle_count(), most);
     }
+}
+
+#[test]
+fn another_engines_socket_is_refused_and_a_spot_that_is_false_is_named() {
+    let with_host = |host: &str| file(&format!("[runners.docker]\nhost = 'unix://{host}'"));
+    assert!(read(&with_host("/run/podman/podman.sock")).unwrap_err().to_string().contains("/var/run/docker.sock"));
+    assert!(read(&with_host("/var/run/docker.sock")).is_ok());
+    assert!(warnings(&file("[runners.spotrunner]\nspot = false")).contains("a template for Spot VMs"));
 }
 
 #[test]
@@ -230,7 +238,7 @@ fn pools_of_one_project_share_credentials_and_docker_machines_stay_the_default_o
 fn the_ready_command_runs_as_the_login_user_in_their_home_with_its_quotes_whole() {
     let keys = r#"connector_config.username = 'ann'
         instance_ready_command = "false; echo \"$PWD\" 'it'\\''s $HOME'""#;
-    let script = pool(keys).setup.ready_command.unwrap();
+    let script = pool(keys).setup.first_command.unwrap();
     let home = tempfile::tempdir().unwrap();
     let sudo = home.path().join("sudo");
     fs::write(&sudo, "#!/bin/sh\n[ \"$1 $2 $3\" = '-H -u ann' ] && shift 3 && exec \"$@\"").unwrap();

@@ -35,6 +35,8 @@ pub struct Settings {
     pub runners: Vec<Runner>,
     /// The names of the runners that have a token, and that spotrunner cannot serve.
     pub skipped: Vec<String>,
+    /// Those of them that are skipped for a mistake, by the id that they would have, with the mistakes.
+    pub faulty: Vec<(RunnerId, Vec<String>)>,
     /// Those that the config has the manager read.
     pub files: Vec<PathBuf>,
 }

@@ -21,6 +21,10 @@ pub struct Preparation {
 #[serde(default)]
 pub struct NodeSetup {
     pub awaits_cloud_init: bool,
+    /// The VM's start-up scripts may bring Docker, so it is not installed while they run.
+    pub awaits_docker: bool,
+    /// `instance_ready_command`, which may be what waits for Docker's installation.
+    pub first_command: Option<String>,
     pub sysctls: BTreeMap<String, String>,
     pub awaits_gpu_driver: bool,
     pub ready_command: Option<String>,
@@ -36,6 +40,7 @@ impl NodeSetup {
     pub fn waits(&self) -> u32 {
         let waits = [
             self.awaits_cloud_init,
+            self.first_command.is_some(),
             self.awaits_gpu_driver,
             self.ready_command.is_some(),
             self.network_check_url.is_some(),

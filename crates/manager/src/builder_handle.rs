@@ -17,6 +17,8 @@ pub struct BuilderHandle {
     pub release: Notify,
     /// Its default disk takes quota that another builder needs.
     pub must_yield_disk: AtomicBool,
+    /// The builder's own task has a connection to it.
+    pub is_answering: AtomicBool,
     /// Those that the agent has yet to answer.
     releases: Mutex<Vec<Release>>,
     pub pull_list: watch::Sender<Option<Arc<PullList>>>,

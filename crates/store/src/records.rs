@@ -1,7 +1,7 @@
 //! The stored form of builders and jobs. A new field needs a default, so that both the previous
 //! release and the next can read what this one writes.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,9 @@ pub struct BuilderRecord {
     pub token_fingerprint: Option<String>,
     /// Google's.
     pub project: String,
+    /// Its pool's `credentials_file`, with which it can be deleted once that pool has left the config.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_file: Option<PathBuf>,
     pub placement: Placement,
     /// Makes the create call safe to repeat.
     pub request_id: Uuid,

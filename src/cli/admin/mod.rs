@@ -54,7 +54,7 @@ pub struct Shared {
 pub struct Scale {
     /// The pool's id, as `spotrunner pools` shows it
     pool: String,
-    /// How many idle builders to keep
+    /// How many idle builders to keep; free slots for a docker-autoscaler or instance runner
     #[arg(required_unless_present = "clear")]
     count: Option<u32>,
     /// End the override after this long, such as 2h or 90m

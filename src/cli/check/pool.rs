@@ -39,7 +39,7 @@ pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<
     entry["sysctls"] = json!(setup.sysctls);
     entry["privileged_by"] = json!(pool.takeover_keys);
     // The command itself may hold a secret.
-    entry["has_ready_command"] = json!(setup.ready_command.is_some());
+    entry["has_ready_command"] = json!(setup.ready_command.is_some() || setup.first_command.is_some());
 }
 
 pub fn rows(runner: &Runner, pool: &Pool, settings: &Settings, at: DateTime<Utc>) -> Vec<(&'static str, String)> {
@@ -49,7 +49,7 @@ pub fn rows(runner: &Runner, pool: &Pool, settings: &Settings, at: DateTime<Utc>
         ("Builders", builders(pool)),
         ("Set-up", setup(&pool.setup)),
         ("Lifetime", lifetime(policy)),
-        ("Sharing", sharing::neighbours(pool)),
+        ("Sharing", sharing::neighbours(pool, runner.job.docker.as_ref())),
         ("Reuse", sharing::successors(pool)),
         ("Week", week::lines(&policy.schedule, at, idle).join("\n")),
         ("Now", format!("{} (at {})", idle(policy.schedule.at(at)), at.format("%Y-%m-%d %H:%M:%S UTC"))),
@@ -110,6 +110,7 @@ fn setup(setup: &NodeSetup) -> String {
     let mut lines: Vec<_> = setup.sysctls.iter().map(|(name, value)| format!("sets {name} = {value}")).collect();
     let waits = [
         (setup.awaits_cloud_init, "cloud-init"),
+        (setup.first_command.is_some(), "instance_ready_command"),
         (setup.awaits_gpu_driver, "the GPU driver"),
         (setup.ready_command.is_some(), "ready_command"),
         (setup.network_check_url.is_some(), "the containers' network"),

@@ -1,10 +1,11 @@
 //! Who can see whom on a builder: the jobs beside each other, and those that follow each other.
 
 use spotrunner_config::{Pool, PoolExecutor};
+use spotrunner_job::{DockerSettings, VolumeSpec};
 use spotrunner_pool::{Policy, Reuse};
 
 /// Empty if a job has its builder to itself.
-pub fn neighbours(Pool { executor, policy, .. }: &Pool) -> String {
+pub fn neighbours(Pool { executor, policy, .. }: &Pool, docker: Option<&DockerSettings>) -> String {
     let sight = match (executor, policy.privileged) {
         _ if policy.new_slots() == 1 => return String::new(),
         (PoolExecutor::Instance, _) => "as one user, so each can read and change the others' files and secrets",
@@ -22,7 +23,16 @@ pub fn neighbours(Pool { executor, policy, .. }: &Pool) -> String {
             "they are all of one project, and a protected ref's job never runs beside an unprotected ref's"
         }
     };
-    format!("up to {} jobs run on a builder at once, {sight}\n{company}", policy.new_slots())
+    let shared = docker.map(in_common).filter(|shared| !shared.is_empty());
+    let shared = shared.map(|shared| format!("\nthey have in common {}", shared.join(", "))).unwrap_or_default();
+    format!("up to {} jobs run on a builder at once, {sight}{shared}\n{company}", policy.new_slots())
+}
+
+fn in_common(docker: &DockerSettings) -> Vec<String> {
+    let is_apart = matches!(docker.network_mode.as_deref(), None | Some("bridge" | "default" | "none"));
+    let network = (!is_apart || !docker.links.is_empty()).then(|| "their network".into());
+    let volumes = docker.volumes.iter().map(|text| VolumeSpec::parse(text)).filter(|it| it.source.is_some());
+    volumes.map(|volume| volume.destination.into()).chain(network).collect()
 }
 
 pub fn successors(Pool { executor, policy, takeover_keys, .. }: &Pool) -> String {

@@ -14,7 +14,7 @@ impl Jobs<'_> {
             Ok((mebibytes, writes)) => ran.timed(judge(mebibytes, writes)),
             Err(cause) => ran
                 .with_log(Finding::failed("disk", format!("a job cannot write 256 MiB to its folder: {cause}")))
-                .fix("Raise google-disk-size, or check the volume that holds builds_dir"),
+                .fix("Raise google-disk-size or the template's disk size, or check the volume that holds builds_dir"),
         }
     }
 }
@@ -25,7 +25,7 @@ fn judge(mebibytes: f64, writes: f64) -> Finding {
         return Finding::ok("disk", detail);
     }
     Finding::warning("disk", format!("{detail}, which slows pulls, checkouts and caches"))
-        .fix("Use pd-balanced or better. Its speed grows with google-disk-size, and with the machine's vCPUs")
+        .fix("Use pd-balanced or better. Its speed grows with its size, and with the machine's vCPUs")
 }
 
 #[cfg(test)]

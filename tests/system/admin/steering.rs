@@ -20,7 +20,7 @@ fn an_override_keeps_to_the_limit_outlasts_a_crash_and_ends_when_cleared_or_due(
     let period = "[[runners.machine.autoscaling]]\nPeriods = [\"* * * * * * *\"]\nIdleCount = 1";
     let manager = world.start(&limited_pool(&world, 2, period));
     let api = Api::of(&world, &manager);
-    let scheduled = json!({ "idle_count": 1, "idle_time_seconds": 0, "source": "schedule", "period": "* * * * * * *" });
+    let scheduled = json!({ "idle_count": 1, "idle_time_seconds": 0, "source": "schedule", "period": "* * * * * * *", "counts_slots": false });
     assert_eq!(api.get("/pools")["pools"][0]["target"], scheduled);
     for _ in 0..2 {
         assert_eq!(api.ok("PUT /pools/test/scale", r#"{"idle_count": 5}"#)["target"]["source"], "override");

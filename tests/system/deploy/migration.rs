@@ -330,7 +330,9 @@ fn the_plan_says_what_an_instance_group_still_has() {
         machine.start_old_and_install_ours();
         let plan = machine.run("spotrunner migrate");
         assert_has(&plan, &["read  /root/keys/compute.json", "has 2 VMs.", "managed resize ci --project=builds"]);
-        assert!(!plan.contains("docker-machine"), "{plan}");
+        assert!(!plan.contains("docker-machine") && plan.contains("needs more permissions"), "{plan}");
+        world.google.compute.change(|conditions| conditions.templates.clear());
+        assert_has(&machine.refuses("spotrunner migrate --apply"), &["could make no VM"]);
     });
 }
 

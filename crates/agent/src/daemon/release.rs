@@ -1,17 +1,20 @@
 //! Ends runs, and says whether the builder is fit for more.
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use futures::future::join_all;
 use spotrunner_protocol::{Cancel, HostStep, RunId};
 use tokio::time::timeout;
 
 use super::{Agent, TEAR_DOWN_LIMIT};
-use crate::host::Unfit;
+use crate::host::{OwnHost, Unfit};
 
 /// Far more jobs than can pass while one message is delayed.
 const RELEASES_REMEMBERED: usize = 1024;
-/// With the tear-down's, this stays under the 5 minutes after which a manager gives the builder up, neighbours and all.
+/// With the tear-down's, this stays under the 5 minutes that a manager waits for the answer.
 const SHARED_PRUNE_LIMIT: Duration = Duration::from_secs(100);
 
 impl Agent {
@@ -28,14 +31,17 @@ impl Agent {
     }
 
     /// Leaves the run's neighbours alone, and waits for no other release.
-    pub(super) async fn release_one(&self, id: RunId) -> Result<(), Unfit> {
+    pub(super) async fn release_one(self: &Arc<Self>, id: RunId) -> Result<(), Unfit> {
         self.note_release(id);
         let ended = self.await_end(self.end(id)).await;
         self.forget(id);
         // A repeated release finds no run, and must get the same answer.
         ended.inspect_err(|_| self.untidy.store(true, Ordering::Relaxed))?;
-        let made_room = timeout(SHARED_PRUNE_LIMIT, self.make_room()).await;
-        made_room.map_err(|_| Unfit::new(HostStep::Prune, "it took too long"))?
+        self.own_host.iter().try_for_each(OwnHost::check_memory)?;
+        // A removal cannot be called off, so it goes on past the limit, and keeps jobs from what it removes.
+        let agent = self.clone();
+        let made_room = timeout(SHARED_PRUNE_LIMIT, tokio::spawn(async move { agent.make_room().await })).await;
+        made_room.ok().and_then(Result::ok).ok_or_else(|| Unfit::new(HostStep::Prune, "it took too long"))?
     }
 
     pub(super) async fn end_all(&self) {

@@ -1,6 +1,6 @@
-//! The `shell` and `instance` executors: each script is a login shell of the job's user.
+//! The `shell` and `instance` executors: each script is a shell of the job's user.
 
-use std::{io::Write, os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
+use std::{fs, io::Write, os::unix::process::CommandExt, process::Command, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use async_trait::async_trait;
@@ -22,6 +22,8 @@ use crate::{
 
 /// For a script that was stopped while its job goes on.
 const LONG_GRACE: Duration = Duration::from_secs(600);
+/// What a session of sshd gets, in which gitlab-runner starts an `instance` job.
+const ENVIRONMENT: &str = "/etc/environment";
 
 pub struct Shell(pub Arc<Context>);
 
@@ -34,6 +36,7 @@ impl Shell {
     fn start(&self, mut command: Command, input: String) -> anyhow::Result<Process> {
         if self.0.lease.is_some() {
             self.leave_agents_care(&mut command)?;
+            command.env_remove("SUDO_USER").envs(as_pam_reads(&fs::read_to_string(ENVIRONMENT).unwrap_or_default()));
         }
         if let Some(name) = &self.0.job.settings.shell_user {
             let Account { uid, gid, groups, home } =
@@ -116,7 +119,8 @@ impl Executor for Shell {
 
     async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault> {
         let mut command = Command::new(self.shell());
-        command.arg("-l").current_dir(
+        // As under gitlab-runner, only the `shell` executor's is a login shell.
+        command.args(self.0.lease.is_none().then_some("-l")).current_dir(
             Some(&*self.0.job.identity.working_directory).filter(|it| it.is_dir()).unwrap_or("/".as_ref()),
         );
         // Logging out would run ~/.bash_logout, whose failure bash reports in place of the script's success.
@@ -143,4 +147,11 @@ impl Executor for Shell {
         self.0.explain_kill();
         Ok(code)
     }
+}
+
+/// Unlike a shell, `pam_env` expands nothing, and needs no quotes around spaces.
+fn as_pam_reads(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    let lines = text.lines().filter_map(|line| line.split('#').next()).map(|line| line.trim_start());
+    let pairs = lines.filter_map(|line| line.strip_prefix("export ").unwrap_or(line).split_once('='));
+    pairs.map(|(name, value)| (name, value.trim_end().trim_matches(['"', '\''])))
 }

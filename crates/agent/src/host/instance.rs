@@ -39,7 +39,7 @@ pub(super) struct Instance {
 
 impl OwnHost {
     pub(super) async fn prepare_instance(&self, engine: &EngineSettings, setup: &NodeSetup) -> Result<(), Unfit> {
-        self.await_cloud_init(setup).await.map_err(at(HostStep::CloudInit))?;
+        self.await_start_up(engine, setup).await?;
         self.set_up(engine, setup).await?;
         // Only now, since what was waited for may bring git.
         self.install_git(engine).await.map_err(at(HostStep::InstallGit))?;

@@ -124,7 +124,7 @@ pub async fn prepare(own_host: Option<&OwnHost>, preparation: &Preparation) -> R
     };
     match own_host {
         Some(host) => {
-            host.await_cloud_init(setup).await.map_err(at(HostStep::CloudInit))?;
+            host.await_start_up(engine, setup).await?;
             host.install_docker(engine).await.map_err(at(HostStep::InstallDocker))?;
             if !is_configured_already(engine, settings).await? {
                 host.configure_docker(engine).await.map_err(at(HostStep::ConfigureDocker))?;

@@ -15,6 +15,8 @@ const FETCH_DEADLINE: Duration = Duration::from_secs(10);
 const AWAIT_CLOUD_INIT: &str = "command -v cloud-init >/dev/null || exit 0
 systemctl start cloud-init.target
 cloud-init status --long || [ $? = 2 ]";
+const START_UP_IS_OVER: &str =
+    "command -v dockerd || ! systemctl list-jobs | grep -E 'google-startup-scripts|cloud-final'";
 /// Container-Optimized OS keeps the driver outside the path, on a noexec mount that containers would inherit.
 const ASK_GPU_DRIVER: &str = "driver=/var/lib/nvidia
 if [ -e $driver/bin/nvidia-smi ] && [ ! -x $driver/bin/nvidia-smi ]; then
@@ -25,7 +27,19 @@ PATH=$PATH:$driver/bin; nvidia-smi --list-gpus";
 const FETCH_IN_CONTAINER: &str = r#"docker run --rm --volume "$1:/agent:ro" --entrypoint /agent "$2" fetch "$3""#;
 
 impl OwnHost {
-    pub(super) async fn await_cloud_init(&self, setup: &NodeSetup) -> anyhow::Result<()> {
+    /// What the operator's own set-up is given time for before anything is installed.
+    pub(super) async fn await_start_up(&self, engine: &EngineSettings, setup: &NodeSetup) -> Result<(), Unfit> {
+        self.await_cloud_init(setup).await.map_err(at(HostStep::CloudInit))?;
+        if let Some(command) = &setup.first_command {
+            self.await_command(command, engine, setup).await.map_err(at(HostStep::ReadyCommand))?;
+        }
+        if setup.awaits_docker {
+            until_it_succeeds(setup, || shell(START_UP_IS_OVER, &[])).await.map_err(at(HostStep::InstallDocker))?;
+        }
+        Ok(())
+    }
+
+    async fn await_cloud_init(&self, setup: &NodeSetup) -> anyhow::Result<()> {
         if !setup.awaits_cloud_init {
             return Ok(());
         }

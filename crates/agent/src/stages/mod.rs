@@ -73,9 +73,11 @@ impl Stages {
             Ok(()) => self.build().await,
             failed => failed,
         };
-        if result.is_err() {
-            self.context.explain_kill();
-        }
+        // Unlike the explanation, the last line gets past `output_limit`.
+        let result = result.map_err(|fault| match self.context.explain_kill() {
+            true => Fault { message: format!("{}; the builder ran out of memory", fault.message), ..fault },
+            false => fault,
+        });
         // A breakdown while cleaning up is no cause of an earlier failure, but it is why a stop took so long.
         let was_stopped = result.as_ref().is_err_and(|fault| fault.reason == Failure::Canceled);
         let breakdown = self.orders.breakdown();

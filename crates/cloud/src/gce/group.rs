@@ -1,6 +1,6 @@
 //! Reads a managed instance group.
 
-use google_cloud_compute_v1::model::InstanceGroupManager;
+use google_cloud_compute_v1::model::{FixedOrPercent, InstanceGroupManager};
 
 use super::{Clients, lookup::last_segment, unless};
 use crate::{CloudError, Group, GroupSurvey};
@@ -24,8 +24,9 @@ impl Clients {
 }
 
 fn read(group: InstanceGroupManager) -> Option<GroupSurvey> {
-    // Versions override the group's own template. One with a size is a canary.
-    let main = group.versions.into_iter().find(|version| version.target_size.is_none());
+    // Versions override the group's own template. Google calculates a size for each, but a canary is given one.
+    let is_calculated = |size: &FixedOrPercent| size.fixed.is_none() && size.percent.is_none();
+    let main = group.versions.into_iter().find(|version| version.target_size.as_ref().is_none_or(is_calculated));
     let link = main.and_then(|version| version.instance_template).or(group.instance_template)?;
     let zones = group.distribution_policy.unwrap_or_default().zones;
     let mut zones: Vec<_> = zones.iter().filter_map(|it| Some(last_segment(it.zone.as_ref()?).to_owned())).collect();

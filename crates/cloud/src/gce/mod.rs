@@ -254,6 +254,10 @@ impl Cloud for Gce {
         self.clients(&shape.project).await?.survey(shape).await
     }
 
+    fn fall_back_on_key(&self, project: &str, key_file: &std::path::Path) {
+        self.logins().key_files.entry(project.into()).or_insert_with(|| Some(key_file.into()));
+    }
+
     fn use_credentials_of(&self, shape: &Shape) {
         self.logins().key_files.insert(shape.project.clone(), shape.key_file.clone());
     }

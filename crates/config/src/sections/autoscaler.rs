@@ -65,6 +65,7 @@ pub(crate) fn read(
     own: &Table<'_>,
     limit: Option<u32>,
     docker: Option<&DockerSettings>,
+    job: &JobSettings,
     concurrent: u32,
 ) -> Pool {
     autoscaler.tolerate(&["plugin"]);
@@ -82,7 +83,7 @@ pub(crate) fn read(
         ..instance_group::read(&autoscaler.table("plugin_config"), own)
     };
     let engine = EngineSettings::default();
-    let takeover_keys = docker.map_or(vec!["executor"], |docker| takeover::keys(docker, &engine));
+    let takeover_keys = docker.map_or(vec!["executor"], |docker| takeover::keys(docker, &engine, job));
     let max_builds = autoscaler.positive("max_use_count");
     let policy = Policy {
         schedule: autoscaler_policies::read(autoscaler, limit.unwrap_or(concurrent).min(concurrent)),
@@ -163,13 +164,8 @@ fn setup(autoscaler: &Table<'_>, own: &Table<'_>, docker: Option<&DockerSettings
         autoscaler.without_effect(&["instance_acquire_timeout"], "max_wait is set too, and wins");
     }
     let max_wait = max_wait.or(autoscaler.duration("instance_acquire_timeout")).unwrap_or(DEFAULT_ACQUIRE_TIMEOUT);
-    let mut setup = node::common_setup(own, docker, max_wait);
-    if setup.ready_command.is_some() {
-        autoscaler.without_effect(&["instance_ready_command"], "ready_command is set too, and wins");
-    }
-    let theirs = autoscaler.parsed("instance_ready_command", node::command);
-    setup.ready_command = setup.ready_command.or(theirs.map(|command| as_login(username, &command)));
-    setup
+    let first_command = autoscaler.parsed("instance_ready_command", node::command).map(|it| as_login(username, &it));
+    NodeSetup { first_command, awaits_docker: docker.is_some(), ..node::common_setup(own, docker, max_wait) }
 }
 
 /// A script for root that runs the command as SSH would: in the user's own shell, and in their home.

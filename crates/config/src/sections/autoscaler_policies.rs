@@ -1,15 +1,19 @@
 //! `[[runners.autoscaler.policy]]`. Its counts are of jobs, not of VMs.
 
+use std::time::Duration;
+
 use spotrunner_pool::{Idle, Period, Schedule, Section};
 
 use super::schedule;
 use crate::reader::table::Table;
 
 const ALWAYS: [&str; 5] = ["*"; 5];
+/// That of gitlab-runner's default policy.
+const UNMATCHED_IDLE_TIME: Duration = Duration::from_secs(300);
 
 /// The runner never has more than `most_jobs` at once.
 pub(crate) fn read(autoscaler: &Table<'_>, most_jobs: u32) -> Schedule {
-    let (mut otherwise, mut sections) = (Idle::default(), Vec::new());
+    let (mut otherwise, mut sections) = (Idle { time: UNMATCHED_IDLE_TIME, ..Idle::default() }, Vec::new());
     let tables = autoscaler.tables("policy");
     for (index, table) in tables.iter().enumerate() {
         let (idle, periods) = (idle(table, most_jobs), periods(table));

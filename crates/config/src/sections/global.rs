@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use spotrunner_pool::RunnerId;
 use tracing::Level;
 
 use super::{accounting, key_files, labels, runner, runner::Shared, shape::is_label_value};
@@ -54,7 +55,9 @@ pub(crate) fn read(file: Table<'_>) -> Settings {
     let own = file.table("spotrunner");
     let server = |item: Value<'_>| item.place.accept(item.text()?.parse());
     let secret_servers = own.get("secret_servers").map(|list| list.items().into_iter().filter_map(server).collect());
-    let runners = runners(&file, &Shared { concurrent, labels: labels::read(&file, &BTreeMap::new()), secret_servers });
+    let (shared, mut faulty) =
+        (Shared { concurrent, labels: labels::read(&file, &BTreeMap::new()), secret_servers }, Vec::new());
+    let runners = runners(&file, &shared, &mut faulty);
     if !drain.is_on("enabled") && !runners.iter().flat_map(|runner| &runner.pool).any(|pool| pool.shutdown_drain) {
         file.without_effect(&["shutdown_timeout"], "a stop aborts no job, so it only bounds [machine.shutdown_drain]");
     }
@@ -79,11 +82,12 @@ pub(crate) fn read(file: Table<'_>) -> Settings {
         accounting: accounting::read(&own, &runners),
         runners,
         skipped: file.place.reading.skipped.take(),
+        faulty,
         files: Vec::from_iter(file.place.reading.files.take()),
     }
 }
 
-fn runners(file: &Table<'_>, shared: &Shared) -> Vec<Runner> {
+fn runners(file: &Table<'_>, shared: &Shared, faulty: &mut Vec<(RunnerId, Vec<String>)>) -> Vec<Runner> {
     let (reading, mut read, mut skipped) = (file.place.reading, Vec::new(), Vec::new());
     let is_autoscaler = |runner: &Runner| runner.pool.as_ref().is_some_and(|pool| pool.executor.is_autoscaler());
     for table in file.tables("runners") {
@@ -102,6 +106,7 @@ fn runners(file: &Table<'_>, shared: &Shared) -> Vec<Runner> {
     let (mut runners, mut places, mut ids) = (Vec::new(), Vec::new(), BTreeSet::new());
     for (mut runner, place, mistakes) in read {
         if has_others && !mistakes.is_empty() {
+            faulty.push((runner.id, mistakes.iter().map(ToString::to_string).collect()));
             reading.soften(mistakes, "this runner is skipped");
             reading.skipped.borrow_mut().push(runner.name);
             continue;

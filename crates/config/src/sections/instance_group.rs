@@ -25,6 +25,9 @@ pub(crate) fn read(plugin: &Table<'_>, own: &Table<'_>) -> Shape {
     if own.is_on("secure_boot") {
         own.at("secure_boot").error("the instance template decides this; set it there instead");
     }
+    if own.get("spot").is_some() && !own.is_on("spot") {
+        own.at("spot").warn("false changes nothing: a template for Spot VMs still makes those");
+    }
     let mut locations: Vec<_> = listed(own, "zones", is_place, A_PLACE).into_iter().map(location).collect();
     if locations.is_empty() {
         let is_regional = group.as_ref().is_some_and(|group| group.is_regional);

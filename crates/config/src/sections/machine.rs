@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spotrunner_job::{DockerSettings, NodeSetup};
+use spotrunner_job::{DockerSettings, JobSettings, NodeSetup};
 use spotrunner_pool::Policy;
 
 use super::{container_optimized, image, mismatches, node, policy, schedule, shape, takeover};
@@ -37,6 +37,7 @@ pub(crate) fn read(
     own: &Table<'_>,
     limit: Option<u32>,
     docker: &DockerSettings,
+    job: &JobSettings,
     max_wait: Duration,
 ) -> Pool {
     machine.tolerate(&["MachineDriver"]);
@@ -51,7 +52,7 @@ pub(crate) fn read(
         own.without_effect(&["on_demand_limit"], "without google-preemptible every VM is a standard one");
     }
     let engine = node::engine(&options);
-    let takeover_keys = takeover::keys(docker, &engine);
+    let takeover_keys = takeover::keys(docker, &engine, job);
     let policy = Policy {
         schedule: schedule::read(machine),
         limit: if shape.static_address.is_some() { Some(1) } else { limit },

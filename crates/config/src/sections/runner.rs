@@ -17,6 +17,7 @@ use crate::{
 pub const EXECUTORS: [&str; 5] = ["docker+machine", "docker-autoscaler", "instance", "docker", "shell"];
 const AUTOSCALERS: [&str; 2] = ["docker-autoscaler", "instance"];
 const OTHER_EXECUTORS: [&str; 5] = ["ssh", "kubernetes", "custom", "parallels", "virtualbox"];
+const USUAL_SOCKETS: [&str; 2] = ["unix:///var/run/docker.sock", "unix:///run/docker.sock"];
 const FOREIGN: &str = "it belongs to another executor";
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(600);
 
@@ -78,13 +79,18 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
         None
     } else {
         job::expect_credential_helpers(&table, &job);
-        Some(docker::read(&table.table("docker"), on_vms, &job.environment))
+        let docker = table.table("docker");
+        // There it names a socket on the VM, as for Podman or a rootless Docker.
+        if is_autoscaler && docker.text("host").is_some_and(|host| !USUAL_SOCKETS.contains(&host.as_str())) {
+            docker.refuse(&["host"], "have the builders' engine listen on /var/run/docker.sock, and remove this");
+        }
+        Some(docker::read(&docker, on_vms, &job.environment))
     };
     let limit = table.positive("limit");
     let mut max_wait = own.duration("max_wait").unwrap_or(DEFAULT_MAX_WAIT);
     let pool = if is_autoscaler {
         table.without_effect(&["machine"], FOREIGN);
-        let pool = autoscaler::read(&table.table("autoscaler"), &own, limit, docker.as_ref(), shared.concurrent);
+        let pool = autoscaler::read(&table.table("autoscaler"), &own, limit, docker.as_ref(), &job, shared.concurrent);
         max_wait = pool.setup.patience;
         if docker.is_none() {
             autoscaler::read_instance(&table.table("instance"), &pool, &mut job);
@@ -93,7 +99,7 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
     } else if on_vms {
         let reason = "this executor has google-zone, google-machine-type and google-preemptible in MachineOptions";
         own.without_effect(&autoscaler::OWN_KEYS, reason);
-        docker.as_ref().map(|docker| machine::read(&table.table("machine"), &own, limit, docker, max_wait))
+        docker.as_ref().map(|docker| machine::read(&table.table("machine"), &own, limit, docker, &job, max_wait))
     } else {
         let reason = &format!("the {executor} executor has no pool");
         table.without_effect(&["machine"], reason);

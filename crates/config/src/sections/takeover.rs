@@ -1,7 +1,7 @@
 //! The settings that may let a job take over its builder: all but those that are known to be harmless.
 
 use spotrunner_job::{
-    DockerSettings, EngineSettings, VolumeSpec,
+    DockerSettings, EngineSettings, JobSettings, VolumeSpec,
     lexical_path::{absolute, within},
 };
 
@@ -20,7 +20,7 @@ const ENGINE_FLAGS: &str = "bip data-root debug default-address-pool default-shm
     registry-mirror storage-driver storage-opt userland-proxy userns-remap";
 
 /// The keys, as the file spells them.
-pub(crate) fn keys(docker: &DockerSettings, engine: &EngineSettings) -> Vec<&'static str> {
+pub(crate) fn keys(docker: &DockerSettings, engine: &EngineSettings, job: &JobSettings) -> Vec<&'static str> {
     // Every field is named, so that a new one cannot be added without being judged.
     #[rustfmt::skip]
     let DockerSettings {
@@ -43,6 +43,7 @@ pub(crate) fn keys(docker: &DockerSettings, engine: &EngineSettings) -> Vec<&'st
     let only_restricts = |option: &String| option.starts_with("no-new-privileges");
     let is_harmless_flag =
         |flag: &String| is_among(ENGINE_FLAGS, flag.trim_start_matches('-').split('=').next().unwrap_or_default());
+    let builds = absolute("/", job.builds_dir.as_deref().unwrap_or("builds"));
     let harmless = [
         ("privileged", !privileged),
         ("services_privileged", *services_privileged != Some(true)),
@@ -52,7 +53,7 @@ pub(crate) fn keys(docker: &DockerSettings, engine: &EngineSettings) -> Vec<&'st
         ("devices", devices.iter().all(is_harmless_device)),
         ("services_devices", services_devices.values().flatten().all(is_harmless_device)),
         ("device_cgroup_rules", device_cgroup_rules.is_empty()),
-        ("volumes", volumes.iter().all(|volume| is_harmless_volume(VolumeSpec::parse(volume)))),
+        ("volumes", volumes.iter().all(|volume| is_harmless_volume(VolumeSpec::parse(volume), &builds))),
         ("volumes_from", volumes_from.is_empty()),
         ("volume_driver", volume_driver.as_deref().is_none_or(|driver| driver == "local")),
         // With others, the local driver mounts any folder or device.
@@ -71,9 +72,13 @@ pub(crate) fn keys(docker: &DockerSettings, engine: &EngineSettings) -> Vec<&'st
     harmless.into_iter().filter(|(_, is_harmless)| !is_harmless).map(|(key, _)| key).collect()
 }
 
-fn is_harmless_volume(volume: VolumeSpec<'_>) -> bool {
-    // Any other source is the name of a volume of Docker's.
-    let Some(path) = volume.source.filter(|source| source.contains('/')) else { return true };
+fn is_harmless_volume(volume: VolumeSpec<'_>, builds: &str) -> bool {
+    let Some(path) = volume.source else { return true };
+    if !path.contains('/') {
+        // All jobs get a volume of Docker's that has a name, and with it any checkouts that it holds.
+        let place = absolute(builds, volume.destination);
+        return within(&place, builds).or(within(builds, &place)).is_none();
+    }
     let (path, is_read_only) =
         (absolute("/", path), volume.mode.is_some_and(|mode| mode.split(',').any(|it| it == "ro")));
     is_read_only && READABLE_PATHS.split_whitespace().any(|folder| within(folder, &path).is_some())
@@ -93,6 +98,7 @@ mod tests {
         keys(
             &serde_json::from_value(docker).unwrap(),
             &EngineSettings { flags: vec![flag.into()], ..Default::default() },
+            &JobSettings::default(),
         )
     }
 
@@ -113,6 +119,7 @@ mod tests {
             ("volumes", json!(["/usr/../run:/run:ro"])),
             ("volumes", json!(["/run/containerd/containerd.sock:/socket:ro"])),
             ("volumes", json!(["/cache", "/var/run/docker.sock:/var/run/docker.sock"])),
+            ("volumes", json!(["checkouts:/builds"])),
             ("volumes_from", json!(["tools"])),
             ("volume_driver", json!("local-persist")),
             ("volume_driver_ops", json!({"type": "tmpfs", "o": "bind", "device": "/"})),

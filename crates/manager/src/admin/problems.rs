@@ -101,7 +101,14 @@ fn supply(runner: &RunnerState) -> Option<Problem> {
     let (fix, command) = match hold {
         Hold::BootsFailing(_) => ("To see the step that fails, and its fix", format!("spotrunner doctor --boot={id}")),
         Hold::NoVm(_) if runner.supply.is_sold_out_anywhere() => (
-            "For the stock-out, add another google-zone or google-machine-type, or set on_demand_limit. To check the rest",
+            match runner.config.pool.as_ref().is_some_and(|pool| pool.executor.is_autoscaler()) {
+                true => {
+                    "For the stock-out, list more zones or machine_types, or set on_demand_limit. To check the rest"
+                }
+                false => {
+                    "For the stock-out, add another google-zone or google-machine-type, or set on_demand_limit. To check the rest"
+                }
+            },
             "spotrunner doctor".into(),
         ),
         Hold::Unusable(_) | Hold::NoVm(_) => {

@@ -1,5 +1,6 @@
 //! Takes up the builders that an earlier process has stored.
 
+use spotrunner_cloud::Cloud;
 use spotrunner_store::{BuilderRecord, StoreError, Table};
 use tracing::info;
 
@@ -42,6 +43,7 @@ impl Builders {
             let left_over: Vec<_> =
                 record.occupants.iter().filter(|it| jobs.get(it.claim.job).is_none()).cloned().collect();
             info!(builder = record.name.as_str(), pool = record.pool.as_str(), uses = record.uses, "Machine adopted");
+            record.key_file.iter().for_each(|file| self.services.cloud.fall_back_on_key(&record.project, file));
             self.watch_project(&record.project, tasks);
             let builder = self.track(record, true, runners, tasks);
             builder.is_dirty = is_relabeled || are_behind;

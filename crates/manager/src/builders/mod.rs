@@ -188,6 +188,7 @@ impl Services {
             pool: runner.id.clone(),
             token_fingerprint: Some(runner.token_fingerprint()),
             project: pool.shape.project.clone(),
+            key_file: pool.shape.key_file.clone(),
             placement,
             request_id: uuid::Builder::from_random_bytes(random.u128(..).to_be_bytes()).into_uuid(),
             created_at: now,

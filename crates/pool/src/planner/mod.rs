@@ -11,8 +11,8 @@ use chrono::{DateTime, TimeDelta, Utc};
 use sharing::Opening;
 
 use crate::{
-    Builder, Idle, Outdated, Placement, Plan, Policy, Removal, Retirement, Shortfall, State, Step, Supply, WaitingJob,
-    capacity::Capacity,
+    Builder, Hold, Idle, Outdated, Placement, Plan, Policy, Removal, Retirement, Shortfall, State, Step, Supply,
+    WaitingJob, capacity::Capacity,
 };
 
 /// How long a standard VM keeps a place that Spot might fill, so that a stock-out causes no churn.
@@ -73,6 +73,10 @@ struct Planner<'a> {
     openings: Vec<Opening<'a>>,
     /// A busy builder has free slots that it may not fill.
     has_closed_slots: bool,
+    /// How many builders are left to empty, each for one job that none may serve.
+    withdrawn: u32,
+    /// Those of `coming` that are an earlier job's only hope.
+    awaited: Vec<usize>,
     /// For each builder that could take a job, why it is to be replaced now. Empty if none is.
     outdated: Vec<Option<Outdated>>,
     spares_ordered: u32,
@@ -117,6 +121,8 @@ impl<'a> Planner<'a> {
             coming: VecDeque::new(),
             openings: Vec::new(),
             has_closed_slots: false,
+            withdrawn: 0,
+            awaited: Vec::new(),
             outdated: Vec::new(),
             spares_ordered: 0,
             busy,
@@ -200,10 +206,8 @@ impl<'a> Planner<'a> {
 
     fn finish(mut self, unserved: Vec<usize>) -> Plan {
         let Situation { builders, policy, mode, .. } = self.given;
-        let is_crowded = self.has_closed_slots || self.openings.iter().any(|it| it.builder.state == State::Busy);
-        // Each builder that must empty stands for one unserved job.
-        let lacking = unserved.len() as u32;
-        let emptying = self.leave_to_empty(lacking + self.eventual.over_limit());
+        let lacking = (unserved.len() as u32).saturating_sub(self.withdrawn);
+        self.leave_to_empty(self.eventual.over_limit());
         let is_sound = self.present.fault().is_none();
         let is_expected = |placement: &Placement| is_sound && self.present.is_proven(placement);
         let ready = self.idle.iter().map(|index| builders[*index].vacancies(policy));
@@ -220,7 +224,8 @@ impl<'a> Planner<'a> {
         let at_hand: u32 = ready.chain(under_way).chain(open.map(|it| it.vacancies(policy))).chain(just_ordered).sum();
         let dependable = self.present.dependable();
         let room = at_hand.saturating_add(dependable.as_ref().unwrap_or(&0).saturating_mul(policy.new_slots()));
-        let room = if mode == Mode::Serving { room.saturating_sub(lacking.saturating_sub(emptying)) } else { 0 };
+        let room = if mode == Mode::Serving { room.saturating_sub(lacking) } else { 0 };
+        let is_crowded = (self.has_closed_slots || self.withdrawn > 0) && matches!(dependable, Err(Hold::Limit(_)));
         let crowded_out = if is_crowded { unserved } else { Vec::new() };
         Plan { steps: self.steps, room, hold: dependable.err(), crowded_out }
     }

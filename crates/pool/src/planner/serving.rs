@@ -24,9 +24,10 @@ impl<'a> Planner<'a> {
 
     /// Returns the jobs that got none.
     fn assign_free_slots(&mut self) -> Vec<usize> {
-        let mut later = Vec::new();
+        let (mut later, mut making_way) = (Vec::new(), Vec::new());
         for (index, job) in self.given.waiting.iter().enumerate() {
             let Some(mut opening @ Opening { index: Some(builder), .. }) = self.take_free_slot(job) else {
+                making_way.extend(self.keep_from_later_jobs(job));
                 later.push(index);
                 continue;
             };
@@ -36,6 +37,7 @@ impl<'a> Planner<'a> {
             opening.builder.state = State::Busy;
             self.keep_open(opening);
         }
+        self.idle.append(&mut making_way);
         later
     }
 
@@ -65,7 +67,7 @@ impl<'a> Planner<'a> {
         self.coming.iter().take_while(|_| policy.slots > 1).position(|&index| {
             let builder = &builders[index];
             let is_allowed = || job.avoids != Some(index) && may_serve(builder) && !job.endangers(builder, policy);
-            builder.has_free_slot() && self.is_current(index) && is_allowed()
+            builder.has_free_slot() && self.is_current(index) && is_allowed() && !self.awaited.contains(&index)
         })
     }
 

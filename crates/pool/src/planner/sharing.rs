@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use super::Planner;
-use crate::{Builder, WaitingJob};
+use super::{Planner, Situation};
+use crate::{Builder, State, WaitingJob};
 
 /// A builder with a vacancy, as it is after this plan's steps and claims so far.
 pub(super) struct Opening<'a> {
@@ -42,12 +42,40 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Has no job taken for the slots of the emptiest builders, and returns how many builders those are.
-    pub(super) fn leave_to_empty(&mut self, most: u32) -> u32 {
-        if most > 0 {
-            self.openings.sort_by_key(|opening| Reverse(opening.builder.running()));
+    /// If nothing can be had for the job, withdraws the builder that is nearest to being empty, since later jobs would
+    /// fill it for ever. An idle one is returned, to be deleted if that helps.
+    pub(super) fn keep_from_later_jobs(&mut self, job: &WaitingJob) -> Option<usize> {
+        let Situation { builders, policy, .. } = self.given;
+        if policy.slots == 1 || self.eventual.next().is_some() || self.best_opening(job, |_| true).is_some() {
+            return None;
         }
-        let kept = self.openings.len().saturating_sub(most as usize);
-        self.openings.drain(kept..).len() as u32
+        let may_serve = job.requirements(policy.reuse);
+        let is_fit = |index: usize| job.avoids != Some(index) && may_serve(&builders[index]);
+        let helps = |index: usize| is_fit(index) || self.eventual.without(&builders[index]).next().is_some();
+        if let Some(place) = self.idle.iter().position(|index| helps(*index)) {
+            return Some(self.idle.swap_remove(place));
+        }
+        // It will claim that one, but no later job may be placed there first.
+        if let Some(place) = self.coming.iter().position(|index| is_fit(*index)) {
+            self.awaited.push(self.coming[place]);
+            return None;
+        }
+        let is_settling = |index: &usize| builders[*index].state == State::Settling && helps(*index);
+        let helpful = self.openings.iter().enumerate().filter(|(_, it)| it.index.is_some_and(helps));
+        let emptiest = helpful.min_by_key(|(_, it)| (it.builder.running(), it.index)).map(|(place, _)| place);
+        match self.coming.iter().position(is_settling) {
+            Some(place) => drop(self.coming.remove(place)),
+            None => drop(self.openings.swap_remove(emptiest?)),
+        }
+        self.withdrawn += 1;
+        None
+    }
+
+    /// Has no job taken for the slots of the emptiest builders.
+    pub(super) fn leave_to_empty(&mut self, count: u32) {
+        if count > 0 {
+            self.openings.sort_by_key(|opening| Reverse(opening.builder.running()));
+            self.openings.truncate(self.openings.len().saturating_sub(count as usize));
+        }
     }
 }

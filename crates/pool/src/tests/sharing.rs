@@ -137,6 +137,39 @@ fn a_job_that_no_free_slot_may_serve_is_not_overtaken_for_ever() {
 }
 
 #[test]
+fn jobs_that_arrive_during_a_clean_up_or_of_the_right_project_overtake_nobody_for_ever() {
+    for (reuse, patient) in [(Reuse::Protect, job(1, true, 12)), (Reuse::SameProject, job(2, false, 12))] {
+        for loads in [&[4, 1][..], &[2, 2], &[1]] {
+            let vms = loads.iter().map(|jobs| Vm { tainted: true, ..running(*jobs) }).collect();
+            let mut world = World { vms, waiting: vec![patient], ..sharing(4) };
+            (world.policy.limit, world.policy.reuse) = (Some(loads.len() as u32), reuse);
+            for _ in 0..12 {
+                let busy = Vec::from_iter((0..world.vms.len()).filter(|index| world.vms[*index].state == State::Busy));
+                busy.into_iter().for_each(|index| world.end_job_on(index));
+                // A job or two may have been taken before there was no room.
+                let room = world.act().room.clamp(1, 8);
+                world.waiting.extend(unprotected(room as usize));
+                world.act();
+                world.advance();
+            }
+            let is_patient = |job: &WaitingJob| job.protected || job.project == ProjectId(2);
+            assert!(!world.waiting.iter().any(is_patient), "{reuse:?} {loads:?} {world:#?}");
+        }
+    }
+}
+
+#[test]
+fn a_stock_out_is_no_wait_for_neighbours_and_closes_no_slot() {
+    let mut world = World { vms: vec![Vm { tainted: true, ..running(1) }], ..sharing(4) };
+    (world.sold_out, world.waiting) = (vec![spot("a"), spot("b")], vec![job(1, true, 12)]);
+    world.run(3);
+    world.waiting.extend(unprotected(1));
+    let plan = world.act();
+    assert!(plan.crowded_out.is_empty() && plan.hold.is_some_and(|hold| hold.is_fault()));
+    assert_eq!(world.waiting.len(), 1);
+}
+
+#[test]
 fn builders_that_are_never_empty_are_replaced_all_the_same() {
     for limit in [None, Some(3)] {
         let vms = [4, 4, 4].map(|jobs| Vm { outdated: Some(Outdated::Image), ..running(jobs) }).into();

@@ -27,7 +27,7 @@ pub(super) fn get(conditions: &Conditions, request: &Request<'_>, under_regions:
         "kind": "compute#instanceGroupManager",
         "name": request.name,
         "instanceTemplate": template,
-        "versions": [{ "instanceTemplate": template }],
+        "versions": [{ "instanceTemplate": template, "targetSize": { "calculated": 0 } }],
         "targetSize": 0,
         "status": { "isStable": true },
     });

@@ -165,12 +165,16 @@ impl Blueprint<'_> {
 
             shm_size: i64::try_from(settings.shm_size).ok().filter(|bytes| *bytes > 0),
             init: self.context.job.flag("FF_USE_INIT_WITH_DOCKER_EXECUTOR").then_some(true),
-            log_config: Some(HostConfigLogConfig {
-                typ: Some("json-file".into()),
-                config: Some(map(&settings.log_options)),
-            }),
+            log_config: Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(self.log_options()) }),
             ..self.shared_host()
         })
+    }
+
+    /// Docker keeps all of a container's output by default, on the disk that the neighbours use.
+    fn log_options(&self) -> HashMap<String, String> {
+        let bounds = [("max-size", "10m"), ("max-file", "2")].map(|(name, value)| (name.into(), value.into()));
+        let bounds = bounds.into_iter().filter(|_| self.context.job.identity.builder_slot.is_some());
+        bounds.chain(map(&self.settings.log_options)).collect()
     }
 
     /// The job's own cgroup lies within `cgroup_parent`. Services that the operator puts elsewhere stay there.

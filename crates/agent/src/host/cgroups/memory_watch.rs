@@ -48,7 +48,10 @@ fn watch(jobs: &Mutex<Vec<Weak<Cgroup>>>) {
     loop {
         let running: Vec<_> = jobs.lock().expect("never poisoned").iter().filter_map(Weak::upgrade).collect();
         let uses: Vec<_> = running.iter().map(|job| (job.sample(), job.share_bytes)).collect();
-        let chosen = furthest_over(&uses).map_or_else(Weak::new, |index| Arc::downgrade(&running[index]));
+        // What a job that is dead has left in a tmpfs, no kill can free.
+        let living = running.iter().zip(&uses).map(|(job, used)| if job.has_processes() { *used } else { (0, 0) });
+        let chosen =
+            furthest_over(&Vec::from_iter(living)).map_or_else(Weak::new, |index| Arc::downgrade(&running[index]));
         if !chosen.ptr_eq(&marked) || last_round.elapsed() >= LONGEST_PAUSE {
             if let Some(job) = chosen.upgrade() {
                 // systemd undoes this when it reloads.

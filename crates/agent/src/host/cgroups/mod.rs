@@ -8,7 +8,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
@@ -23,10 +23,11 @@ use nix::{
     unistd::Pid,
 };
 use spotrunner_job::{DockerSettings, EngineSettings};
+use spotrunner_protocol::HostStep;
 use tokio::time::{sleep, timeout};
 use walkdir::WalkDir;
 
-use super::shell;
+use super::{OwnHost, Unfit, shell};
 
 const UNIFIED: &str = "/sys/fs/cgroup";
 /// Beside cgroup v1, systemd mounts a v2 without controllers, which still knows whose a process is.
@@ -47,6 +48,8 @@ pub(super) struct Cgroups {
     slots: u32,
     /// Set on a shared builder with cgroup v2.
     watch: Option<MemoryWatch>,
+    /// The group that holds all jobs, and a job's share of it.
+    parent: OnceLock<(PathBuf, u64)>,
 }
 
 pub struct Cgroup {
@@ -75,7 +78,7 @@ impl Cgroups {
 
     pub fn for_shells(slots: u32) -> Self {
         let watch = (slots > 1 && is_v2(UNIFIED)).then(MemoryWatch::start);
-        Self { driver: Some(Driver::Files), engines_parent: None, slots: slots.max(1), watch }
+        Self { driver: Some(Driver::Files), engines_parent: None, slots: slots.max(1), watch, parent: OnceLock::new() }
     }
 
     pub async fn make(
@@ -138,8 +141,28 @@ impl Cgroups {
             }
             cgroup.make_indivisible()?;
             watch.add(&cgroup);
+            self.parent.get_or_init(|| (folder.with_file_name(""), cgroup.share_bytes));
         }
         Ok(cgroup)
+    }
+}
+
+impl OwnHost {
+    /// Files that earlier jobs have left in a tmpfs take the memory of later ones.
+    pub fn check_memory(&self) -> Result<(), Unfit> {
+        let Some((parent, share)) = self.cgroups.get().and_then(|cgroups| cgroups.parent.get()) else { return Ok(()) };
+        let in_tmpfs =
+            |group: &Path| field(&fs::read_to_string(group.join("memory.stat")).unwrap_or_default(), "shmem");
+        // A job may be filling or emptying one meanwhile, so its parent is read before and after.
+        let before = in_tmpfs(parent);
+        let living: u64 = fs::read_dir(parent).into_iter().flatten().flatten().map(|it| in_tmpfs(&it.path())).sum();
+        match before.min(in_tmpfs(parent)).saturating_sub(living) {
+            left if left > share / 4 => Err(Unfit::new(
+                HostStep::CleanUp,
+                format_args!("jobs have left {} MiB of its memory in /dev/shm or another tmpfs", left >> 20),
+            )),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -174,7 +197,7 @@ impl Cgroup {
     pub(super) async fn remove(&self) -> anyhow::Result<()> {
         let Some(folder) = &self.folder else { return Ok(()) };
         let removal = async {
-            while field(&self.read("cgroup.events"), "populated") > 0 {
+            while self.has_processes() {
                 // Linux has this from 5.14 on, and no fork outruns it.
                 if write(folder, "cgroup.kill", "1").is_err() {
                     self.processes().for_each(|process| _ = kill(process, Signal::SIGKILL));
@@ -187,6 +210,10 @@ impl Cgroup {
             }
         };
         timeout(DEADLINE, removal).await.context("the job's processes do not end")?
+    }
+
+    fn has_processes(&self) -> bool {
+        field(&self.read("cgroup.events"), "populated") > 0
     }
 
     /// Whichever of its processes the kernel picks, it then kills them all.

@@ -88,7 +88,8 @@ impl BuilderTask {
     }
 
     async fn prepare(&self, link: &dyn Link, preparation: Preparation) -> Result<Connection, Failure> {
-        let patience = PREPARE_TIMEOUT + preparation.setup.patience * preparation.setup.waits();
+        let setup = &preparation.setup;
+        let patience = PREPARE_TIMEOUT + setup.patience * (setup.waits() + u32::from(setup.awaits_docker));
         let deadline = Instant::now() + patience;
         let try_once = || async {
             let mut connection = Connection::open(link).await?;

@@ -1,6 +1,6 @@
 //! Listens to a ready builder, busy or idle, until it is lost, and has it clean up after each job.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream};
 use spotrunner_job_setup as job_setup;
@@ -38,6 +38,7 @@ impl BuilderTask {
                 },
             };
             let opened = Instant::now();
+            self.handle.is_answering.store(true, Ordering::Relaxed);
             let error = match self.listen(&mut current).await {
                 Ok(end) => return end,
                 Err(error @ LinkError::Violation(_)) => {
@@ -46,6 +47,7 @@ impl BuilderTask {
                 Err(error) => error,
             };
             drop(current);
+            self.handle.is_answering.store(false, Ordering::Relaxed);
             hang_ups = if opened.elapsed() < BRIEF { hang_ups + 1 } else { 0 };
             if hang_ups >= MOST_HANG_UPS {
                 return self.end_now(EndKind::Broken, "kept hanging up");

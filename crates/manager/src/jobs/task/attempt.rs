@@ -1,6 +1,9 @@
 //! Follows one attempt on its host: stores the log, gives the grants, and reconnects as often as needed.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use spotrunner_config::Runner;
 use spotrunner_gitlab::UploaderHandle;
@@ -22,8 +25,10 @@ const OVERTIME: Duration = Duration::from_secs(120);
 const LOG_SLACK: u64 = 16 * 1024;
 /// How long a lost builder's last words may take to arrive.
 const LAST_WORDS: Duration = Duration::from_millis(500);
-/// A channel that is not read stalls its SSH session, and the builder would seem silent.
+/// Past this, the connection is let go, and the log waits on the builder.
 const DISK_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a shared builder that answers on its old SSH session may refuse a new job another.
+const SESSION_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Host {
     pub link: Arc<dyn Link>,
@@ -108,8 +113,12 @@ impl Supervisor<'_> {
         let (mut backoff, mut must_start) = (services.backoff(250, 5), host.is_new);
         // A stop may have cut the start of a local agent short.
         let mut may_lack_agent = is_local && !host.is_new && self.is_untouched();
+        let mut shut_out_since = None;
         loop {
-            let stop = self.visit(host, &outside, std::mem::take(&mut must_start), is_local).await;
+            let stop = self.visit(host, &outside, std::mem::take(&mut must_start), is_local, &mut shut_out_since).await;
+            let could_move = host.slot.is_some() && self.is_untouched();
+            let is_shut_out = could_move && host.handle.is_answering.load(Ordering::Relaxed);
+            shut_out_since = is_shut_out.then(|| shut_out_since.unwrap_or_else(Instant::now));
             match stop {
                 Ok(ending) => return Ok(ending),
                 Err(Break::Ended(ending)) => return ending,
@@ -131,6 +140,10 @@ impl Supervisor<'_> {
                 {
                     host.handle.end(EndKind::Broken, format!("was dropped: {error}"), services.now());
                 }
+                Err(Break::Link(error)) if shut_out_since.is_some_and(|since| since.elapsed() > SESSION_PATIENCE) => {
+                    let cause = format!("gave the job no SSH session ({error})");
+                    return Ok(Ending::Lost(BuilderEnd::new(EndKind::Broken, cause, services.now())));
+                }
                 Err(Break::Link(_)) => drop(outside.guard(backoff.wait()).await),
             }
         }
@@ -143,11 +156,13 @@ impl Supervisor<'_> {
         outside: &Interruptions<'_>,
         must_start: bool,
         is_local: bool,
+        shut_out_since: &mut Option<Instant>,
     ) -> Result<Ending, Break> {
         let mut connection = match must_start {
             true => Box::pin(self.start(host, outside, is_local)).await?,
             false => outside.guard(Box::pin(Connection::open(&*host.link))).await??,
         };
+        *shut_out_since = None;
         let stop = self.converse(&mut connection, host, outside, must_start).await;
         if let Err(Break::Ended(Ok(Ending::Lost(_)))) = stop
             && self.hears_of_success(&mut connection).await

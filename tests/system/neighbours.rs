@@ -171,11 +171,11 @@ fn an_instance_gets_git_and_is_pruned_and_wiped() {
         let apt = r#"#!/bin/sh\ncase " $* " in *" install git "*) mv /run/git /usr/bin/git;; esac\n"#;
         let lose_git =
             format!("mv /usr/bin/git /run; rm -f /usr/local/bin/git; printf '{apt}' >/usr/local/bin/apt-get");
-        let small_disk = "mkdir /work; mount -t tmpfs -o size=100m,mode=755 tmpfs /work; touch /work/operators";
+        let small_disk = "mkdir -p /srv; mount -t tmpfs -o size=100m,mode=755 tmpfs /srv; touch /srv/operators";
         world.on_host(&vm, &format!("{lose_git}; chmod +x /usr/local/bin/apt-get; {small_disk}"));
-        let settings = json!({"builds_dir": "/work/builds", "cache_dir": "/work/cache"});
+        let settings = json!({"builds_dir": "/srv/builds", "cache_dir": "/srv/cache"});
         let mut slots = without_docker(world, &vm, "--abandoned-after-seconds 5", settings, json!({"slots": 2}));
-        let files = || world.on_host(&vm, "find /work -type f ! -path '*.tmp/*' -printf '%f\\n' | sort | xargs");
+        let files = || world.on_host(&vm, "find /srv -type f ! -path '*.tmp/*' -printf '%f\\n' | sort | xargs");
 
         let more = json!({"cache": [{"key": "key", "paths": ["kept"]}]});
         let mut neighbour = slots.start(slots.job(0, &["git --version; touch kept; echo started", AWAIT_GO], more));

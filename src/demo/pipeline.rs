@@ -55,7 +55,8 @@ pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()>
     }
     let (compute, passed) = (&stage.google.compute, stage.gitlab.count(|job| job.status == Status::Success));
     let (most, now) = (compute.most_vms(), compute.vms().len());
-    stage.say(&format!("Done: {passed} jobs passed. The pool grew to {most} and now stands at {now}."));
+    let pool = if most > 0 { format!(" The pool grew to {most} and now stands at {now}.") } else { String::new() };
+    stage.say(&format!("Done: {passed} jobs passed.{pool}"));
     Ok(())
 }
 
@@ -66,6 +67,6 @@ async fn succeeded(stage: &mut Stage, id: u64) -> anyhow::Result<Record> {
     ensure!(job.status == Status::Success, "the job `{}` failed:\n{}", job.job.name, job.log());
     let log = job.log();
     let place = log.split_once("Using builder ").and_then(|(_, rest)| rest.split_once(", after waiting"));
-    stage.say(&format!("job       `{}` passed on {}", job.job.name, place.unwrap_or_default().0));
+    stage.say(&format!("job       `{}` passed on {}", job.job.name, place.map_or("this machine", |(name, _)| name)));
     Ok(job)
 }

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, path::Path};
 use anyhow::ensure;
 use serde_json::json;
 use spotrunner_config as config;
-use spotrunner_config::{Pool, Runner};
+use spotrunner_config::{Pool, Runner, Settings};
 use spotrunner_pool::{Idle, Policy, Reuse, Section};
 use spotrunner_sandbox::compute::{Conditions, Group};
 use toml::{Table, Value, toml};
@@ -54,11 +54,9 @@ impl Rehearsal {
         let settings = config::load(path)?.settings;
         let pools: Vec<_> =
             settings.runners.iter().filter_map(|runner| Some((runner, runner.pool.as_ref()?))).collect();
-        ensure!(
-            !pools.is_empty(),
-            "{} has no docker+machine, docker-autoscaler or instance runner, so it has no pool to rehearse",
-            path.display()
-        );
+        if pools.is_empty() {
+            return Self::without_pools(path, &settings);
+        }
         let mut notes =
             vec![format!("Rehearsing the pools of {}, without its URLs, tokens, keys or scripts.", path.display())];
         let has_many_idle = pools.iter().any(|(_, Pool { policy, .. })| {
@@ -86,6 +84,29 @@ impl Rehearsal {
         notes.push(String::new());
         let runners = pools.into_iter().take(MOST_POOLS).map(|(runner, pool)| runner_table(runner, pool)).collect();
         Ok(Self { concurrent: settings.concurrent.min(MOST_CONCURRENT), runners, settles_at: None, notes })
+    }
+
+    fn without_pools(path: &Path, settings: &Settings) -> anyhow::Result<Self> {
+        let path = path.display();
+        ensure!(!settings.runners.is_empty(), "{path} has no runner to rehearse. `spotrunner check` says why");
+        let in_shell = |runner: &Runner| {
+            toml! {
+                name = (runner.id.as_str())
+                executor = "shell"
+                limit = (runner.limit.unwrap_or(0))
+                request_concurrency = (runner.request_concurrency)
+            }
+        };
+        let note = format!(
+            "{path} has no pool, so no VM is made. Its runners' jobs run in a shell beside the manager,\n\
+             at most {MOST_CONCURRENT} at once, without its URLs, tokens, keys or scripts.\n"
+        );
+        Ok(Self {
+            concurrent: settings.concurrent.min(MOST_CONCURRENT),
+            runners: settings.runners.iter().take(MOST_POOLS).map(in_shell).collect(),
+            settles_at: None,
+            notes: vec![note],
+        })
     }
 
     /// Gives the fake cloud the group that the config names.

@@ -130,7 +130,7 @@ impl Drop for Grounds {
         {
             if status.pid().is_none() {
                 // An agent whose folder is gone ends its job and exits.
-                let _ = fs::remove_dir_all(self.0.path().join("vms"));
+                let _ = ["vms", "state"].map(|name| fs::remove_dir_all(self.0.path().join(name)));
                 thread::sleep(TICK);
             }
         }

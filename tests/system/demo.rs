@@ -93,3 +93,15 @@ fn a_users_pools_are_rehearsed_without_their_address_token_keys_or_scripts() {
     assert_eq!((outside, world.path("touched").exists()), ((0, 0, 0), false));
     assert_nothing_is_left_in(&world.path("work"));
 }
+
+#[test]
+fn a_file_without_a_pool_is_rehearsed_in_a_shell() {
+    let world = World::new();
+    let hook = format!("pre_build_script = \"touch {}\"\n", world.path("touched").display());
+    world.write_config(&format!("concurrent = 4\n{}{hook}[runners.docker]\nimage = 'absent'", world.runner("docker")));
+    let mut demo = demo(&world, &["--config", "config.toml"]);
+    assert!(demo.exit().success());
+    assert_has(&demo.log(), &["has no pool", "| cache hit", "passed on this machine", "6 jobs passed.\n"]);
+    assert_eq!((world.gitlab.calls(Endpoint::Request), world.path("touched").exists()), (0, false));
+    assert_nothing_is_left_in(&world.path("work"));
+}

@@ -12,7 +12,6 @@ use crate::{
     harness::{
         FakeJob, World,
         docker::{self, TOOLS},
-        wait_for,
     },
     host::restart_agent,
     scene::assert_has,
@@ -132,12 +131,10 @@ fn cpu_is_fair(slots: &mut Slots, groups: &str) {
 
 /// How many each group uses, over ten seconds of the guest's time.
 fn cores(groups: &str) -> Vec<f64> {
-    let look = || -> Vec<f64> {
-        let script =
-            format!("cut -d ' ' -f 1 /proc/uptime; sed -sn 's/^usage_usec //p' /sys/fs/cgroup/{groups}/cpu.stat");
-        in_guest(&script).lines().map(|number| number.parse().unwrap()).collect()
-    };
-    let before = look();
-    let after = wait_for("ten seconds of use", || Some(look()).filter(|now| now[0] >= before[0] + 10.0));
-    after.iter().zip(&before).skip(1).map(|(now, then)| (now - then) / 1e6 / (after[0] - before[0])).collect()
+    let look = format!("cut -d ' ' -f 1 /proc/uptime; sed -sn 's/^usage_usec //p' /sys/fs/cgroup/{groups}/cpu.stat");
+    // Polling from outside would take a core of the guest's two.
+    let numbers = in_guest(&format!("{look}; sleep 10; {look}"));
+    let numbers: Vec<f64> = numbers.lines().map(|number| number.parse().unwrap()).collect();
+    let (before, after) = numbers.split_at(numbers.len() / 2);
+    after.iter().zip(before).skip(1).map(|(now, then)| (now - then) / 1e6 / (after[0] - before[0])).collect()
 }

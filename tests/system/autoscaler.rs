@@ -10,7 +10,8 @@ use spotrunner_sandbox::{
 };
 
 use crate::{
-    harness::{FakeJob, PROGRAM, Status, TOKEN, World, docker, wait_for, wait_until},
+    admin::{Api, exchange, operator},
+    harness::{FakeJob, PROGRAM, Status, TOKEN, World, docker, docker::output_of, wait_for, wait_until},
     host::{Image, with_hosts},
     scene::{LISTEN, ZONE, assert_has, machine},
     shapes::assert_made_with,
@@ -248,6 +249,26 @@ fn a_credentials_file_that_is_no_key_is_named_and_not_quoted() {
     let manager = world.start(&config);
     assert_has(&manager.logs("own.json is not a credentials file"), &["credentials_file"]);
     assert!(!manager.log().contains("s3cr3t"));
+}
+
+#[test]
+fn the_operator_is_told_of_slots_and_in_the_files_own_keys() {
+    let world = World::new();
+    let keys = "capacity_per_instance = 2\nmax_instances = 2\npolicy = [{ idle_count = 3, idle_time = '10m' }]";
+    let manager = world.start(&world.autoscaler("instance", keys));
+    manager.logs("the pool keeps 3 free slots");
+    let wants = |builders| {
+        let line = format!("spotrunner_idle_target{{pool=\"test\"}} {builders}\n");
+        wait_until(&line, || {
+            exchange(&Api::of(&world, &manager).address, "GET /metrics", &[], "").body.contains(&line)
+        });
+    };
+    wants(2);
+    world.begin(FakeJob::new(["echo started", "sleep 600"]));
+    wants(1);
+    let say = |command| output_of(&mut operator(&world, command));
+    assert_has(&say("pools"), &["3 free slots (idle_count)", "the pool has max_instances = 2"]);
+    assert_has(&say("scale test 1"), &["test keeps 1 free slot, by override"]);
 }
 
 #[test]

@@ -108,6 +108,8 @@ fn an_outdated_builder_finishes_its_jobs_and_gets_no_more() {
     output_of(&mut operator(&world, "reload"));
     Api::of(&world, &manager).until("/pools/test", |pool| pool["held_back_by"].is_null());
     assert_ne!(world.vm_of(world.passes_a_job()).id, world.vm_of(old).id);
+    assert_has(&output_of(&mut operator(&world, "builders")), &["earlier settings, and is replaced once it is empty"]);
+    assert_eq!(manager.log().matches("no more jobs, to replace it").count(), 1);
     world.release("old");
     world.succeeded(old);
     world.loses(&world.vm_of(old));

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use spotrunner_config::Pool;
 use spotrunner_pool::{
-    self as pool, BuilderName, Hold, Mode, Plan, Policy, RunnerId, Shortfall, Situation, State, Step, WaitingJob,
+    self as pool, BuilderName, Hold, Mode, Outdated, Plan, Policy, RunnerId, Shortfall, Situation, State, Step,
+    WaitingJob,
 };
 use spotrunner_store::{BuilderEnd, BuilderRecord, EndKind, JobKey};
 use tracing::{info, warn};
@@ -56,6 +57,8 @@ impl Scaling<'_> {
         let mut plan = self.plan(runner, pool, &members, &keys);
         let names: Vec<_> =
             members.iter().filter(|_| !plan.steps.is_empty()).map(|builder| builder.record.name.clone()).collect();
+        let closed = plan.closed.iter().map(|(index, why)| (members[*index].record.name.clone(), *why)).collect();
+        self.note_closed(id, closed);
         for step in std::mem::take(&mut plan.steps) {
             match step {
                 Step::Assign { job, builder } => {
@@ -118,6 +121,15 @@ impl Scaling<'_> {
         info!(builder = name.as_str(), pool, reason = why, "Removing machine");
         let end = BuilderEnd::new(EndKind::Retired, format!("was retired: {why}"), self.services.now());
         self.builders.end(name, end, self.runners);
+    }
+
+    fn note_closed(&mut self, id: &RunnerId, closed: BTreeMap<BuilderName, Outdated>) {
+        let Some(runner) = self.runners.get_mut(id) else { return };
+        for (name, why) in closed.iter().filter(|(name, _)| !runner.closed.contains_key(*name)) {
+            let cause = format!("it {why}");
+            info!(builder = name.as_str(), pool = id.as_str(), cause, "Giving the machine no more jobs, to replace it");
+        }
+        runner.closed = closed;
     }
 
     /// Tells the operator and the waiting jobs what holds the pool back.

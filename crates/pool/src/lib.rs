@@ -23,5 +23,5 @@ pub use period::{Period, PeriodError};
 pub use planner::{Mode, Situation, plan};
 pub use policy::{Placement, Policy, Reuse, Variant};
 pub use schedule::{Schedule, Section, Stretch};
-pub use step::{Outdated, Plan, Retirement, Shortfall, Step};
+pub use step::{IdleTarget, Outdated, Plan, Retirement, Shortfall, Step};
 pub use supply::{Shortage, Supply};

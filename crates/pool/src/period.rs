@@ -22,14 +22,18 @@ pub struct Period {
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum PeriodError {
-    #[error("it has {0} fields, but needs seven: second, minute, hour, day of month, month, weekday, year")]
+    #[error("it has {}, but needs seven: second, minute, hour, day of month, month, weekday, year", fields(*.0))]
     TooFewFields(usize),
-    #[error("it has {0} fields, but needs five: minute, hour, day of month, month, weekday")]
+    #[error("it has {}, but needs five: minute, hour, day of month, month, weekday", fields(*.0))]
     NotFiveFields(usize),
     #[error("`{entry}` is not valid as the {field}, which runs from {first} to {last}")]
     BadEntry { entry: String, field: &'static str, first: u32, last: u32 },
     #[error("{0}")]
     Refused(String),
+}
+
+fn fields(count: usize) -> String {
+    if count == 1 { "1 field".into() } else { format!("{count} fields") }
 }
 
 #[derive(PartialEq)]

@@ -13,6 +13,8 @@ pub struct Plan {
     pub hold: Option<Hold>,
     /// Jobs that can have no VM, and none of the free slots. They wait for a shared builder to empty.
     pub crowded_out: Vec<usize>,
+    /// Shared builders that get no more jobs, so that they can be replaced.
+    pub closed: Vec<(usize, Outdated)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,10 +27,16 @@ pub enum Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortfall {
     JobWaiting,
-    BelowIdleTarget { target: u32 },
+    BelowIdleTarget { target: IdleTarget },
     BelowFloor { floor: u32 },
     Replaces { builder: usize, why: Outdated },
     Probe,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IdleTarget {
+    Builders(u32),
+    Slots(u32),
 }
 
 /// Why a builder that still works is to be replaced.
@@ -43,6 +51,7 @@ pub enum Outdated {
 pub enum Retirement {
     Unfit(String),
     MaxBuilds(u32),
+    MaxUseCount(u32),
     NearItsEnd,
     Replaced(Outdated),
     MakesWayForReplacement(Outdated),
@@ -50,7 +59,7 @@ pub enum Retirement {
     MakesWayForSpot,
     OverLimit,
     MakesWayForJob,
-    Surplus { target: u32, idle_time: Duration },
+    Surplus { target: IdleTarget, idle_time: Duration },
     Emptying,
 }
 
@@ -58,10 +67,20 @@ impl fmt::Display for Shortfall {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::JobWaiting => write!(formatter, "a job is waiting"),
-            Self::BelowIdleTarget { target } => write!(formatter, "the pool keeps {target} idle"),
+            Self::BelowIdleTarget { target } => write!(formatter, "the pool keeps {target}"),
             Self::BelowFloor { floor } => write!(formatter, "the pool keeps min_builders = {floor}"),
             Self::Replaces { why, .. } => write!(formatter, "to replace a builder that {why}"),
             Self::Probe => write!(formatter, "to see whether VMs are available again"),
+        }
+    }
+}
+
+impl fmt::Display for IdleTarget {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Builders(count) => write!(formatter, "{count} idle"),
+            Self::Slots(1) => write!(formatter, "1 free slot"),
+            Self::Slots(count) => write!(formatter, "{count} free slots"),
         }
     }
 }
@@ -82,6 +101,7 @@ impl fmt::Display for Retirement {
         match self {
             Self::Unfit(cause) => formatter.write_str(cause),
             Self::MaxBuilds(builds) => write!(formatter, "it has reached MaxBuilds = {builds}"),
+            Self::MaxUseCount(uses) => write!(formatter, "it has reached max_use_count = {uses}"),
             Self::NearItsEnd => write!(formatter, "it is near max_age"),
             Self::Replaced(why) => write!(formatter, "it {why}, and its replacement is ready"),
             Self::MakesWayForReplacement(why) => {
@@ -92,7 +112,7 @@ impl fmt::Display for Retirement {
             Self::OverLimit => write!(formatter, "the pool is over its limit"),
             Self::MakesWayForJob => write!(formatter, "it may not serve a waiting job, and the pool is full"),
             Self::Surplus { target, idle_time } => {
-                write!(formatter, "it has idled for {} s, and the pool keeps {target} idle", idle_time.as_secs())
+                write!(formatter, "it has idled for {} s, and the pool keeps {target}", idle_time.as_secs())
             }
             Self::Emptying => write!(formatter, "the pool is being emptied"),
         }

@@ -1,6 +1,6 @@
 //! The rules of gitlab-runner's `docker+machine` executor, as a second planner to compare ours with.
 
-use spotrunner_pool::{Builder, Plan, Retirement, Shortfall, Situation, State, Step};
+use spotrunner_pool::{Builder, IdleTarget, Plan, Retirement, Shortfall, Situation, State, Step};
 
 /// What gitlab-runner's workers know beyond the pool.
 pub(crate) struct Intake {
@@ -46,7 +46,7 @@ pub(crate) fn plan(situation: Situation<'_>, intake: Intake) -> Plan {
             }
             State::Idle { .. } if chosen.last().is_some_and(|oldest| index >= *oldest) => tally.used += 1,
             State::Idle { since } if intake.may_ask && since <= cutoff && tally.available() >= target() => {
-                let why = Retirement::Surplus { target: target(), idle_time: idle.time };
+                let why = Retirement::Surplus { target: IdleTarget::Builders(target()), idle_time: idle.time };
                 steps.push(Step::Delete { builder: index, why });
             }
             State::Idle { .. } => tally.idle += 1,
@@ -66,7 +66,7 @@ pub(crate) fn plan(situation: Situation<'_>, intake: Intake) -> Plan {
     let headroom = left(policy.limit, tally.total()).min(left(policy.max_growth_rate, tally.creating));
     let target = idle.target(tally.used);
     let spares = if intake.may_ask { target.saturating_sub(tally.available()).min(headroom) } else { 0 };
-    steps.extend((0..spares).map(|_| create(Shortfall::BelowIdleTarget { target })));
+    steps.extend((0..spares).map(|_| create(Shortfall::BelowIdleTarget { target: IdleTarget::Builders(target) })));
 
     // With an `IdleCount`, it asks for a job only when a machine is ready for it.
     let room = match idle.count {

@@ -1,5 +1,3 @@
-use std::fmt;
-
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -124,6 +122,11 @@ impl JobCounts {
 }
 
 impl Pool {
+    pub fn next_change_in_words(&self) -> Option<String> {
+        let ScheduledChange { at, idle_count, .. } = self.next_change.as_ref()?;
+        Some(format!("{} from {}", self.target.as_ref()?.in_words(*idle_count), at.format("%a %H:%M UTC")))
+    }
+
     /// Where the target comes from, for people.
     pub fn origin(&self) -> Option<String> {
         let target = self.target.as_ref()?;
@@ -132,13 +135,19 @@ impl Pool {
             (Source::Override, _, Some(end)) => format!("override until {}", end.format("%a %d %b %H:%M UTC")),
             (Source::Override, _, None) => "override until cleared".into(),
             (_, Some(period), _) => format!("period \"{period}\""),
+            _ if target.counts_slots => "idle_count".into(),
             _ => "IdleCount".into(),
         })
     }
 }
 
-impl fmt::Display for ScheduledChange {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} idle from {}", self.idle_count, self.at.format("%a %H:%M UTC"))
+impl Target {
+    /// One of the pool's idle counts, with its unit.
+    pub fn in_words(&self, count: u32) -> String {
+        match (self.counts_slots, count) {
+            (false, _) => format!("{count} idle"),
+            (true, 1) => "1 free slot".into(),
+            (true, _) => format!("{count} free slots"),
+        }
     }
 }

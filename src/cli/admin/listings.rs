@@ -56,10 +56,11 @@ pub async fn pools(_: &Client, mut answer: Value) -> anyhow::Result<()> {
             builders(pool.builders.idle),
             builders(pool.builders.booting),
             cell(pool.limit),
-            cell(target.map(|(target, origin)| {
-                format!("{}{} ({origin})", target.idle_count, if target.counts_slots { " slots" } else { "" })
+            cell(target.map(|(target, origin)| match target.counts_slots {
+                true => format!("{} ({origin})", target.in_words(target.idle_count)),
+                false => format!("{} ({origin})", target.idle_count),
             })),
-            cell(pool.next_change.as_ref()),
+            cell(pool.next_change_in_words()),
         ]
     });
     table::print(heads, rows)?;
@@ -108,7 +109,10 @@ pub async fn target(client: &Client, pool: &Pool) -> anyhow::Result<()> {
     if target.source == Source::Drain {
         return Ok(say(format!("{} has left the config, and keeps no idle builder", pool.id))?);
     }
-    say(format!("{} keeps {} idle, by {origin}", pool.id, target.idle_count))?;
+    say(format!("{} keeps {}, by {origin}", pool.id, target.in_words(target.idle_count)))?;
+    if target.counts_slots {
+        return Ok(say("max_instances, `limit` and idle_time still hold".into())?);
+    }
     if let Some(limit) = pool.limit.filter(|limit| target.idle_count + pool.builders.busy > *limit) {
         say(format!("Its limit of {limit} builders still holds; raise `limit` in the config for more"))?;
     }

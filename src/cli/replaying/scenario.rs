@@ -120,7 +120,9 @@ impl Scenario {
         );
         note(
             setup.rules == Rules::DockerMachine && policies().any(|policy| policy.idle_counts_slots),
-            "These are docker+machine's rules; those of docker-autoscaler and instance are not modelled".into(),
+            "docker-autoscaler's own rules are not modelled. docker+machine's know no max_instances and share no builder, \
+             so that row is not what the file costs today"
+                .into(),
         );
         note(
             setup.rules == Rules::Spotrunner

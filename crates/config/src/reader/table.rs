@@ -142,7 +142,10 @@ impl<'a> Table<'a> {
             DeValue::Integer(_) => value.integer()?.try_into().ok().map(Duration::from_nanos),
             _ => None,
         };
-        let span = value.expect(span.filter(|span| *span <= LONGEST), r#"a duration such as "90s" or "1h30m""#)?;
+        let span = value.expect(
+            span.filter(|span| *span <= LONGEST),
+            r#"a duration from 0 to 10 years, such as "90s" or "1h30m""#,
+        )?;
         if value.value.is_integer() && !span.is_zero() && span < Duration::from_millis(1) {
             value.place.warn(format!(r#"a bare number counts nanoseconds; for seconds, write "{}s""#, span.as_nanos()));
         }

@@ -32,13 +32,13 @@ pub fn render(snapshot: &Snapshot, pool: &Pool) -> Markup {
             }
             dl {
                 @if let Some((target, origin)) = pool.target.as_ref().zip(pool.origin()) {
-                    div { dt { "Target" } dd { (target.idle_count) @if target.counts_slots { " free slots" } @else { " idle" } ", by " (origin) } }
+                    div { dt { "Target" } dd { (target.in_words(target.idle_count)) ", by " (origin) } }
                     div { dt { "Builders" } dd { (pool.builders.total()) @if let Some(limit) = pool.limit { " of " (limit) } } }
                     @if let Some(slots @ 2..) = pool.jobs_per_builder { div { dt { "Jobs per builder" } dd { (slots) } } }
                 } @else {
                     div { dt { "Executor" } dd { (pool.executor) ", on the manager's host" } }
                 }
-                @if let Some(change) = &pool.next_change { div { dt { "Next change" } dd { (change) } } }
+                @if let Some(change) = pool.next_change_in_words() { div { dt { "Next change" } dd { (change) } } }
                 @if let Some(hold) = &pool.held_back_by { div { dt { "Cannot grow" } dd { (hold) } } }
                 @if let Some(why) = &pool.not_taking_jobs_because { div { dt { "Takes no jobs" } dd { (why) } } }
             }

@@ -126,7 +126,8 @@ impl View<'_> {
             let counts_slots = pool.policy.idle_counts_slots;
             Target { idle_count, counts_slots, idle_time_seconds: idle.time.as_secs(), source, period }
         });
-        let held_back_by = runner.hold.as_ref().filter(|_| !is_emptying || jobs.waiting > 0).map(Hold::to_string);
+        let held_back_by =
+            runner.hold.as_ref().filter(|_| !is_emptying || jobs.waiting > 0).map(|hold| in_words(hold, runner));
         let not_taking_jobs_because = match config.limit {
             _ if self.is_stopping => Some("the manager is stopping".into()),
             _ if runner.is_retired => Some("the runner has left the config".into()),
@@ -160,6 +161,8 @@ impl View<'_> {
         let record = &builder.record;
         let jobs: Vec<_> =
             builder.running().filter_map(|it| Some(self.jobs.get(it.claim.job)?.taken.ticket.id)).collect();
+        let closed = self.runners.get(&record.pool).and_then(|runner| runner.closed.get(&record.name));
+        let closed = closed.map(|why| format!("it {why}, and is replaced once it is empty"));
         status::Builder {
             name: record.name.to_string(),
             pool: record.pool.to_string(),
@@ -177,7 +180,12 @@ impl View<'_> {
             slots: record.slots,
             draining: self.overrides.drained_builders.contains(&record.name)
                 || self.overrides.drain_of(&record.pool).is_some(),
-            reason: record.end.as_ref().map(|end| format!("it {}", end.cause)).or_else(|| record.unfit.clone()),
+            reason: record
+                .end
+                .as_ref()
+                .map(|end| format!("it {}", end.cause))
+                .or_else(|| record.unfit.clone())
+                .or(closed),
         }
     }
 
@@ -202,7 +210,7 @@ impl View<'_> {
 
     fn why_waiting(&self, job: &TrackedJob, booting: u32) -> String {
         let Standing::Waiting(request) = &job.standing else { return "it has just been taken".into() };
-        match self.runners.get(&job.runner_id).and_then(|runner| runner.hold.as_ref()) {
+        match self.runners.get(&job.runner_id).and_then(|runner| Some(in_words(runner.hold.as_ref()?, runner))) {
             _ if request.is_rerun && self.builders.may_be_running(job.taken.key) => {
                 "its last builder must stop before it runs again".into()
             }
@@ -210,11 +218,22 @@ impl View<'_> {
                 format!("`concurrent` = {} jobs are running", self.concurrent)
             }
             _ if *request.why_waiting.borrow() == Some(Wait::Emptying) => Wait::NO_SLOT.into(),
-            Some(hold) if booting == 0 => hold.to_string(),
+            Some(hold) if booting == 0 => hold,
             Some(hold) => format!("builders are booting ({booting}), and {hold}"),
             None if booting == 0 => "a builder is cleaning up or being replaced".into(),
             None => "its builder is booting".into(),
         }
+    }
+}
+
+/// Only in an autoscaler's file can a pool's limit be another than the runner's `limit`.
+fn in_words(hold: &Hold, RunnerState { config, .. }: &RunnerState) -> String {
+    let is_autoscaler = config.pool.as_ref().is_some_and(|pool| pool.executor.is_autoscaler());
+    match hold {
+        Hold::Limit(most) if is_autoscaler && config.limit != Some(*most) => {
+            format!("the pool has max_instances = {most}")
+        }
+        hold => hold.to_string(),
     }
 }
 

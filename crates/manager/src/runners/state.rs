@@ -1,10 +1,10 @@
 //! One `[[runners]]` entry at work.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use spotrunner_cloud::{Shape, Survey, Template};
 use spotrunner_config::{Pool, Runner};
-use spotrunner_pool::{Hold, Outdated, Supply};
+use spotrunner_pool::{BuilderName, Hold, Outdated, Supply};
 use spotrunner_store::BuilderRecord;
 use tokio::task::AbortHandle;
 use tracing::{error, info, warn};
@@ -22,6 +22,8 @@ pub struct RunnerState {
     /// How many more jobs the pool can serve, by the last plan.
     pub room: u32,
     pub hold: Option<Hold>,
+    /// The shared builders that the last plan gave no more jobs, so that they can be replaced.
+    pub closed: BTreeMap<BuilderName, Outdated>,
     pub timetable: Option<Arc<Timetable>>,
     /// That of a builder made now, once the pool is surveyed.
     pub fingerprint: Option<String>,
@@ -39,6 +41,7 @@ impl RunnerState {
             supply: Supply::default(),
             room: 0,
             hold: None,
+            closed: BTreeMap::new(),
             timetable: None,
             fingerprint: None,
             image_uses: ImageUses::default(),

@@ -73,6 +73,7 @@ struct Planner<'a> {
     openings: Vec<Opening<'a>>,
     /// A busy builder has free slots that it may not fill.
     has_closed_slots: bool,
+    closed: Vec<(usize, Outdated)>,
     /// How many builders are left to empty, each for one job that none may serve.
     withdrawn: u32,
     /// Those of `coming` that are an earlier job's only hope.
@@ -121,6 +122,7 @@ impl<'a> Planner<'a> {
             coming: VecDeque::new(),
             openings: Vec::new(),
             has_closed_slots: false,
+            closed: Vec::new(),
             withdrawn: 0,
             awaited: Vec::new(),
             outdated: Vec::new(),
@@ -173,7 +175,7 @@ impl<'a> Planner<'a> {
         if let Some(cause) = builder.unfit {
             Some(Retirement::Unfit(cause.into()))
         } else if let Some(builds) = policy.max_builds.filter(|builds| builder.uses >= *builds) {
-            Some(Retirement::MaxBuilds(builds))
+            Some(if policy.idle_counts_slots { Retirement::MaxUseCount(builds) } else { Retirement::MaxBuilds(builds) })
         } else if builder.ends_at < must_last_until {
             Some(Retirement::NearItsEnd)
         } else if is_idle && self.eventual.over_limit() > 0 {
@@ -227,7 +229,7 @@ impl<'a> Planner<'a> {
         let room = if mode == Mode::Serving { room.saturating_sub(lacking) } else { 0 };
         let is_crowded = (self.has_closed_slots || self.withdrawn > 0) && matches!(dependable, Err(Hold::Limit(_)));
         let crowded_out = if is_crowded { unserved } else { Vec::new() };
-        Plan { steps: self.steps, room, hold: dependable.err(), crowded_out }
+        Plan { steps: self.steps, room, hold: dependable.err(), crowded_out, closed: self.closed }
     }
 
     fn create(&mut self, life: Duration, why: Shortfall) -> Option<&'a Placement> {

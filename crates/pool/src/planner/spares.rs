@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use chrono::{DateTime, Utc};
 
 use super::{Mode, Planner, Situation};
-use crate::{Builder, Retirement, Shortfall, State};
+use crate::{Builder, IdleTarget, Retirement, Shortfall, State};
 
 impl Planner<'_> {
     pub(super) fn trim_spares(&mut self) {
@@ -29,7 +29,7 @@ impl Planner<'_> {
         expired.sort_by_key(|index| Reverse(builders[*index].idle_since()));
         while let Some(index) = expired.pop_if(|index| above_floor > 0 && self.worth_of(&[*index]) <= surplus) {
             (above_floor, surplus) = (above_floor - 1, surplus - self.worth_of(&[index]));
-            self.delete(index, Retirement::Surplus { target, idle_time });
+            self.delete(index, Retirement::Surplus { target: self.with_unit(target), idle_time });
         }
         self.idle.append(&mut expired);
     }
@@ -42,7 +42,7 @@ impl Planner<'_> {
         // Free slots that are scattered over many builders must not take the pool past the most that `check` states.
         while self.spares_ordered < wanted
             && !(policy.idle_counts_slots && self.is_at_ceiling())
-            && self.order_spare(Shortfall::BelowIdleTarget { target })
+            && self.order_spare(Shortfall::BelowIdleTarget { target: self.with_unit(target) })
         {}
         let floor = policy.min_builders;
         while self.in_service < floor && self.order_spare(Shortfall::BelowFloor { floor }) {}
@@ -75,6 +75,10 @@ impl Planner<'_> {
     /// In builders or in slots, as is each worth below.
     fn target(&self) -> u32 {
         self.scheduled.target(if self.given.policy.idle_counts_slots { self.running } else { self.busy })
+    }
+
+    fn with_unit(&self, target: u32) -> IdleTarget {
+        if self.given.policy.idle_counts_slots { IdleTarget::Slots(target) } else { IdleTarget::Builders(target) }
     }
 
     fn floor(&self) -> u32 {

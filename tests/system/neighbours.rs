@@ -41,6 +41,7 @@ fn fill(folder: &str, file: &str) -> String {
 fn neighbours_cannot_reach_each_other_and_one_failed_clean_up_ends_no_other_job() {
     with_hosts(Image::PLAIN, |world| {
         let vm = boot(world);
+        world.on_host(&vm, r#"sed -i 's|{|{ "cgroup-parent": "/ours",|' /etc/docker/daemon.json"#);
         let mut slots = in_docker(world, &vm);
         let serve = ["echo page >/tmp/index.html; httpd -h /tmp", "touch /cache/first", "echo at $(hostname -i)"];
         let mut server = slots.begin(0, &[&serve.join("; "), AWAIT_GO, "wget -qO- localhost"]);
@@ -56,7 +57,7 @@ fn neighbours_cannot_reach_each_other_and_one_failed_clean_up_ends_no_other_job(
             ["172.18.0", "172.18.252"]
         );
         let parents = "docker inspect --format {{.HostConfig.CgroupParent}} $(docker ps --quiet --filter name=slot0)";
-        assert_eq!(world.on_host(&vm, parents), "/spotrunner/slot0\n/spotrunner/slot0");
+        assert_eq!(world.on_host(&vm, parents), "/ours/spotrunner/slot0\n/ours/spotrunner/slot0");
         slots.passes(prober);
 
         let services = json!({"services": [{"name": TOOLS, "command": ["sh", "-c", "yes | head -c 1000000; touch /run/gate/said"]}]});
@@ -142,6 +143,7 @@ fn an_instance_job_runs_as_the_login_in_its_home_and_leaves_no_process() {
                 "test -e /run/ready; cp /bin/true ./true; ./true",
                 "echo as $(id -un) $PWD $(cat /proc/self/oom_score_adj /proc/sys/net/ipv4/ip_default_ttl)",
                 &format!("ls {AGENT_HOME}/state || echo kept out"),
+                &format!("grep /vm{}/spotrunner/slot1 /proc/self/cgroup", vm.id),
                 &daemon(7001),
                 "until [ -e /run/gate/seen ]; do sleep 0.1; done",
             ],

@@ -65,7 +65,7 @@ fn emulated_neighbours_share_memory_and_cpu() {
         in_guest("systemctl stop docker.socket docker.service");
         let mut slots = prepare(json!({}));
         step("instance: memory", || many_small_processes_lose_against_one_large(&mut slots));
-        step("instance: CPU", || cpu_is_fair(&mut slots, "spotrunner/slot?"));
+        step("instance: CPU", || cpu_is_fair(&mut slots, "vm*/spotrunner/slot?"));
         let mut litterer = slots.begin(0, &["head -c 300000000 /dev/zero >/dev/shm/left"]);
         litterer.outcome();
         assert_has(&slots.release(&litterer).expect("the builder is unfit"), &["286 MiB", "tmpfs"]);

@@ -8,6 +8,7 @@ use spotrunner_job::EngineSettings;
 use super::{OwnHost, shell, shell_with};
 
 const DROP_IN: &str = "/etc/systemd/system/docker.service.d/spotrunner.conf";
+pub(super) const DAEMON_JSON: &str = "/etc/docker/daemon.json";
 pub(super) const MIRROR_FLAG: &str = "--registry-mirror=";
 
 const RESTART_DOCKER: &str = "systemctl daemon-reload
@@ -82,10 +83,8 @@ impl OwnHost {
         }
         fs::create_dir_all(Path::new(DROP_IN).with_file_name(""))?;
         // Docker refuses an option that is both a flag and in daemon.json, where some images set a few.
-        if let Some(rest) =
-            fs::read("/etc/docker/daemon.json").ok().and_then(|json| without_flags(&json, &engine.flags))
-        {
-            fs::write("/etc/docker/daemon.json", rest)?;
+        if let Some(rest) = fs::read(DAEMON_JSON).ok().and_then(|json| without_flags(&json, &engine.flags)) {
+            fs::write(DAEMON_JSON, rest)?;
         }
         fs::write(DROP_IN, unit)?;
         let restarted = shell(RESTART_DOCKER, &[]).await;

@@ -45,7 +45,7 @@ impl OwnHost {
         self.install_git(engine).await.map_err(at(HostStep::InstallGit))?;
         let account = self.ready_account().await.map_err(at(HostStep::SetUp))?;
         self.instance.get_or_init(|| Instance { account, folders: Mutex::default() });
-        self.cgroups.get_or_init(|| Cgroups::for_shells(setup.slots));
+        self.cgroups.get_or_init(|| Cgroups::for_shells(&self.instance_id, setup.slots));
         Ok(())
     }
 

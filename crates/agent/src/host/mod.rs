@@ -56,6 +56,7 @@ pub const UNCONFIRMED: &str = "the metadata server does not confirm that this is
 /// What is in a `OnceLock` is set when the builder is first ready, if it needs that.
 #[derive(Default)]
 pub struct OwnHost {
+    instance_id: String,
     login: String,
     claims: Claims,
     baseline: OnceLock<Baseline>,
@@ -87,7 +88,7 @@ impl OwnHost {
             metadata.put(AGENT_ATTRIBUTE, "started").await
         });
         tell_console("spotrunner: agent started\n");
-        Some(Self { login: login.into(), ..Self::default() })
+        Some(Self { instance_id: instance_id.into(), login: login.into(), ..Self::default() })
     }
 
     /// Tells any manager that the VM may be deleted. To power it off would clear its run limit.

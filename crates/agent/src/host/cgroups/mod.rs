@@ -22,12 +22,13 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+use serde_json::Value;
 use spotrunner_job::{DockerSettings, EngineSettings};
 use spotrunner_protocol::HostStep;
 use tokio::time::{sleep, timeout};
 use walkdir::WalkDir;
 
-use super::{OwnHost, Unfit, shell};
+use super::{OwnHost, Unfit, install::DAEMON_JSON, shell};
 
 const UNIFIED: &str = "/sys/fs/cgroup";
 /// Beside cgroup v1, systemd mounts a v2 without controllers, which still knows whose a process is.
@@ -43,8 +44,8 @@ systemctl set-property --runtime "$2" CPUWeight=100 "MemoryLow=$4""#;
 pub(super) struct Cgroups {
     /// `None` if Docker uses no cgroups.
     driver: Option<Driver>,
-    /// dockerd's own `--cgroup-parent`.
-    engines_parent: Option<String>,
+    /// Where the groups go if the runner has no `cgroup_parent`, such as dockerd's own `cgroup-parent`.
+    within: String,
     slots: u32,
     /// Set on a shared builder with cgroup v2.
     watch: Option<MemoryWatch>,
@@ -72,13 +73,19 @@ impl Cgroups {
             Some(SystemInfoCgroupDriverEnum::CGROUPFS) => Some(Driver::Files),
             _ => None,
         };
-        let parent = engine.flags.iter().rev().find_map(|flag| flag.strip_prefix("--cgroup-parent="));
-        Self { driver, engines_parent: parent.map(String::from), ..Self::for_shells(slots) }
+        let by_flag = engine.flags.iter().rev().find_map(|flag| flag.strip_prefix("--cgroup-parent="));
+        let options: Value = serde_json::from_slice(&fs::read(DAEMON_JSON).unwrap_or_default()).unwrap_or_default();
+        Self::new(driver, by_flag.or(options["cgroup-parent"].as_str()).unwrap_or_default().into(), slots)
     }
 
-    pub fn for_shells(slots: u32) -> Self {
+    /// All in a job's group is killed at its end, so the path is this host's alone, even if its kernel is not.
+    pub fn for_shells(instance_id: &str, slots: u32) -> Self {
+        Self::new(Some(Driver::Files), format!("vm{instance_id}"), slots)
+    }
+
+    fn new(driver: Option<Driver>, within: String, slots: u32) -> Self {
         let watch = (slots > 1 && is_v2(UNIFIED)).then(MemoryWatch::start);
-        Self { driver: Some(Driver::Files), engines_parent: None, slots: slots.max(1), watch, parent: OnceLock::new() }
+        Self { driver, within, slots: slots.max(1), watch, parent: OnceLock::new() }
     }
 
     pub async fn make(
@@ -104,8 +111,8 @@ impl Cgroups {
 
     async fn try_to_make(&self, slot: u32, docker: Option<&DockerSettings>) -> anyhow::Result<Arc<Cgroup>> {
         let driver = self.driver.context("Docker uses none")?;
-        let parent = docker.and_then(|it| it.resources.cgroup_parent.as_ref()).or(self.engines_parent.as_ref());
-        let layout = Layout::new(driver, parent.map_or("", String::as_str), slot);
+        let parent = docker.and_then(|it| it.resources.cgroup_parent.as_ref());
+        let layout = Layout::new(driver, parent.unwrap_or(&self.within), slot);
         let mount = [UNIFIED, HYBRID].into_iter().find(|mount| is_v2(mount));
         // Under v1, Docker makes the groups that it is told of, and they get equal CPU shares by default.
         let folder = match docker {

@@ -56,6 +56,7 @@ struct Contact {
     interval: Duration,
     log: Flow,
     is_patching: bool,
+    last_patch_began: Instant,
     is_failing: bool,
 }
 
@@ -83,6 +84,7 @@ impl<'a> Uploader<'a> {
             interval: FIRST_INTERVAL,
             log: Flow::Flowing,
             is_patching: false,
+            last_patch_began: Instant::now(),
             is_failing: false,
         };
         Self { gitlab, job, handle, contact: watch::Sender::new(contact) }
@@ -189,6 +191,7 @@ impl<'a> Uploader<'a> {
 
     async fn patch(&self, log: &dyn LogSource, offset: u64, size: u64) -> Result<Answer, ApiError> {
         let unreadable = |error| ApiError::unavailable(format!("the job's log cannot be read: {error}"));
+        self.contact.send_modify(|contact| contact.last_patch_began = Instant::now());
         let bytes = log.read(offset, size).map_err(unreadable)?;
         self.contact.send_modify(|contact| contact.is_patching = true);
         let answer = self.gitlab.patch_trace(&self.job, offset, bytes).await;
@@ -199,10 +202,15 @@ impl<'a> Uploader<'a> {
     fn doubt_the_log(&self, error: &ApiError) {
         let is_outage = matches!(error, ApiError::Unavailable { .. });
         let patience = if is_outage { OUTAGE_PATIENCE } else { REFUSAL_PATIENCE };
-        if !matches!(self.contact().log, Flow::Blocked { .. }) {
-            self.contact.send_modify(|contact| contact.log = Flow::Failing { patience });
-            self.handle.confirmation_wanted.notify_one();
-        }
+        let flow = match self.contact().log {
+            // The refusal may have ended just before GitLab was asked, and given way to errors.
+            Flow::Blocked { patience: earlier, since } => Flow::Blocked { patience: patience.max(earlier), since },
+            _ => {
+                self.handle.confirmation_wanted.notify_one();
+                Flow::Failing { patience }
+            }
+        };
+        self.contact.send_modify(|contact| contact.log = flow);
     }
 
     /// Returns once the job has ended, and its log has been blocked for too long.
@@ -217,7 +225,8 @@ impl<'a> Uploader<'a> {
             if self.contact().log == flow && self.ask_how_it_stands().await.is_ok() {
                 sleep(LAST_TRY).await;
                 let _ = contact.wait_for(|contact| !contact.is_patching).await;
-                if self.contact().log == flow {
+                // A slow answer to an earlier patch may tell of a time when nothing got through.
+                if self.contact().log == flow && self.contact().last_patch_began >= since {
                     return;
                 }
             }

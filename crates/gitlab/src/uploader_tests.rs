@@ -19,6 +19,7 @@ const IS_SLOW: u16 = 1;
 const LOSES_THE_ANSWER: u16 = 2;
 const GITLAB_PUTS_IT_OFF: u16 = 3;
 const ASKS_FOR_AN_HOUR: u16 = 4;
+const REFUSES_SLOWLY: u16 = 5;
 
 /// Given the seconds since the start and a patch's size, the proxy's own status if it has one.
 type Proxy = fn(u64, Option<usize>) -> Option<u16>;
@@ -63,6 +64,10 @@ impl Behind {
             IS_SLOW => {
                 sleep(Duration::from_secs(50)).await;
                 None
+            }
+            REFUSES_SLOWLY => {
+                sleep(Duration::from_secs(50)).await;
+                Some(Reply::new(403, &[], "<html></html>"))
             }
             LOSES_THE_ANSWER => None,
             ASKS_FOR_AN_HOUR => Some(Reply::new(503, &[("Retry-After", "3600")], "")),
@@ -159,6 +164,22 @@ async fn a_log_that_never_passes_holds_back_neither_keep_alives_nor_the_result()
 #[tokio::test(start_paused = true)]
 async fn a_result_waits_out_a_minute_in_which_only_logs_fail() {
     assert_eq!(deliver(1, |now, size| size.and((now < 60).then_some(500))).await.log.len(), LOG_BYTES);
+}
+
+#[tokio::test(start_paused = true)]
+async fn errors_that_follow_a_refusal_get_the_patience_of_errors() {
+    let seen = deliver(1, |now, size| size.and([403, 504, 504, 504, 504, 504].get(now as usize / 10).copied())).await;
+    assert_eq!(seen.log.len(), LOG_BYTES);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_refusal_from_a_time_when_all_was_refused_is_not_the_last_try() {
+    let proxy: Proxy = |now, size| match (now, size) {
+        (..5, _) | (5..10, None) => Some(403),
+        (5..10, Some(_)) => Some(REFUSES_SLOWLY),
+        _ => None,
+    };
+    assert_eq!(deliver(1, proxy).await.log.len(), LOG_BYTES);
 }
 
 #[tokio::test(start_paused = true)]

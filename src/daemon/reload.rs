@@ -116,7 +116,10 @@ impl Reloader {
         let mut lost = self.health.configuration().pools;
         lost.retain(|id| loaded.settings.runners.iter().all(|runner| runner.id.as_str() != id));
         // A start would only skip it, but a runner that works must not be retired for a slip.
-        let is_lost = |id: &str| lost.iter().any(|lost| lost.starts_with(id));
+        let is_repeat = |rest: &str| rest.strip_prefix('-').is_some_and(|number| number.parse::<u32>().is_ok());
+        let is_lost = |id: &str| {
+            lost.iter().filter_map(|lost| lost.strip_prefix(id)).any(|rest| rest.is_empty() || is_repeat(rest))
+        };
         if let Some((_, mistakes)) = loaded.settings.faulty.iter().find(|(id, _)| is_lost(id.as_str())) {
             return Err(mistakes.clone());
         }

@@ -99,13 +99,16 @@ fn an_instance_job_gets_the_environment_of_an_ssh_session() {
 #[test]
 fn docker_is_not_touched_until_instance_ready_command_has_passed() {
     with_hosts(Image::PLAIN, |world| {
-        let command = "instance_ready_command = 'touch /tmp/asked; test -e /run/ready'";
+        let command = r#"connector_config.username = 'ann'
+            instance_ready_command = "echo $(id -un) \"$PWD\" 'a $HOME' >/tmp/asked; test -e /run/ready""#;
         world.write_config(
             &world.autoscaler("docker-autoscaler", &format!("{command}\n{}", docker::table_without_loading())),
         );
         let _manager = world.restart_over_ssh();
         let (job, vm) = (world.enqueue(FakeJob::new(["true"])), world.agent_starts_on(0));
-        wait_until("the command to be tried", || world.on_host(&vm, "ls /tmp/asked 2>&1 || true") == "/tmp/asked");
+        wait_until("the command to be tried", || {
+            world.on_host(&vm, "cat /tmp/asked || true") == "ann /home/ann a $HOME"
+        });
         let is_set_up = || world.on_host(&vm, "iptables -t mangle -S").contains("TCPMSS");
         assert!(!is_set_up());
         world.on_host(&vm, "touch /run/ready");
@@ -239,6 +242,17 @@ fn a_reload_does_not_retire_a_working_runner_for_a_mistake() {
     manager.has_builders("idle", 1);
     world.write_config(&config.replace("idle_count = 1", "idle_count = 1, timezone = 'Europe/Helsinky'"));
     assert_has(&manager.logs("Keeping the old configuration"), &["Helsinky"]);
+}
+
+#[test]
+fn a_runner_that_never_worked_keeps_no_other_from_being_removed() {
+    let world = World::new();
+    let kept = world.autoscaler("instance", "policy = [{ timezone = 'Helsinky' }]")
+        + &world.runner_as("other", TOKEN, "shell");
+    let manager = world.start(&(kept.clone() + &world.runner_as("test-large", "glrt-large", "shell")));
+    world.write_config(&kept);
+    output_of(&mut operator(&world, "reload"));
+    Api::of(&world, &manager).until("/pools", |answer| answer["pools"].as_array().unwrap().len() == 1);
 }
 
 #[test]

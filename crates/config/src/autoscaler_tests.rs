@@ -1,4 +1,4 @@
-use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command, time::Duration};
+use std::{fs, path::Path, time::Duration};
 
 use spotrunner_cloud::Throttle;
 use spotrunner_pool::{Idle, Schedule, Section};
@@ -235,18 +235,9 @@ fn pools_of_one_project_share_credentials_and_docker_machines_stay_the_default_o
 }
 
 #[test]
-fn the_ready_command_runs_as_the_login_user_in_their_home_with_its_quotes_whole() {
-    let keys = r#"connector_config.username = 'ann'
-        instance_ready_command = "false; echo \"$PWD\" 'it'\\''s $HOME'""#;
-    let script = pool(keys).setup.first_command.unwrap();
-    let home = tempfile::tempdir().unwrap();
-    let sudo = home.path().join("sudo");
-    fs::write(&sudo, "#!/bin/sh\n[ \"$1 $2 $3\" = '-H -u ann' ] && shift 3 && exec \"$@\"").unwrap();
-    fs::set_permissions(&sudo, fs::Permissions::from_mode(0o755)).unwrap();
-    let path = format!("{}:/usr/bin:/bin", home.path().display());
-    let mut agent = Command::new("sh");
-    let output = agent.args(["-ec", &script]).env_clear().env("HOME", home.path()).env("PATH", path).output().unwrap();
-    assert_eq!(String::from_utf8_lossy(&output.stdout), format!("{} it's $HOME\n", home.path().display()));
+fn a_corrected_ready_command_ends_the_pause_after_failed_boots() {
+    let with = |command| pool(&format!("instance_ready_command = '{command}'"));
+    assert!(with("ture").boots_like(&with("ture")) && !with("ture").boots_like(&with("true")));
 }
 
 #[test]

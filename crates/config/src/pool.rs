@@ -97,8 +97,9 @@ impl Pool {
     /// Whether the survey, refusals and failed boots of one hold for the other. Unlike the fingerprint, this
     /// counts the placements.
     pub fn boots_like(&self, other: &Self) -> bool {
-        (&self.shape, &self.engine, &self.setup.sysctls, &self.setup.ready_command, &self.jump)
-            == (&other.shape, &other.engine, &other.setup.sysctls, &other.setup.ready_command, &other.jump)
+        let commands = |setup: &NodeSetup| [setup.ready_command.clone(), setup.first_command.clone()];
+        (&self.shape, &self.engine, &self.setup.sysctls, commands(&self.setup), &self.jump)
+            == (&other.shape, &other.engine, &other.setup.sysctls, commands(&other.setup), &other.jump)
     }
 
     /// The way to a running VM, without its host keys. `None` if it lacks the address.

@@ -23,7 +23,7 @@ pub struct NodeSetup {
     pub awaits_cloud_init: bool,
     /// The VM's start-up scripts may bring Docker, so it is not installed while they run.
     pub awaits_docker: bool,
-    /// `instance_ready_command`, which may be what waits for Docker's installation.
+    /// `instance_ready_command`, which may be what waits for Docker's installation. The login user runs it.
     pub first_command: Option<String>,
     pub sysctls: BTreeMap<String, String>,
     pub awaits_gpu_driver: bool,

@@ -15,6 +15,8 @@ const FETCH_DEADLINE: Duration = Duration::from_secs(10);
 const AWAIT_CLOUD_INIT: &str = "command -v cloud-init >/dev/null || exit 0
 systemctl start cloud-init.target
 cloud-init status --long || [ $? = 2 ]";
+/// As SSH would run it: in the user's own shell, and in their home.
+const AS_LOGIN: &str = r#"exec sudo -H -u "$1" sh -c 'cd && exec "${SHELL:-sh}" -c "$0"' "$2""#;
 const START_UP_IS_OVER: &str =
     "command -v dockerd || ! systemctl list-jobs | grep -E 'google-startup-scripts|cloud-final'";
 /// Container-Optimized OS keeps the driver outside the path, on a noexec mount that containers would inherit.
@@ -31,10 +33,12 @@ impl OwnHost {
     pub(super) async fn await_start_up(&self, engine: &EngineSettings, setup: &NodeSetup) -> Result<(), Unfit> {
         self.await_cloud_init(setup).await.map_err(at(HostStep::CloudInit))?;
         if let Some(command) = &setup.first_command {
-            self.await_command(command, engine, setup).await.map_err(at(HostStep::ReadyCommand))?;
+            let arguments = [self.login.as_str(), command];
+            let attempt = || shell_with(&engine.environment, AS_LOGIN, &arguments);
+            until_it_succeeds(setup, attempt).await.map_err(at(HostStep::ReadyCommand))?;
         }
         if setup.awaits_docker {
-            until_it_succeeds(setup, || shell(START_UP_IS_OVER, &[])).await.map_err(at(HostStep::InstallDocker))?;
+            until_it_succeeds(setup, || shell(START_UP_IS_OVER, &[])).await.map_err(at(HostStep::CloudInit))?;
         }
         Ok(())
     }

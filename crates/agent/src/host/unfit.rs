@@ -40,7 +40,8 @@ pub fn masks_for(Preparation { engine, helper_login, setup, .. }: &Preparation) 
         urls.iter().flat_map(|url| [url.password().unwrap_or(url.username()), url.query().unwrap_or_default()]);
     let login = helper_login.iter().flat_map(|login| [&login.password].into_iter().chain(&login.identity_token));
     // A shell quotes the line that it cannot parse. Short ones, such as `fi`, would match anywhere.
-    let lines = setup.ready_command.iter().flat_map(|command| command.lines()).filter(|line| line.trim().len() >= 12);
+    let commands = setup.ready_command.iter().chain(&setup.first_command);
+    let lines = commands.flat_map(|command| command.lines()).filter(|line| line.trim().len() >= 12);
     Masks::of(in_urls.chain(login.map(|secret| secret.expose())).chain(lines))
 }
 
@@ -76,8 +77,10 @@ mod tests {
         {
             let printed =
                 String::from_utf8(Command::new("bash").args(["-c", command]).output().unwrap().stderr).unwrap();
-            let cause = shown(json!({"setup": {"ready_command": command}}), &printed);
-            assert!(printed.contains("SECRET") && !cause.contains("SECRET") && cause.contains(said), "{cause}");
+            for key in ["ready_command", "first_command"] {
+                let cause = shown(json!({"setup": {key: command}}), &printed);
+                assert!(printed.contains("SECRET") && !cause.contains("SECRET") && cause.contains(said), "{cause}");
+            }
         }
     }
 }

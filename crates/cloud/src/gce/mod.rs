@@ -255,7 +255,10 @@ impl Cloud for Gce {
     }
 
     fn fall_back_on_key(&self, project: &str, key_file: &std::path::Path) {
-        self.logins().key_files.entry(project.into()).or_insert_with(|| Some(key_file.into()));
+        // Without the file, the default credentials are the only chance.
+        if key_file.exists() {
+            self.logins().key_files.entry(project.into()).or_insert_with(|| Some(key_file.into()));
+        }
     }
 
     fn use_credentials_of(&self, shape: &Shape) {

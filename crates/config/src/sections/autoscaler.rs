@@ -99,7 +99,7 @@ pub(crate) fn read(
     }
     let pool = Pool {
         executor: if docker.is_some() { PoolExecutor::DockerAutoscaler } else { PoolExecutor::Instance },
-        setup: NodeSetup { slots: policy.slots, ..setup(autoscaler, own, docker, &shape.username) },
+        setup: NodeSetup { slots: policy.slots, ..setup(autoscaler, own, docker) },
         suggested_image: image::suggested("", &shape.selections, docker.is_some()),
         policy,
         shape,
@@ -158,18 +158,12 @@ fn throttle(table: &Table<'_>, max_instances: Option<u32>) -> Option<Throttle> {
         .then(|| Throttle { per_second, burst: burst.or(max_instances).unwrap_or(per_second) })
 }
 
-fn setup(autoscaler: &Table<'_>, own: &Table<'_>, docker: Option<&DockerSettings>, username: &str) -> NodeSetup {
+fn setup(autoscaler: &Table<'_>, own: &Table<'_>, docker: Option<&DockerSettings>) -> NodeSetup {
     let max_wait = own.duration("max_wait");
     if max_wait.is_some() {
         autoscaler.without_effect(&["instance_acquire_timeout"], "max_wait is set too, and wins");
     }
     let max_wait = max_wait.or(autoscaler.duration("instance_acquire_timeout")).unwrap_or(DEFAULT_ACQUIRE_TIMEOUT);
-    let first_command = autoscaler.parsed("instance_ready_command", node::command).map(|it| as_login(username, &it));
+    let first_command = autoscaler.parsed("instance_ready_command", node::command);
     NodeSetup { first_command, awaits_docker: docker.is_some(), ..node::common_setup(own, docker, max_wait) }
-}
-
-/// A script for root that runs the command as SSH would: in the user's own shell, and in their home.
-fn as_login(username: &str, command: &str) -> String {
-    let quoted = command.replace('\'', r"'\''");
-    format!(r#"exec sudo -H -u {username} sh -c 'cd && exec "${{SHELL:-sh}}" -c "$0"' '{quoted}'"#)
 }

@@ -61,7 +61,9 @@ impl View<'_> {
         let runner = self.runners.iter().find(|runner| runner.config.id.as_str() == pool.id)?;
         let policy = &runner.config.pool.as_ref()?.policy;
         let members = self.builders.iter().filter(|it| policy.idle_counts_slots && it.record.pool == runner.config.id);
-        let busy = members.map(|it| it.for_planner(runner, None)).filter(|it| it.state == State::Busy);
+        let is_open = |name| !runner.closed.contains_key(name) && !self.overrides.drained_builders.contains(name);
+        let open = members.filter(|it| is_open(&it.record.name) && it.record.unfit.is_none());
+        let busy = open.map(|it| it.for_planner(runner, None)).filter(|it| it.state == State::Busy);
         let free: u32 = busy.map(|it| it.vacancies(policy)).sum();
         Some(policy.spares_for(pool.target.as_ref()?.idle_count.saturating_sub(free)))
     }

@@ -227,10 +227,10 @@ impl View<'_> {
 }
 
 /// Only in an autoscaler's file can a pool's limit be another than the runner's `limit`.
-fn in_words(hold: &Hold, RunnerState { config, .. }: &RunnerState) -> String {
-    let is_autoscaler = config.pool.as_ref().is_some_and(|pool| pool.executor.is_autoscaler());
+fn in_words(hold: &Hold, RunnerState { config, configured_pool, .. }: &RunnerState) -> String {
+    let own = configured_pool.as_ref().filter(|pool| pool.executor.is_autoscaler()).and_then(|pool| pool.policy.limit);
     match hold {
-        Hold::Limit(most) if is_autoscaler && config.limit != Some(*most) => {
+        Hold::Limit(most) if own == Some(*most) && config.limit != own => {
             format!("the pool has max_instances = {most}")
         }
         hold => hold.to_string(),

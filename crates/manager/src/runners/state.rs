@@ -14,7 +14,7 @@ use super::{Timetable, image_uses::ImageUses, poller::Poller};
 pub struct RunnerState {
     pub config: Arc<Runner>,
     /// The pool before any survey, since each narrows it anew.
-    configured_pool: Option<Pool>,
+    pub configured_pool: Option<Pool>,
     /// It has left the config, and stays only for the jobs that it has taken.
     pub is_retired: bool,
     pub poller: Poller,

@@ -74,7 +74,7 @@ struct Planner<'a> {
     /// A busy builder has free slots that it may not fill.
     has_closed_slots: bool,
     closed: Vec<(usize, Outdated)>,
-    /// How many builders are left to empty, each for one job that none may serve.
+    /// How many builders are left to empty, for jobs that none may serve.
     withdrawn: u32,
     /// Those of `coming` that are an earlier job's only hope.
     awaited: Vec<usize>,
@@ -208,7 +208,7 @@ impl<'a> Planner<'a> {
 
     fn finish(mut self, unserved: Vec<usize>) -> Plan {
         let Situation { builders, policy, mode, .. } = self.given;
-        let lacking = (unserved.len() as u32).saturating_sub(self.withdrawn);
+        let lacking = (unserved.len() as u32).saturating_sub(self.withdrawn * policy.new_slots());
         self.leave_to_empty(self.eventual.over_limit());
         let is_sound = self.present.fault().is_none();
         let is_expected = |placement: &Placement| is_sound && self.present.is_proven(placement);

@@ -137,7 +137,7 @@ impl Planner<'_> {
     }
 
     /// A fifth of the pool.
-    fn at_once(&self) -> usize {
+    pub(super) fn at_once(&self) -> usize {
         (self.in_service / 5).clamp(1, Policy::MOST_REPLACED_AT_ONCE) as usize
     }
 }

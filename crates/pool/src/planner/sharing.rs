@@ -60,6 +60,10 @@ impl<'a> Planner<'a> {
             self.awaited.push(self.coming[place]);
             return None;
         }
+        // The jobs come oldest first, so each has its turn.
+        if self.withdrawn as usize >= self.at_once() {
+            return None;
+        }
         let is_settling = |index: &usize| builders[*index].state == State::Settling && helps(*index);
         let helpful = self.openings.iter().enumerate().filter(|(_, it)| it.index.is_some_and(helps));
         let emptiest = helpful.min_by_key(|(_, it)| (it.builder.running(), it.index)).map(|(place, _)| place);

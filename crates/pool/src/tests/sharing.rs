@@ -159,6 +159,17 @@ fn jobs_that_arrive_during_a_clean_up_or_of_the_right_project_overtake_nobody_fo
 }
 
 #[test]
+fn jobs_that_no_free_slot_may_serve_close_only_a_fifth_of_the_pool() {
+    let vms = [1, 2, 2, 2, 2].map(|jobs| Vm { tainted: true, ..running(jobs) }).into();
+    let mut world = World { vms, waiting: vec![job(1, true, 12); 4], ..sharing(4) };
+    world.policy.limit = Some(5);
+    assert_eq!(world.act().room, 8);
+    world.waiting.extend(unprotected(8));
+    world.act();
+    assert_eq!(world.loads(), [1, 4, 4, 4, 4]);
+}
+
+#[test]
 fn a_stock_out_is_no_wait_for_neighbours_and_closes_no_slot() {
     let mut world = World { vms: vec![Vm { tainted: true, ..running(1) }], ..sharing(4) };
     (world.sold_out, world.waiting) = (vec![spot("a"), spot("b")], vec![job(1, true, 12)]);

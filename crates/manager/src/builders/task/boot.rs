@@ -137,13 +137,15 @@ impl BuilderTask {
 /// Of a failure at one of the agent's steps.
 fn likely_cause(step: HostStep) -> &'static str {
     match step {
-        HostStep::CloudInit => "Correct the builders' user-data",
+        HostStep::CloudInit => "Correct the builders' user-data or start-up script; if that is slow, raise max_wait",
         HostStep::ConfigureDocker => "Correct the engine-* options, which must agree with the image's own Docker flags",
         HostStep::Sysctls => "Correct sysctls, or load the setting's kernel module in the image",
         HostStep::GpuDriver => {
             "The image or its start-up script must install NVIDIA's driver; if that is slow, raise max_wait"
         }
-        HostStep::ReadyCommand => "Correct ready_command or what it waits for; if that is slow, raise max_wait",
+        HostStep::ReadyCommand => {
+            "Correct ready_command, instance_ready_command or what it waits for; if that is slow, raise max_wait"
+        }
         HostStep::ContainerNetwork => "Containers cannot fetch google-cos-docker-network-readiness-url",
         _ => NO_ROUTE,
     }

@@ -250,9 +250,12 @@ fn a_runner_that_never_worked_keeps_no_other_from_being_removed() {
     let kept = world.autoscaler("instance", "policy = [{ timezone = 'Helsinky' }]")
         + &world.runner_as("other", TOKEN, "shell");
     let manager = world.start(&(kept.clone() + &world.runner_as("test-large", "glrt-large", "shell")));
+    let api = Api::of(&world, &manager);
+    let has_pools = |count| api.until("/pools", |answer| answer["pools"].as_array().unwrap().len() == count);
+    has_pools(2);
     world.write_config(&kept);
     output_of(&mut operator(&world, "reload"));
-    Api::of(&world, &manager).until("/pools", |answer| answer["pools"].as_array().unwrap().len() == 1);
+    has_pools(1);
 }
 
 #[test]

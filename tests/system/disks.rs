@@ -7,7 +7,7 @@ use serde_json::json;
 use spotrunner_sandbox::compute::Call;
 
 use crate::{
-    harness::{TOKEN, World, wait_until, wait_until_within},
+    harness::{FakeJob, TOKEN, World, wait_for, wait_until, wait_until_within},
     scene::{assert_has, machine},
 };
 
@@ -51,6 +51,23 @@ fn a_disk_that_the_config_left_open_gives_way_to_the_quota_and_shows_as_a_proble
         let status = world.complete(&mut world.spotrunner(&["status"])).stdout;
         assert_has(&status, &["SSD_TOTAL_GB", "europe-north1", "google-disk-type"]);
     }
+}
+
+#[test]
+fn a_restart_does_not_make_a_lost_vm_again_with_the_other_disk() {
+    let world = with_ssd_quota(0.0);
+    let (manager, compute) = (world.start(&world.pool(&[], "MaxBuilds = 1")), &world.google.compute);
+    world.passes_a_job();
+    wait_until("its builder to go", || compute.vms().is_empty());
+    compute.change(|it| it.boot_time = Duration::from_secs(8));
+    let (job, lost) = (world.enqueue(FakeJob::new(["true"])), wait_for("the next builder", || compute.vms().pop()));
+    manager.stop(Signal::SIGKILL);
+    compute.delete(&lost.name);
+    wait_until("that one to go", || compute.vms().is_empty());
+    compute.change(|it| (it.quotas, it.boot_time) = (Vec::new(), Duration::ZERO));
+    let _manager = world.restart();
+    world.succeeded(job);
+    assert_eq!(compute.all_vms_ever().iter().filter(|vm| vm.name == lost.name).count(), 1);
 }
 
 #[test]

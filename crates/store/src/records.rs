@@ -28,6 +28,9 @@ pub struct BuilderRecord {
     pub placement: Placement,
     /// Makes the create call safe to repeat.
     pub request_id: Uuid,
+    /// The modest disk is asked for first. After a restart the requests must come in the same order.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_short_of_disk: bool,
     pub created_at: DateTime<Utc>,
     pub life: Duration,
     /// Identifies the agent program that it was given.

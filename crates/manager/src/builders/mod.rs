@@ -14,6 +14,7 @@ mod warming;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use actions::Action;
+use spotrunner_cloud::VmName;
 use spotrunner_config::{Pool, Runner};
 use spotrunner_pool::{BuilderName, Placement, ProjectId, RunnerId};
 use spotrunner_store::{BuilderEnd, BuilderRecord, Claim, EndKind, JobEntry, JobKey, Occupant};
@@ -183,11 +184,14 @@ impl Services {
         life: Duration,
     ) -> BuilderRecord {
         let (now, mut random) = (self.now(), self.random());
+        let name = pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..)));
+        let vm = VmName { project: pool.shape.project.clone(), zone: placement.zone.clone(), name };
         BuilderRecord {
-            name: pool.name_template.replace("%s", &format!("{}-{:08x}", now.timestamp(), random.u32(..))).into(),
+            is_short_of_disk: self.disk_shortages.is_known(&vm, pool.shape.disk(&placement).quota()),
+            name: vm.name.into(),
             pool: runner.id.clone(),
             token_fingerprint: Some(runner.token_fingerprint()),
-            project: pool.shape.project.clone(),
+            project: vm.project,
             key_file: pool.shape.key_file.clone(),
             placement,
             request_id: uuid::Builder::from_random_bytes(random.u128(..).to_be_bytes()).into_uuid(),

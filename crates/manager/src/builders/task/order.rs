@@ -78,7 +78,7 @@ impl BuilderTask {
         // A request that is repeated gets its first answer, so this is another, and the same after a restart.
         let request_id = Uuid::from_u128(order.request_id.as_u128() ^ 1);
         let modest = Order { request_id, has_modest_disk: true, ..order.clone() };
-        let is_short = shortages.is_known(&order.vm, quota);
+        let is_short = self.record.is_short_of_disk;
         if is_short {
             match self.insert(&modest).await {
                 // The image, or the IOPS, may need more than the modest disk.

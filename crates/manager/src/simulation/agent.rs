@@ -138,7 +138,14 @@ impl State {
                 host.released.push(run);
                 return Some(FromAgent::Released { run, unfit: host.is_untidy.then(|| "a container stays".into()) });
             }
-            ToAgent::Release { .. } => {
+            // A repeat that a partition has held up must not end the next job.
+            ToAgent::Release { run: Some(run) }
+                if host.released.contains(&run) && host.runs.keys().any(|held| *held != run) =>
+            {
+                return Some(FromAgent::Ready);
+            }
+            ToAgent::Release { run } => {
+                host.released.extend(run);
                 (host.runs, host.unreleased) = Default::default();
                 let untidy = || FromAgent::NotReady { step: HostStep::CleanUp, cause: "a container stays".into() };
                 return Some(if host.is_untidy { untidy() } else { FromAgent::Ready });

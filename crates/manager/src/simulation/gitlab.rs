@@ -124,6 +124,10 @@ impl State {
         let is_whole = match log {
             // A log that has lost only what was never synced cannot be told from a whole one.
             _ if matches!(job.log_damage, Some(Damage::CutLog)) => true,
+            // A result may arrive after the next start, having lost the record, has added to the log.
+            Some(log) if job.may_be_unrecorded => {
+                job.log.get(..log.bytes as usize).is_some_and(|sent| crc32fast::hash(sent) == log.checksum)
+            }
             Some(log) => (crc32fast::hash(&job.log), job.log.len() as u64) == (log.checksum, log.bytes),
             None => job.log_refused_from.is_some() || job.log_damage.is_some() || job.may_be_unrecorded,
         };

@@ -131,19 +131,20 @@ fn the_api_the_command_and_the_page_list_all_of_a_builders_jobs() {
 const HELD_IN_DOCKER: [&str; 2] = ["echo started", "until [ -e /released ]; do sleep 0.2; done"];
 const RELEASE_IN_DOCKER: &str = "for it in $(docker ps --quiet); do docker exec $it touch /released || true; done";
 
-fn allow_two_sessions(world: &World, vm: &Vm, manager: &Manager) {
+fn boot_with_two_sessions(world: &World) -> (Manager, Vm) {
+    let manager = world.start_over_ssh(&[], &format!("IdleCount = 1\n{THREE_SLOTS}"));
+    manager.has_builders("idle", 1);
+    let vm = world.has_vms(1).remove(0);
     let limit = "sed -i 's/sshd -D/& -o MaxSessions=2/' /etc/systemd/system/login.service; systemctl daemon-reload";
-    world.on_host(vm, &format!("{limit}; systemctl restart login.service"));
+    world.on_host(&vm, &format!("{limit}; systemctl restart login.service"));
     manager.logs("In contact with the machine");
+    (manager, vm)
 }
 
 #[test]
 fn more_jobs_than_sshd_allows_sessions_run_on_one_builder() {
     with_hosts(Image::PLAIN, |world| {
-        let manager = world.start_over_ssh(&[], &format!("IdleCount = 1\n{THREE_SLOTS}"));
-        manager.has_builders("idle", 1);
-        let vm = world.has_vms(1).remove(0);
-        allow_two_sessions(world, &vm, &manager);
+        let (_manager, vm) = boot_with_two_sessions(world);
         let job = FakeJob::new(HELD_IN_DOCKER);
         let ids = world.gitlab.enqueue_all(vec![job; 3]).unwrap();
         ids.iter().for_each(|id| world.prints(*id, "started"));
@@ -186,10 +187,7 @@ fn a_log_that_nobody_reads_holds_up_no_other_on_its_ssh_session() {
 #[ignore = "slow: waits 2 minutes for an SSH session"]
 fn a_job_that_is_refused_an_ssh_session_moves_and_its_neighbour_stays() {
     with_hosts(Image::PLAIN, |world| {
-        let manager = world.start_over_ssh(&[], &format!("IdleCount = 1\n{THREE_SLOTS}"));
-        manager.has_builders("idle", 1);
-        let vm = world.has_vms(1).remove(0);
-        allow_two_sessions(world, &vm, &manager);
+        let (_manager, vm) = boot_with_two_sessions(world);
         let neighbour = world.begin(FakeJob::new(HELD_IN_DOCKER));
         world.on_host(&vm, "rm /home/*/.ssh/authorized_keys");
         let refused = world.enqueue(FakeJob::new(["true"]));

@@ -37,6 +37,7 @@ pub struct NodeSetup {
 }
 
 impl NodeSetup {
+    /// Those that the operator has asked for, which `awaits_docker` is not.
     pub fn waits(&self) -> u32 {
         let waits = [
             self.awaits_cloud_init,

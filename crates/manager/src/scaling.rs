@@ -133,7 +133,8 @@ impl Scaling<'_> {
     }
 
     /// Tells the operator and the waiting jobs what holds the pool back.
-    fn note_hold(&mut self, id: &RunnerId, Plan { room, hold, crowded_out, .. }: Plan, waiting: &[JobKey]) {
+    fn note_hold(&mut self, id: &RunnerId, plan: Plan, waiting: &[JobKey]) {
+        let Plan { room, idle_target, hold, crowded_out, .. } = plan;
         let Some(runner) = self.runners.get_mut(id) else { return };
         let fault = hold.as_ref().filter(|hold| hold.is_fault() && **hold != Hold::Surveying);
         if let Some(hold) = fault.filter(|hold| runner.hold.as_ref() != Some(hold)) {
@@ -146,6 +147,6 @@ impl Scaling<'_> {
                 Err(_) => Wait::Builder(fault.map(Hold::to_string)),
             });
         }
-        (runner.room, runner.hold) = (room, hold);
+        (runner.room, runner.idle_target, runner.hold) = (room, idle_target, hold);
     }
 }

@@ -9,6 +9,8 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// How many more jobs may be taken from GitLab.
     pub room: u32,
+    /// The idle builders that the schedule asks for. A target of slots is met first by the busy builders' free ones.
+    pub idle_target: u32,
     /// Why no further VM can be counted on.
     pub hold: Option<Hold>,
     /// Jobs that can have no VM, and none of the free slots. They wait for a shared builder to empty.

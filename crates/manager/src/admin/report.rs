@@ -2,7 +2,6 @@
 
 use spotrunner_config::Runner;
 use spotrunner_metrics::Gauges;
-use spotrunner_pool::State;
 use spotrunner_protocol::JobStage;
 use spotrunner_status::{BuilderState, DrainState, JobState, Pool, ProblemKind, word};
 
@@ -35,7 +34,8 @@ impl View<'_> {
         let problems = problems.chain(ProblemKind::ALL.map(|kind| (kind, 0)));
         metrics.problems.show(problems.map(|(kind, count)| ([word(kind)], count)));
         by_pool(&metrics.draining, &|pool| Some((pool.drain.state != DrainState::Serving).into()));
-        by_pool(&metrics.idle_target, &|pool| self.idle_builders_wanted(pool).map(i64::from));
+        let with_pool = self.runners.iter().filter(|runner| runner.config.pool.is_some());
+        metrics.idle_target.show(with_pool.map(|runner| ([runner.config.id.as_str()], runner.idle_target.into())));
         by_pool(&metrics.longest_wait, &|pool| {
             let oldest = jobs.iter().find(|job| job.pool == pool.id && job.state == JobState::Waiting);
             Some(oldest.map_or(0, |job| (status.now - job.taken_at).num_seconds()))
@@ -54,18 +54,6 @@ impl View<'_> {
         let zeroes = zeroes.flat_map(|pool| BuilderState::ALL.map(|state| ([pool.id.as_str(), state.label()], 0)));
         let builders = self.builders.iter().map(|it| ([it.record.pool.as_str(), it.state().for_operator().label()], 1));
         metrics.builders.show(zeroes.chain(builders));
-    }
-
-    /// A target of free slots is met first by those of the busy builders.
-    fn idle_builders_wanted(&self, pool: &Pool) -> Option<u32> {
-        let runner = self.runners.iter().find(|runner| runner.config.id.as_str() == pool.id)?;
-        let policy = &runner.config.pool.as_ref()?.policy;
-        let members = self.builders.iter().filter(|it| policy.idle_counts_slots && it.record.pool == runner.config.id);
-        let is_open = |name| !runner.closed.contains_key(name) && !self.overrides.drained_builders.contains(name);
-        let open = members.filter(|it| is_open(&it.record.name) && it.record.unfit.is_none());
-        let busy = open.map(|it| it.for_planner(runner, None)).filter(|it| it.state == State::Busy);
-        let free: u32 = busy.map(|it| it.vacancies(policy)).sum();
-        Some(policy.spares_for(pool.target.as_ref()?.idle_count.saturating_sub(free)))
     }
 
     fn report_as_gitlab_runner(&self) {

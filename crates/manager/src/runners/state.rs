@@ -21,6 +21,8 @@ pub struct RunnerState {
     pub supply: Supply,
     /// How many more jobs the pool can serve, by the last plan.
     pub room: u32,
+    /// In builders, by the last plan.
+    pub idle_target: u32,
     pub hold: Option<Hold>,
     /// The shared builders that the last plan gave no more jobs, so that they can be replaced.
     pub closed: BTreeMap<BuilderName, Outdated>,
@@ -40,6 +42,7 @@ impl RunnerState {
             poller: Poller::new(),
             supply: Supply::default(),
             room: 0,
+            idle_target: 0,
             hold: None,
             closed: BTreeMap::new(),
             timetable: None,

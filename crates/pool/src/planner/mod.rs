@@ -71,8 +71,8 @@ struct Planner<'a> {
     coming: VecDeque<usize>,
     /// Builders that have a job or are claimed by one, and can hold more.
     openings: Vec<Opening<'a>>,
-    /// A busy builder has free slots that it may not fill.
-    has_closed_slots: bool,
+    /// A busy builder that is to get no more jobs has free slots.
+    has_unfit_slots: bool,
     closed: Vec<(usize, Outdated)>,
     /// How many builders are left to empty, for jobs that none may serve.
     withdrawn: u32,
@@ -121,7 +121,7 @@ impl<'a> Planner<'a> {
             idle,
             coming: VecDeque::new(),
             openings: Vec::new(),
-            has_closed_slots: false,
+            has_unfit_slots: false,
             closed: Vec::new(),
             withdrawn: 0,
             awaited: Vec::new(),
@@ -148,7 +148,7 @@ impl<'a> Planner<'a> {
             if let Some(why) = self.unfitness(builder, must_last_until) {
                 // One that has jobs gets no more, and so goes after its last.
                 match builder.state {
-                    State::Busy => self.has_closed_slots = true,
+                    State::Busy => self.has_unfit_slots = true,
                     _ => self.delete(index, why),
                 }
                 return false;
@@ -209,6 +209,7 @@ impl<'a> Planner<'a> {
     fn finish(mut self, unserved: Vec<usize>) -> Plan {
         let Situation { builders, policy, mode, .. } = self.given;
         let lacking = (unserved.len() as u32).saturating_sub(self.withdrawn * policy.new_slots());
+        let idle_target = if mode == Mode::Emptying { 0 } else { self.idle_target() };
         self.leave_to_empty(self.eventual.over_limit());
         let is_sound = self.present.fault().is_none();
         let is_expected = |placement: &Placement| is_sound && self.present.is_proven(placement);
@@ -227,9 +228,10 @@ impl<'a> Planner<'a> {
         let dependable = self.present.dependable();
         let room = at_hand.saturating_add(dependable.as_ref().unwrap_or(&0).saturating_mul(policy.new_slots()));
         let room = if mode == Mode::Serving { room.saturating_sub(lacking) } else { 0 };
-        let is_crowded = (self.has_closed_slots || self.withdrawn > 0) && matches!(dependable, Err(Hold::Limit(_)));
+        let has_barred_slots = self.has_unfit_slots || !self.closed.is_empty() || self.withdrawn > 0;
+        let is_crowded = has_barred_slots && matches!(dependable, Err(Hold::Limit(_)));
         let crowded_out = if is_crowded { unserved } else { Vec::new() };
-        Plan { steps: self.steps, room, hold: dependable.err(), crowded_out, closed: self.closed }
+        Plan { steps: self.steps, room, idle_target, hold: dependable.err(), crowded_out, closed: self.closed }
     }
 
     fn create(&mut self, life: Duration, why: Shortfall) -> Option<&'a Placement> {

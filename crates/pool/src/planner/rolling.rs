@@ -99,7 +99,6 @@ impl Planner<'_> {
         closed
             .extend(unreplaced.iter().filter(|it| can_be_renewed(&it.builder)).take(self.at_once()).map(|it| it.index));
         self.openings.retain(|opening| !closed.contains(&opening.index));
-        self.has_closed_slots |= !closed.is_empty();
         self.closed = closed.into_iter().flatten().filter_map(|index| Some((index, self.outdated[index]?))).collect();
     }
 

@@ -69,7 +69,11 @@ impl Planner<'_> {
 
     /// In builders, for the idle target and the floor together.
     pub(super) fn spares_wanted(&self) -> u32 {
-        self.given.policy.spares_for(self.target().saturating_sub(self.worth_of_openings())).max(self.floor())
+        self.idle_target().max(self.floor())
+    }
+
+    pub(super) fn idle_target(&self) -> u32 {
+        self.given.policy.spares_for(self.target().saturating_sub(self.worth_of_openings()))
     }
 
     /// In builders or in slots, as is each worth below.

@@ -68,6 +68,7 @@ fn idle_count_is_of_builders_without_a_job_unless_it_is_of_slots() {
             (world.policy.schedule, world.policy.idle_counts_slots) = (keeping(count, 0), counts_slots);
             world.run(5);
             assert_eq!(world.loads(), expected, "{count} idle, from {idle}");
+            assert_eq!(world.plan().idle_target as usize, expected.len() - 1);
         }
     }
 }

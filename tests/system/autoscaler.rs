@@ -235,6 +235,17 @@ fn builders_are_deleted_with_their_own_credentials_after_their_runner_has_left_t
 }
 
 #[test]
+fn a_builder_whose_credentials_file_is_gone_names_it() {
+    let world = World::new();
+    let manager = world.start(&with_own_key(&world, &world.autoscaler("docker-autoscaler", WARM)));
+    manager.has_builders("idle", 1);
+    manager.stop(Signal::SIGTERM);
+    fs::remove_file(world.path("own.json")).unwrap();
+    let manager = world.start(&world.runner_as("other", "glrt-other", "shell"));
+    assert_has(&manager.logs("credentials_file is gone"), &["own.json"]);
+}
+
+#[test]
 fn a_reload_does_not_retire_a_working_runner_for_a_mistake() {
     let world = World::new();
     let config = world.autoscaler("instance", WARM) + &world.runner_as("other", TOKEN, "shell");

@@ -15,8 +15,10 @@ const FETCH_DEADLINE: Duration = Duration::from_secs(10);
 const AWAIT_CLOUD_INIT: &str = "command -v cloud-init >/dev/null || exit 0
 systemctl start cloud-init.target
 cloud-init status --long || [ $? = 2 ]";
-/// As SSH would run it: in the user's own shell, and in their home.
-const AS_LOGIN: &str = r#"exec sudo -H -u "$1" sh -c 'cd && exec "${SHELL:-sh}" -c "$0"' "$2""#;
+/// As SSH would run it: in the user's own shell, and in their home. It is no argument, since sudo logs those.
+const AS_LOGIN: &str = r#"exec sudo -H -u "$1" sh -c 'code=$(cat); cd && exec "${SHELL:-sh}" -c "$code" </dev/null' <<END
+$2
+END"#;
 const START_UP_IS_OVER: &str =
     "command -v dockerd || ! systemctl list-jobs | grep -E 'google-startup-scripts|cloud-final'";
 /// Container-Optimized OS keeps the driver outside the path, on a noexec mount that containers would inherit.

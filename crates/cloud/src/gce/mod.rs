@@ -258,6 +258,12 @@ impl Cloud for Gce {
         // Without the file, the default credentials are the only chance.
         if key_file.exists() {
             self.logins().key_files.entry(project.into()).or_insert_with(|| Some(key_file.into()));
+        } else {
+            tracing::warn!(
+                project,
+                file = %key_file.display(),
+                "A builder's credentials_file is gone, so others are tried. If they fail, restore it and restart"
+            );
         }
     }
 

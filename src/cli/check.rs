@@ -3,6 +3,7 @@
 mod description;
 mod pool;
 mod sharing;
+mod sizes;
 mod week;
 
 use std::{io::Write, process::ExitCode};
@@ -59,6 +60,7 @@ fn as_json(loaded: &Result<Loaded, ConfigError>, at: DateTime<Utc>) -> Value {
             "at": at,
             "concurrent": settings.concurrent,
             "most_vms": most_vms(settings),
+            "most_vcpus": sizes::most_vcpus_in_all(settings),
             "runners": settings.runners.iter().map(|runner| runner_as_json(runner, settings, at)).collect::<Value>(),
             "warnings": warnings,
             "errors": [],

@@ -40,6 +40,11 @@ const JOB_COLUMNS: &[Column<JobEntry>] = &[
     ("attempts", |job| job.attempts.into()),
     ("preemptions", |job| job.preemptions.into()),
     ("outcome", |job| job.outcome.as_str().into()),
+    ("size", |job| job.machine.as_ref().map(|machine| machine.size.as_str()).into()),
+    ("cpu_cores", |job| job.millicores.map(|millicores| f64::from(millicores) / 1000.0).into()),
+    ("memory_mib", |job| job.memory_mib.into()),
+    ("disk_mib", |job| job.disk_mib.into()),
+    ("out_of_memory", |job| job.out_of_memory.into()),
 ];
 
 const BUILDER_COLUMNS: &[Column<BuilderEntry>] = &[

@@ -10,6 +10,7 @@ mod reference;
 mod replaying;
 mod scan;
 mod simulate;
+mod sizes;
 mod tune;
 
 use std::{ffi::OsString, process::ExitCode};
@@ -47,6 +48,8 @@ enum Command {
     Admin(admin::Command),
     /// Show VM-hours and money by day, project and pool
     Cost(cost::Arguments),
+    /// Show what jobs use of their machines, and what the right sizes would save
+    Sizes(sizes::Arguments),
     /// Export the jobs or builders of the past, as CSV or JSON
     History(history::Arguments),
     /// Replay past jobs through a config, and say what they would wait and cost
@@ -96,6 +99,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => daemon::run(arguments, &log),
         Command::Admin(command) => admin::run(command),
         Command::Cost(arguments) => admin::conclude(cost::run(arguments)),
+        Command::Sizes(arguments) => admin::conclude(sizes::run(arguments)),
         Command::History(arguments) => admin::conclude(history::run(arguments)),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man(),

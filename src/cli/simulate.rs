@@ -4,6 +4,7 @@ mod chart;
 mod page;
 
 use std::{
+    collections::BTreeMap,
     fs,
     io::{self, Write},
     path::PathBuf,
@@ -13,7 +14,7 @@ use anyhow::{Context, ensure};
 use rayon::prelude::*;
 use serde_json::{Value, json};
 use spotrunner_link::printable;
-use spotrunner_replay::{Figures, Outcome, Rules, replay};
+use spotrunner_replay::{Figures, HOUR, Millis, Outcome, Rules, replay};
 use spotrunner_status::word;
 
 use super::replaying::{Flags, Input, Scenario, is_same_file};
@@ -99,7 +100,8 @@ impl Replayed {
         let outcome = replay(input.trace.jobs(), &scenario.setup, input.conditions);
         let outcome = outcome.with_context(|| format!("cannot replay {}", scenario.name))?;
         let figures = outcome.figures();
-        let cost = scenario.hourly_price(input).map(|price| (price * figures.total_vm_hours * 100.0).round() / 100.0);
+        let cost = outcome.cost(|machine_type, spot| scenario.settings.accounting.prices.hourly(machine_type, spot));
+        let cost = cost.map(|cost| (cost * 100.0).round() / 100.0);
         Ok(Self { scenario, outcome, figures, cost })
     }
 
@@ -123,7 +125,7 @@ impl Replayed {
     }
 
     fn remarks(&self) -> impl Iterator<Item = String> {
-        let Figures { preempted_attempts, lost_vm_hours, jobs_given_up, .. } = self.figures;
+        let Figures { preempted_attempts, lost_vm_hours, jobs_given_up, out_of_memory_attempts, .. } = self.figures;
         let currency = &self.scenario.settings.accounting.prices.currency;
         let cost = self.cost.map(|cost| format!("the VMs cost {cost:.2} {currency} at the config's price"));
         let lost = (preempted_attempts > 0).then(|| {
@@ -132,13 +134,25 @@ impl Replayed {
         });
         let given_up =
             (jobs_given_up > 0).then(|| format!("jobs that were preempted three times, and failed: {jobs_given_up}"));
-        [cost, lost, given_up].into_iter().flatten().map(|remark| format!("{}: {remark}", self.title()))
+        let killed =
+            (out_of_memory_attempts > 0).then(|| format!("attempts that ran out of memory: {out_of_memory_attempts}"));
+        let by_type = self.hours_by_type();
+        let split = Vec::from_iter(by_type.iter().map(|(name, time)| format!("{} of {name}", hours(*time)))).join(", ");
+        let split = (by_type.len() > 1).then(|| format!("the VM-hours are {split}"));
+        [cost, split, lost, given_up, killed].into_iter().flatten().map(|remark| format!("{}: {remark}", self.title()))
+    }
+
+    fn hours_by_type(&self) -> BTreeMap<&str, f64> {
+        let mut times = BTreeMap::<&str, Millis>::new();
+        self.outcome.vm_time.iter().for_each(|((name, _), time)| *times.entry(name).or_default() += time);
+        times.into_iter().map(|(name, time)| (name, (time as f64 / HOUR as f64 * 1e6).round() / 1e6)).collect()
     }
 
     fn as_json(&self) -> Value {
         let mut result = json!(self.figures);
         result["config"] = self.scenario.name.as_str().into();
         result["rules"] = json!(self.scenario.setup.rules);
+        result["vm_hours_by_machine_type"] = json!(self.hours_by_type());
         result["cost"] = self.cost.into();
         result["currency"] = self.cost.map(|_| self.scenario.settings.accounting.prices.currency.as_str()).into();
         result

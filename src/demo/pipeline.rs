@@ -42,10 +42,13 @@ pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()>
     let shards = SHARDS.max(tokens.len());
     stage.say(&format!("Burst: {shards} jobs at once."));
     let shard = |(index, token): (usize, &String)| {
-        FakeJob::new(["sleep 2"]).named(format!("shard {}", index + 1)).for_runner(token)
+        FakeJob::new(["sleep 2"]).named(format!("shard {}/{shards}", index + 1)).for_runner(token)
     };
     for id in stage.gitlab.enqueue_all(tokens.iter().cycle().take(shards).enumerate().map(shard))? {
         succeeded(stage, id).await?;
+    }
+    if rehearsal.shows_sizes {
+        move_to_a_smaller_size(stage, |index| shard((index, &tokens[0]))).await?;
     }
 
     // Someone who is trying the commands may have scaled it.
@@ -57,6 +60,18 @@ pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()>
     let (most, now) = (compute.most_vms(), compute.vms().len());
     let pool = if most > 0 { format!(" The pool grew to {most} and now stands at {now}.") } else { String::new() };
     stage.say(&format!("Done: {passed} jobs passed.{pool}"));
+    Ok(())
+}
+
+/// The burst has given the job four measured runs.
+async fn move_to_a_smaller_size(stage: &mut Stage, shard: impl Fn(usize) -> FakeJob) -> anyhow::Result<()> {
+    stage.say("Sizes: `shard` runs a fifth time on `default`, and then its own runs choose.");
+    for index in 0..2 {
+        let log = succeeded(stage, stage.gitlab.enqueue(shard(index))?).await?.log();
+        let told = log.lines().filter(|line| ["Size: ", "CPU: "].iter().any(|start| line.contains(start)));
+        told.for_each(|line| stage::print(&format!("          | {line}")));
+        ensure!(index == 0 || log.contains("Size: small"), "the job has not moved to the smaller size:\n{log}");
+    }
     Ok(())
 }
 

@@ -10,6 +10,7 @@ use spotrunner_config as config;
 use spotrunner_config::{Pool, Runner, Settings};
 use spotrunner_pool::{Idle, Policy, Reuse, Section};
 use spotrunner_sandbox::compute::{Conditions, Group};
+use spotrunner_sizing::Sizes;
 use toml::{Table, Value, toml};
 
 /// Every builder is a process on this machine.
@@ -27,6 +28,7 @@ pub struct Rehearsal {
     runners: Vec<Table>,
     /// The idle count that the pool soon falls to, if it is worth waiting for.
     pub settles_at: Option<usize>,
+    pub shows_sizes: bool,
     pub notes: Vec<String>,
 }
 
@@ -35,7 +37,7 @@ impl Rehearsal {
         let runner = toml! {
             name = "demo"
             limit = 8
-            spotrunner = { jobs_per_builder = 2 }
+            spotrunner = { jobs_per_builder = 2, size = "auto", sizes = { small = ["e2-small"] } }
             [machine]
             IdleCount = 1
             IdleTime = 4
@@ -46,8 +48,9 @@ impl Rehearsal {
                 "google-preemptible", "google-no-service-account",
             ]
         };
-        let note = "The pool runs 2 jobs on a builder, keeps 1 builder idle, and deletes others after 4 s unused.\n";
-        Self { concurrent: 4, runners: vec![runner], settles_at: Some(1), notes: vec![note.into()] }
+        let note = "The pool runs 2 jobs on a builder, keeps 1 builder idle, and deletes others after 4 s unused.\n\
+            It measures each job, and gives it the size `small` once that is known to do.\n";
+        Self { concurrent: 4, runners: vec![runner], settles_at: Some(1), shows_sizes: true, notes: vec![note.into()] }
     }
 
     pub fn of(path: &Path) -> anyhow::Result<Self> {
@@ -83,7 +86,13 @@ impl Rehearsal {
         }
         notes.push(String::new());
         let runners = pools.into_iter().take(MOST_POOLS).map(|(runner, pool)| runner_table(runner, pool)).collect();
-        Ok(Self { concurrent: settings.concurrent.min(MOST_CONCURRENT), runners, settles_at: None, notes })
+        Ok(Self {
+            concurrent: settings.concurrent.min(MOST_CONCURRENT),
+            runners,
+            settles_at: None,
+            shows_sizes: false,
+            notes,
+        })
     }
 
     fn without_pools(path: &Path, settings: &Settings) -> anyhow::Result<Self> {
@@ -105,6 +114,7 @@ impl Rehearsal {
             concurrent: settings.concurrent.min(MOST_CONCURRENT),
             runners: settings.runners.iter().take(MOST_POOLS).map(in_shell).collect(),
             settles_at: None,
+            shows_sizes: false,
             notes: vec![note],
         })
     }
@@ -166,6 +176,7 @@ fn runner_table(runner: &Runner, pool: &Pool) -> Table {
         on_demand_limit = (policy.on_demand_limit)
         max_age = (format!("{}s", policy.max_age.as_secs()))
     };
+    own.extend(size_keys(&policy.sizes));
     let mut table = toml! {
         name = (runner.id.as_str())
         executor = (runner.executor())
@@ -188,6 +199,15 @@ fn runner_table(runner: &Runner, pool: &Pool) -> Table {
     }
     table.insert("spotrunner".into(), own.into());
     table
+}
+
+fn size_keys(sizes: &Sizes) -> Table {
+    let named: Table =
+        sizes.all()[1..].iter().map(|size| (size.name.clone(), size.machine_types[..1].to_vec().into())).collect();
+    toml! {
+        size = (sizes.usual_name())
+        sizes = named
+    }
 }
 
 fn machine_table(pool: &Pool) -> Table {
@@ -248,7 +268,7 @@ fn placement_keys(Pool { policy, shape, .. }: &Pool) -> Table {
     };
     toml! {
         zones = (first(policy.placements.iter().map(|placement| placement.zone.replace('*', "a")).collect()))
-        machine_types = (first(shape.selections.iter().filter_map(|selection| selection.machine_type.clone()).collect()))
+        machine_types = (first(shape.selections.iter().filter(|it| it.variant.size.is_none()).filter_map(|selection| selection.machine_type.clone()).collect()))
         spot = (shape.spot)
     }
 }
@@ -264,7 +284,7 @@ fn options(Pool { policy, shape, .. }: &Pool) -> Vec<String> {
         format!("google-preemptible={}", shape.spot),
         "google-no-service-account".into(),
     ];
-    for placement in &policy.placements {
+    for placement in policy.placements.iter().filter(|placement| placement.is_default()) {
         let (zone, machine_type) = (placement.zone.replace('*', "a"), &placement.machine_type);
         let disk = placement.variant.disk_type.as_ref().map(|name| format!(",disk-type={name}")).unwrap_or_default();
         options.push(format!("google-flex-selection=machine-type={machine_type},zone={zone}{disk}"));

@@ -63,7 +63,7 @@ pub enum Reached {
 
 impl Boot<'_> {
     pub async fn run(&mut self) -> Reached {
-        let placements = self.pool.survey.placements.iter().take(MOST_PLACEMENTS);
+        let placements = self.pool.survey.placements.iter().filter(|it| it.is_default()).take(MOST_PLACEMENTS);
         let mut placements = placements.peekable();
         while let Some(placement) = placements.next() {
             match self.try_in(placement, placements.peek().is_some()).await {

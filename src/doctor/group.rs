@@ -20,7 +20,8 @@ impl Surveyed<'_> {
                 })
             }
         }];
-        if !found.unused_selections.is_empty() && self.pool.shape.selections.iter().all(|it| it.machine_type.is_none())
+        if !found.unused_selections.is_empty()
+            && self.pool.shape.selections.first().is_some_and(|it| it.machine_type.is_none())
         {
             let names = found.unused_selections.join(", ");
             let detail = format!("instance selections with disks or a CPU platform of their own are not used: {names}");

@@ -162,19 +162,24 @@ impl<'a> Surveyed<'a> {
     pub async fn check_placements(&self, google: &Google) -> Vec<Finding> {
         let placements = &self.survey.placements;
         let flaws = join_all(placements.iter().map(|placement| self.flaw_of(google, placement))).await;
+        let sound = placements.iter().zip(&flaws).filter(|(_, flaw)| flaw.is_none());
+        let usable_sizes: BTreeSet<_> = sound.map(|(placement, _)| placement.size()).collect();
         let mut flaws: Vec<_> = flaws.into_iter().flatten().collect();
         if flaws.is_empty() {
             let all = |name: fn(&Placement) -> &str| {
                 Vec::from_iter(placements.iter().map(name).collect::<BTreeSet<_>>()).join(", ")
             };
-            return vec![
+            return [
                 Finding::ok("zone", all(|placement| &placement.zone)),
                 Finding::ok("machine type", all(|placement| &placement.machine_type)),
-            ];
+            ]
+            .into_iter()
+            .chain(self.sizes_in_words().map(|sizes| Finding::ok("sizes", sizes)))
+            .collect();
         }
         // Nobody expects every zone of a region to offer every series.
         if (self.shape.has_regions() || self.shape.group.as_ref().is_some_and(|group| group.is_regional))
-            && flaws.len() < placements.len()
+            && usable_sizes.len() == self.pool.policy.sizes.all().len()
         {
             flaws
                 .iter_mut()
@@ -184,12 +189,20 @@ impl<'a> Surveyed<'a> {
         flaws
     }
 
+    fn sizes_in_words(&self) -> Option<String> {
+        let sizes = self.pool.surveyed(self.survey.clone()).policy.sizes;
+        let each = sizes.all().iter().map(|size| format!("{} is {}", size.name, size.machine_types.join(" or ")));
+        sizes.has_choice().then(|| Vec::from_iter(each).join("; "))
+    }
+
     async fn flaw_of(&self, google: &Google, placement: &Placement) -> Option<Finding> {
         let (project, Placement { zone, machine_type, .. }) = (&self.shape.project, placement);
         let (zone_key, type_key) = match self.pool.executor.is_autoscaler() {
             true => ("zones", "type in machine_types"),
             false => ("google-zone", "google-machine-type"),
         };
+        let type_key =
+            placement.variant.size.as_ref().map_or(type_key.into(), |size| format!("type for the size {size}"));
         let has_zone = |region: &Value| {
             let mut links = region["zones"].as_array().into_iter().flatten().filter_map(Value::as_str);
             links.any(|link| link.rsplit('/').next() == Some(zone))

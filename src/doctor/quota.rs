@@ -31,7 +31,7 @@ struct Quota {
     family: Option<String>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Demand {
     /// If every builder got its pool's first choice.
     usual: u64,
@@ -39,11 +39,14 @@ struct Demand {
     worst: u64,
     /// Some of `worst` is for disks that give way to lesser ones.
     has_default_disks: bool,
+    /// For one builder of the size that needs most.
+    least: u64,
+    size: Option<String>,
 }
 
 impl Demand {
     fn of(amount: u64) -> Self {
-        Self { usual: amount, worst: amount, has_default_disks: false }
+        Self { usual: amount, worst: amount, ..Self::default() }
     }
 }
 
@@ -56,9 +59,12 @@ pub async fn check(google: &Google, project: &str, pools: &[&Surveyed<'_>]) -> V
             let sum = total.entry(quota).or_default();
             (sum.usual, sum.worst) = (sum.usual.saturating_add(demand.usual), sum.worst.saturating_add(demand.worst));
             sum.has_default_disks |= demand.has_default_disks;
+            if demand.least > sum.least {
+                (sum.least, sum.size) = (demand.least, demand.size);
+            }
         }
     }
-    let judged = join_all(total.iter().map(|(quota, demand)| quota.judge(google, project, *demand))).await;
+    let judged = join_all(total.iter().map(|(quota, demand)| quota.judge(google, project, demand.clone()))).await;
     findings.into_iter().chain(judged.into_iter().flatten()).collect()
 }
 
@@ -74,6 +80,10 @@ impl Surveyed<'_> {
         let read = async |(placement, _): &(Placement, u32)| {
             tokio::try_join!(self.region(google, placement), self.machine_type(google, placement))
         };
+        let is_first_of_size =
+            |index: usize| placements.iter().position(|it| it.size() == options[index].0.size()) == Some(index);
+        let usual = self.pool.policy.sizes.usual_name();
+        let first_choice = placements.iter().position(|placement| placement.size() == usual).unwrap_or(0);
         let (mut demands, mut unread) = (BTreeMap::<Quota, Demand>::new(), None);
         let facts = join_all(options.iter().map(read)).await;
         for (index, ((placement, vms), facts)) in options.iter().zip(facts).enumerate() {
@@ -82,7 +92,10 @@ impl Surveyed<'_> {
                     for (quota, each) in self.use_of_one_vm(placement, &region, &machine_type) {
                         let (demand, vms) = (demands.entry(quota).or_default(), u64::from(*vms));
                         demand.worst = demand.worst.max(each.worst * vms);
-                        demand.usual += if index == 0 { each.usual * vms } else { 0 };
+                        demand.usual += if index == first_choice { each.usual * vms } else { 0 };
+                        if is_first_of_size(index) && !placement.is_default() && each.usual > demand.least {
+                            (demand.least, demand.size) = (each.usual, placement.variant.size.clone());
+                        }
                         demand.has_default_disks |= each.has_default_disks;
                     }
                 }
@@ -144,7 +157,7 @@ impl Surveyed<'_> {
         };
         let is_same_quota = modest.quota() == disk.quota();
         vec![
-            (disk.quota(), Demand { usual: 0, worst: size(disk), has_default_disks: true }),
+            (disk.quota(), Demand { usual: 0, worst: size(disk), has_default_disks: true, ..Demand::default() }),
             (
                 modest.quota(),
                 Demand { usual: if is_same_quota { size(modest) } else { 0 }, ..Demand::of(size(modest)) },
@@ -185,7 +198,7 @@ impl Quota {
     }
 
     async fn judge(&self, google: &Google, project: &str, demand: Demand) -> Option<Finding> {
-        let Demand { usual, worst, has_default_disks } = demand;
+        let Demand { usual, worst, has_default_disks, least, size } = demand;
         let family = self.family.as_ref().map(|family| format!(" for {family}")).unwrap_or_default();
         let region = self.region.as_ref().map(|region| format!(" in {region}")).unwrap_or_default();
         let name = format!("{}{family}{region}", self.metric);
@@ -203,11 +216,18 @@ impl Quota {
         let in_use = if self.family.is_none() { format!(", with {usage} in use") } else { String::new() };
         let supply = if limit == u64::MAX { "no limit".into() } else { format!("{limit}{in_use}") };
         let detail = format!("{name}: the file needs up to {worst} of {supply}");
+        let too_large =
+            size.as_ref().map(|size| format!(". Not one builder of the size {size} fits")).unwrap_or_default();
         let (status, note) = match () {
+            () if least > limit => (Status::Failed, too_large.as_str()),
             () if usual > limit => (Status::Failed, ""),
             () if worst > limit && has_default_disks => {
                 (Status::Warning, ". Beyond it, builders get a slower or smaller disk")
             }
+            () if worst > limit && size.is_some() => (
+                Status::Warning,
+                ". That is only if every job gets the size that needs most, or the pools fall back on it",
+            ),
             () if worst > limit => (Status::Warning, ". That is only if the pools fall back on it"),
             () if worst.saturating_add(usage) > limit => {
                 (Status::Warning, ". That fits only if what is in use is builders")

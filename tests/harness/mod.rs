@@ -6,6 +6,7 @@
 pub mod docker;
 pub mod https;
 mod manager;
+pub mod measures;
 pub mod qemu;
 pub mod registry;
 mod subcommand;

@@ -12,6 +12,7 @@ mod git;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod images;
+mod measures;
 mod neighbours;
 mod notice;
 mod outages;

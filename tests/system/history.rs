@@ -16,14 +16,14 @@ const ACCOUNTING: &str = "spotrunner.time_zone = \"Asia/Tokyo\"\n\
 
 impl World {
     #[track_caller]
-    fn output_of(&self, words: &str) -> String {
+    pub fn output_of(&self, words: &str) -> String {
         let ran = self.complete(&mut self.spotrunner(&words.split(' ').collect::<Vec<_>>()));
         assert_eq!(ran.code, 0, "{}", ran.stderr);
         ran.stdout
     }
 
     #[track_caller]
-    fn json_of(&self, words: &str) -> Value {
+    pub fn json_of(&self, words: &str) -> Value {
         serde_json::from_str(&self.output_of(&format!("{words} --json"))).unwrap()
     }
 

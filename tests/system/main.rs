@@ -50,6 +50,7 @@ mod scan;
 mod scene;
 mod shapes;
 mod sharing;
+mod sizes;
 mod soak;
 mod stopping;
 mod templates;

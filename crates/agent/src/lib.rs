@@ -7,6 +7,7 @@ mod daemon;
 mod executor;
 mod fault;
 mod host;
+mod kernel;
 pub mod log;
 pub mod name_service;
 mod process;
@@ -15,6 +16,7 @@ mod script;
 mod stages;
 pub mod task;
 mod trial;
+mod usage;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 

@@ -93,6 +93,10 @@ impl Process {
 }
 
 impl Group {
+    pub fn leader(self) -> Pid {
+        self.0
+    }
+
     /// The shell's command that kills it.
     pub fn kill_command(self) -> [String; 3] {
         ["kill".into(), "-9".into(), format!("-{}", self.0)]

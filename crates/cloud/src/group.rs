@@ -79,14 +79,14 @@ impl GroupSurvey {
             }
             _ => vec![selection.clone()],
         });
-        let in_zones: Vec<_> = in_zones.collect();
+        let (in_zones, of_sizes): (Vec<_>, Vec<_>) = in_zones.partition(|selection| selection.variant.size.is_none());
         if self.machine_types.is_empty() || in_zones.iter().any(|selection| selection.machine_type.is_some()) {
-            return in_zones;
+            return [in_zones, of_sizes].concat();
         }
         let of_type = |name: &String| {
             Vec::from_iter(in_zones.iter().map(|it| Selection { machine_type: Some(name.clone()), ..it.clone() }))
         };
-        self.machine_types.iter().flat_map(of_type).collect()
+        self.machine_types.iter().flat_map(of_type).chain(of_sizes).collect()
     }
 
     pub(crate) fn lay_over(&self, Template { properties, .. }: &mut Template) {

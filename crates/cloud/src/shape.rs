@@ -94,6 +94,9 @@ pub struct Interface {
 }
 
 impl Shape {
+    /// Stands for a template's machine type until that is known.
+    pub const TEMPLATES_TYPE: &str = "template";
+
     pub fn has_template(&self) -> bool {
         self.template.is_some() || self.group.is_some()
     }

@@ -100,7 +100,8 @@ pub(crate) fn placements(
             },
         };
         for zone in zones {
-            let machine_type = selection.machine_type.as_deref().or(of_template).unwrap_or("template").into();
+            let machine_type =
+                selection.machine_type.as_deref().or(of_template).unwrap_or(Shape::TEMPLATES_TYPE).into();
             let placement = Placement { zone, machine_type, spot, variant: selection.variant.clone() };
             if !placements.contains(&placement) {
                 placements.push(placement);

@@ -12,6 +12,8 @@ mod reader;
 mod sections;
 mod settings;
 #[cfg(test)]
+mod size_tests;
+#[cfg(test)]
 mod tests;
 
 use std::{fs::File, io::Read, path::Path};

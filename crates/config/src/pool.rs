@@ -7,6 +7,8 @@ use spotrunner_cloud::{Shape, Survey, Template, Vm, architecture};
 use spotrunner_job::{EngineSettings, NodeSetup};
 use spotrunner_pool::Policy;
 use spotrunner_protocol::{Access, Jump};
+use spotrunner_sizing::{DEFAULT, Sizes};
+use spotrunner_status::Prices;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PoolExecutor {
@@ -36,6 +38,8 @@ pub struct Pool {
     /// A current public image on which the pool's settings work.
     pub suggested_image: &'static str,
     pub survey: Option<Arc<Survey>>,
+    /// The file's.
+    pub prices: Prices,
 }
 
 /// Stands for the VM's name in `MachineOptionsWithName`. It is as long as one, so it passes the same checks.
@@ -63,11 +67,25 @@ impl Pool {
     pub fn surveyed(&self, survey: Arc<Survey>) -> Self {
         let mut pool = self.clone();
         pool.policy.placements.clone_from(&survey.placements);
+        pool.list_sizes();
         pool.setup.awaits_gpu_driver |= survey.template.as_ref().is_some_and(Template::has_accelerators);
         if survey.template.as_ref().and_then(Template::exclusive_part).is_some() {
             (pool.policy.limit, pool.policy.min_builders) = (Some(1), pool.policy.min_builders.min(1));
         }
         Self { survey: Some(survey), ..pool }
+    }
+
+    /// After each change to the placements or prices. A size keeps its place in the list.
+    pub(crate) fn list_sizes(&mut self) {
+        let (policy, mut types) = (&mut self.policy, BTreeMap::<String, Vec<String>>::new());
+        for placement in &policy.placements {
+            let known = types.entry(placement.size().into()).or_default();
+            known.extend((!known.contains(&placement.machine_type)).then(|| placement.machine_type.clone()));
+        }
+        let (usual, spot) = (policy.sizes.usual, policy.placements.first().is_some_and(|first| first.spot));
+        policy.sizes =
+            Sizes::new(types.remove(DEFAULT).unwrap_or_default(), types, |name| self.prices.hourly(name, spot));
+        policy.sizes.usual = usual;
     }
 
     /// With the VM's name where `MachineOptionsWithName` asks for it.

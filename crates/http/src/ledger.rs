@@ -1,16 +1,16 @@
-//! Reads the cost from the store, past the manager's loop and at a small share of a core.
+//! Reads the cost and the sizes from the store, past the manager's loop and at a small share of a core.
 
 use std::{
     num::NonZeroU16,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use axum::http::StatusCode;
 use chrono::Utc;
-use spotrunner_status::{Cost, CostFilter};
-use spotrunner_store::History;
+use spotrunner_status::{Cost, CostFilter, SizeFilter, SizeReport};
+use spotrunner_store::{History, StoreError};
 use tokio::{
     sync::{self, OwnedMutexGuard},
     task::spawn_blocking,
@@ -29,7 +29,7 @@ const API_PATIENCE: Duration = Duration::from_secs(10);
 /// After this the page makes do with the previous reading.
 const PAGE_PATIENCE: Duration = Duration::from_millis(200);
 
-pub type Reading = Result<Cost, String>;
+pub type Reading<Report> = Result<Report, String>;
 /// The earliest time for the next reading. Whoever holds it reads.
 type Turn = Arc<sync::Mutex<Instant>>;
 
@@ -37,7 +37,13 @@ pub struct Ledger {
     folder: PathBuf,
     api_turn: Turn,
     page_turn: Turn,
-    on_the_page: Arc<Mutex<Option<Arc<Reading>>>>,
+    on_the_page: Arc<Mutex<Option<Arc<Recent>>>>,
+}
+
+/// The last days, for the page.
+pub(crate) struct Recent {
+    pub cost: Reading<Cost>,
+    pub sizes: Reading<SizeReport>,
 }
 
 impl Ledger {
@@ -46,7 +52,10 @@ impl Ledger {
         Self { folder, api_turn: turn(), page_turn: turn(), on_the_page: Arc::default() }
     }
 
-    pub(crate) async fn report(&self, filter: CostFilter) -> Result<Cost, ErrorResponse> {
+    pub(crate) async fn report<Report: Send + 'static>(
+        &self,
+        report: impl FnOnce(&History) -> Result<Report, StoreError> + Send + 'static,
+    ) -> Result<Report, ErrorResponse> {
         let wait = async {
             let turn = self.api_turn.clone().lock_owned().await;
             sleep_until(*turn).await;
@@ -54,38 +63,38 @@ impl Ledger {
         };
         let unavailable = |detail: String| ErrorResponse::new(StatusCode::SERVICE_UNAVAILABLE, detail);
         let busy = |_| unavailable("too many reports are being asked for; try again".into());
-        let turn = timeout(API_PATIENCE, wait).await.map_err(busy)?;
-        let reading = spawn_blocking(self.reader(filter, turn, API_PAUSE)).await;
+        let (turn, folder) = (timeout(API_PATIENCE, wait).await.map_err(busy)?, self.folder.clone());
+        let reading = spawn_blocking(move || in_turn(turn, API_PAUSE, || read(&folder, report))).await;
         reading.unwrap_or_else(|bug| Err(bug.to_string())).map_err(unavailable)
     }
 
     /// `None` while the first reading is under way.
-    pub(crate) async fn recent(&self) -> Option<Arc<Reading>> {
+    pub(crate) async fn recent(&self) -> Option<Arc<Recent>> {
         if let Some(turn) = self.page_turn.clone().try_lock_owned().ok().filter(|turn| **turn <= Instant::now()) {
-            let filter = CostFilter { days: NonZeroU16::new(DAYS_ON_THE_PAGE), until: None };
-            let (read, shown) = (self.reader(filter, turn, PAGE_PAUSE), self.on_the_page.clone());
+            let (folder, shown, days) =
+                (self.folder.clone(), self.on_the_page.clone(), NonZeroU16::new(DAYS_ON_THE_PAGE));
             let renew = move || {
-                let reading = Arc::new(read());
-                *shown.lock().expect("nothing panics under this lock") = Some(reading);
+                let recent = in_turn(turn, PAGE_PAUSE, || Recent {
+                    cost: read(&folder, |history| history.cost(&CostFilter { days, until: None }, None, Utc::now())),
+                    sizes: read(&folder, |history| history.sizes(&SizeFilter { days }, None, Utc::now())),
+                });
+                *shown.lock().expect("nothing panics under this lock") = Some(Arc::new(recent));
             };
             let _ = timeout(PAGE_PATIENCE, spawn_blocking(renew)).await;
         }
         self.on_the_page.lock().expect("nothing panics under this lock").clone()
     }
+}
 
-    /// It keeps the turn to its end, even if the caller has gone.
-    fn reader(
-        &self,
-        filter: CostFilter,
-        mut turn: OwnedMutexGuard<Instant>,
-        pause: u32,
-    ) -> impl FnOnce() -> Reading + use<> {
-        let folder = self.folder.clone();
-        move || {
-            let began = Instant::now();
-            let cost = History::open(&folder).and_then(|history| history.cost(&filter, None, Utc::now()));
-            *turn = Instant::now() + (began.elapsed() * pause).min(LONGEST_PAUSE);
-            cost.map_err(|error| format!("the history in the state folder cannot be read: {error}"))
-        }
-    }
+/// It keeps the turn to its end, even if the caller has gone.
+fn in_turn<T>(mut turn: OwnedMutexGuard<Instant>, pause: u32, work: impl FnOnce() -> T) -> T {
+    let began = Instant::now();
+    let done = work();
+    *turn = Instant::now() + (began.elapsed() * pause).min(LONGEST_PAUSE);
+    done
+}
+
+fn read<Report>(folder: &Path, report: impl FnOnce(&History) -> Result<Report, StoreError>) -> Reading<Report> {
+    let report = History::open(folder).and_then(|history| report(&history));
+    report.map_err(|error| format!("the history in the state folder cannot be read: {error}"))
 }

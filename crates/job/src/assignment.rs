@@ -78,6 +78,22 @@ pub struct Assignment {
     pub warnings: Vec<String>,
     /// Another builder can be tried if this one fails the job before its script.
     pub may_move: bool,
+    pub sizing: Sizing,
+}
+
+/// What the summary of a job's use needs to know of its builder.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sizing {
+    /// All that `SPOTRUNNER_SIZE` may be, if there is a choice.
+    pub names: Option<String>,
+    pub is_auto: bool,
+    /// If the builder's memory runs out, the manager ends the log, since the next run gets more.
+    pub may_grow: bool,
+    /// That run follows at once, so this one must upload nothing.
+    pub may_rerun: bool,
+    /// Of the whole builder, with its currency.
+    pub hourly_price: Option<(f64, String)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -44,7 +44,7 @@ pub use refusal::Refusal;
 pub use resolved::{GitStrategy, Job};
 pub use secret::Secret;
 pub use settings::*;
-pub use ticket::{Queue, Ticket};
+pub use ticket::{Queue, SIZE_VARIABLE, Ticket};
 pub use tls::{SeenChain, local_roots};
 pub use unheeded::unheeded;
 pub use variables::{LONGEST_VARIABLE, Variable, Variables, expand_with, parse_boolean};

@@ -18,7 +18,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(100 * 86_400);
 const LONGEST_NAME: usize = 255;
 /// The fields that a ticket is made from. A job's author has no say in their size.
 const FIELDS: [&str; 6] = ["id", "token", "job_info", "git_info", "runner_info", "features"];
-const VARIABLES: [&str; 2] = [PROTECTED_VARIABLE, "SPOTRUNNER_RERUN"];
+pub const SIZE_VARIABLE: &str = "SPOTRUNNER_SIZE";
+const VARIABLES: [&str; 3] = [PROTECTED_VARIABLE, "SPOTRUNNER_RERUN", SIZE_VARIABLE];
 /// As a tree, JSON takes many times the memory of its text.
 const LARGEST_VARIABLE: usize = 1024;
 
@@ -44,6 +45,8 @@ pub struct Ticket {
     pub failure_reasons: Vec<String>,
     /// The value of `SPOTRUNNER_RERUN`.
     pub rerun: Option<String>,
+    /// That of `SPOTRUNNER_SIZE`, or empty.
+    pub size: String,
 }
 
 /// GitLab's queue when it handed the job out.
@@ -95,6 +98,7 @@ impl Ticket {
                 .and_then(|s| Duration::try_from_secs_f64(s).ok()),
             failure_reasons: list("/features/failure_reasons").filter_map(Value::as_str).map(String::from).collect(),
             rerun: variable("SPOTRUNNER_RERUN").map(String::from),
+            size: variable(SIZE_VARIABLE).unwrap_or_default().into(),
         })
     }
 }
@@ -124,6 +128,11 @@ impl<'de> Visitor<'de> for Gleaner<'_> {
 /// Keeps the first and the last definition of each, however long the list is.
 struct WantedVariables;
 
+#[derive(serde::Deserialize)]
+struct Named<'a> {
+    key: &'a str,
+}
+
 impl<'de> Visitor<'de> for WantedVariables {
     type Value = Vec<Value>;
 
@@ -134,7 +143,14 @@ impl<'de> Visitor<'de> for WantedVariables {
     fn visit_seq<Entries: SeqAccess<'de>>(self, mut entries: Entries) -> Result<Vec<Value>, Entries::Error> {
         let mut kept: Vec<Value> = Vec::new();
         while let Some(text) = entries.next_element::<&RawValue>()? {
-            let entry = if text.get().len() <= LARGEST_VARIABLE { tree(text) } else { continue };
+            let entry = match text.get().len() {
+                ..=LARGEST_VARIABLE => tree(text),
+                // It is no size's name, and must not pass for none.
+                _ if serde_json::from_str(text.get()).is_ok_and(|Named { key }| key == SIZE_VARIABLE) => {
+                    serde_json::json!({ "key": SIZE_VARIABLE, "value": "…" })
+                }
+                _ => continue,
+            };
             if VARIABLES.iter().any(|key| entry["key"] == *key) {
                 match kept.iter_mut().filter(|other| other["key"] == entry["key"]).nth(1) {
                     Some(later) => *later = entry,

@@ -8,7 +8,7 @@ use spotrunner_gitlab::ApiError;
 use spotrunner_link::Link;
 use spotrunner_pool::{BuilderName, Placement, Removal, RunnerId};
 use spotrunner_protocol::Access;
-use spotrunner_store::{BootPhase, BuilderEnd, Claim, JobKey, Setback, Slot};
+use spotrunner_store::{BootPhase, BuilderEnd, Claim, GivenSize, JobKey, Setback, Slot};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{builder_handle::BuilderHandle, taken_job::TakenJob};
@@ -74,6 +74,9 @@ pub struct HostRequest {
     pub left_behind: Option<BuilderName>,
     /// The builder on which it has failed before its script.
     pub avoids: Option<BuilderName>,
+    /// The builder on which its last attempt ended for want of memory.
+    pub outgrown: Option<BuilderName>,
+    pub size: Option<GivenSize>,
     pub reply: oneshot::Sender<Offered>,
     pub why_waiting: watch::Sender<Option<Wait>>,
 }
@@ -131,6 +134,7 @@ pub struct Lease {
     pub is_warm: bool,
     /// The job's own, on a builder that has several.
     pub slot: Option<u32>,
+    pub slots: u32,
     pub neighbours: usize,
     pub link: Arc<dyn Link>,
     pub handle: Arc<BuilderHandle>,

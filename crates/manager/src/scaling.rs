@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use spotrunner_config::Pool;
 use spotrunner_pool::{
-    self as pool, BuilderName, Hold, Mode, Outdated, Plan, Policy, RunnerId, Shortfall, Situation, State, Step,
+    self as pool, BuilderName, Fit, Hold, Mode, Outdated, Plan, Policy, RunnerId, Shortfall, Situation, State, Step,
     WaitingJob,
 };
 use spotrunner_store::{BuilderEnd, BuilderRecord, EndKind, JobKey};
@@ -14,7 +14,7 @@ use crate::{
     Services,
     builders::{Builders, TrackedBuilder},
     event::Wait,
-    jobs::Jobs,
+    jobs::{Jobs, TrackedJob},
     overrides::Overrides,
     runners::{RunnerState, Runners},
     tasks::Tasks,
@@ -102,7 +102,7 @@ impl Scaling<'_> {
         let needs = waiting.iter().filter_map(|key| self.jobs.get(*key)).map(|job| {
             let avoided = job.request().and_then(|request| request.avoids.as_ref());
             let avoids = avoided.and_then(|name| members.binary_search_by_key(&name, |it| &it.record.name).ok());
-            WaitingJob { avoids, ..job.needs }
+            WaitingJob { avoids, fit: fit(job, &pool.policy), ..job.needs }
         });
         let is_emptying = self.overrides.is_emptying(runner) || (pool.shutdown_drain && self.mode != Mode::Serving);
         pool::plan(Situation {
@@ -134,19 +134,34 @@ impl Scaling<'_> {
 
     /// Tells the operator and the waiting jobs what holds the pool back.
     fn note_hold(&mut self, id: &RunnerId, plan: Plan, waiting: &[JobKey]) {
-        let Plan { room, idle_target, hold, crowded_out, .. } = plan;
+        let Plan { room, idle_target, hold, crowded_out, shortages, .. } = plan;
         let Some(runner) = self.runners.get_mut(id) else { return };
         let fault = hold.as_ref().filter(|hold| hold.is_fault() && **hold != Hold::Surveying);
         if let Some(hold) = fault.filter(|hold| runner.hold.as_ref() != Some(hold)) {
             warn!(pool = id.as_str(), reason = %hold, "Leaving jobs in GitLab's queue unless a builder is ready");
         }
+        let Some(policy) = runner.config.pool.as_ref().map(|pool| &pool.policy) else { return };
+        let shortages: BTreeMap<_, _> = shortages.into_iter().filter(|_| policy.sizes.has_choice()).collect();
         for (index, key) in waiting.iter().enumerate() {
-            let Some(request) = self.jobs.get(*key).and_then(|job| job.request()) else { continue };
+            let Some((job, request)) = self.jobs.get(*key).and_then(|job| Some((job, job.request()?))) else {
+                continue;
+            };
+            let is_of_every_size = |hold: &&Hold| !policy.sizes.has_choice() || matches!(hold, Hold::Unusable(_));
+            let fault = shortages.get(&fit(job, policy).size).or(fault.filter(is_of_every_size));
             request.explain(match crowded_out.binary_search(&index) {
                 Ok(_) => Wait::Emptying,
                 Err(_) => Wait::Builder(fault.map(Hold::to_string)),
             });
         }
+        let named = |(size, hold): (usize, Hold)| (policy.sizes.all()[size].name.clone(), hold);
+        runner.shortages = shortages.into_iter().map(named).collect();
         (runner.room, runner.idle_target, runner.hold) = (room, idle_target, hold);
     }
+}
+
+/// A job whose size has left the config gets `default`.
+fn fit(job: &TrackedJob, policy: &Policy) -> Fit {
+    let Some(given) = job.request().and_then(|request| request.size.as_ref()) else { return Fit::default() };
+    let size = policy.sizes.find(&given.name).unwrap_or(0);
+    Fit { size, is_flexible: given.is_auto && !given.is_raised && size > 0, expected: given.expected }
 }

@@ -22,6 +22,7 @@ pub struct Metrics {
     pub longest_wait: Gauges,
     pub jobs_finished: IntCounterVec,
     pub job_restarts: IntCounterVec,
+    pub out_of_memory: IntCounterVec,
     pub job_wait: HistogramVec,
     pub builders: Gauges,
     pub idle_target: Gauges,
@@ -57,6 +58,11 @@ impl Default for Metrics {
                 "job_restarts_total",
                 "Jobs that went on to another builder: a move before the script, or a rerun.",
                 &["pool", "kind"],
+            ),
+            out_of_memory: own.counter(
+                "job_out_of_memory_total",
+                "Attempts in which the kernel killed a process, at the limit of a container or of the machine.",
+                &["pool", "limit"],
             ),
             job_wait: own.histogram(
                 "job_wait_seconds",

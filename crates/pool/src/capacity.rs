@@ -43,9 +43,10 @@ struct InPlacement {
     /// Quota is charged until a VM is gone.
     existing: u32,
     ordered: u32,
+    booting: u32,
 }
 
-/// A count of builders against every bound.
+/// A count of builders against every bound. A size is its place in the policy's `sizes`.
 #[derive(Clone)]
 pub(crate) struct Capacity<'a> {
     policy: &'a Policy,
@@ -74,6 +75,7 @@ impl<'a> Capacity<'a> {
         self.stalled |= state == State::Ordered { stalled: true };
         let here = self.at_mut(placement);
         here.existing += 1;
+        here.booting += u32::from(state.is_new());
         here.ordered += u32::from(matches!(state, State::Ordered { .. }));
     }
 
@@ -82,7 +84,8 @@ impl<'a> Capacity<'a> {
         self.total -= 1;
         self.standard -= u32::from(!builder.placement.spot);
         self.booting -= u32::from(builder.state.is_new());
-        self.at_mut(builder.placement).existing -= 1;
+        let here = self.at_mut(builder.placement);
+        (here.existing, here.booting) = (here.existing - 1, here.booting - u32::from(builder.state.is_new()));
     }
 
     pub fn without(&self, builder: &Builder<'a>) -> Self {
@@ -91,8 +94,8 @@ impl<'a> Capacity<'a> {
         rest
     }
 
-    pub fn is_growing(&self) -> bool {
-        self.booting > 0
+    pub fn is_growing(&self, size: usize) -> bool {
+        self.placements.iter().any(|(placement, here)| here.booting > 0 && self.policy.size_of(placement) == Some(size))
     }
 
     pub fn over_limit(&self) -> u32 {
@@ -104,36 +107,38 @@ impl<'a> Capacity<'a> {
     }
 
     /// Where the next VM goes, if one may be made.
-    pub fn next(&self) -> Option<&'a Placement> {
+    pub fn next(&self, size: usize) -> Option<&'a Placement> {
         self.bounds().ok()?;
-        if self.supply.failing_boots(self.now).is_some_and(|(_, pause_over)| !pause_over || self.booting > 0) {
+        if self.failing_boots(size).is_some_and(|(_, pause_over)| !pause_over || self.is_growing(size)) {
             return None;
         }
         let (preferred, fallback) = (self.policy.placements.iter(), self.fallback().iter());
-        let mut order = match self.supply.in_storm(self.now) {
+        let order = match self.supply.in_storm(self.now) {
             true => fallback.chain(preferred),
             false => preferred.chain(fallback),
         };
+        let mut order = self.of_size(order, size);
         let last_resort = order.clone().all(|placement| self.vacancies(placement) == 0);
         order.find(|placement| self.vacancies(placement) > 0 || self.may_try(placement, last_resort))
     }
 
     /// How many VMs can be counted on, which is how many jobs may be taken in advance of them.
-    pub fn dependable(&self) -> Result<u32, Hold> {
-        if let Some(fault) = self.fault() {
+    pub fn dependable(&self, size: usize) -> Result<u32, Hold> {
+        if let Some(fault) = self.fault(size) {
             return Err(fault);
         }
         let bounds = self.bounds()?;
-        let fallback = self.sum(self.fallback()).min(self.policy.on_demand_limit.saturating_sub(self.standard));
-        match self.sum(&self.policy.placements).saturating_add(fallback) {
-            0 => Err(self.refusals()),
-            vacancies => Ok(vacancies.min(bounds)),
-        }
+        Ok(self.on_offer(size)?.min(bounds))
+    }
+
+    /// Why no VM can be counted on even if the operator's bounds have room.
+    pub fn shortage(&self, size: usize) -> Option<Hold> {
+        self.fault(size).or_else(|| self.on_offer(size).err())
     }
 
     /// Trouble that makes even the builders under way doubtful.
-    pub fn fault(&self) -> Option<Hold> {
-        let failing = self.supply.failing_boots(self.now).map(|(cause, _)| Hold::BootsFailing(cause.into()));
+    pub fn fault(&self, size: usize) -> Option<Hold> {
+        let failing = self.failing_boots(size).map(|(cause, _)| Hold::BootsFailing(cause.into()));
         failing.or_else(|| self.stalled.then(|| Hold::NoVm("its API is refusing or not answering calls".into())))
     }
 
@@ -145,12 +150,34 @@ impl<'a> Capacity<'a> {
     }
 
     /// Whether the pool's own kind of VM is available, so that standard stand-ins can go.
-    pub fn spot_is_back(&self) -> bool {
-        !self.supply.in_storm(self.now) && self.sum(&self.policy.placements) > 0
+    pub fn spot_is_back(&self, size: usize) -> bool {
+        !self.supply.in_storm(self.now) && self.sum(&self.policy.placements, size) > 0
     }
 
-    pub fn spot_is_worth_a_try(&self) -> bool {
-        !self.supply.in_storm(self.now) && self.policy.placements.iter().any(|placement| self.may_try(placement, false))
+    pub fn spot_is_worth_a_try(&self, size: usize) -> bool {
+        !self.supply.in_storm(self.now)
+            && self.of_size(self.policy.placements.iter(), size).any(|placement| self.may_try(placement, false))
+    }
+
+    fn on_offer(&self, size: usize) -> Result<u32, Hold> {
+        let fallback = self.sum(self.fallback(), size).min(self.policy.on_demand_limit.saturating_sub(self.standard));
+        match self.sum(&self.policy.placements, size).saturating_add(fallback) {
+            0 => Err(self.refusals(size)),
+            vacancies => Ok(vacancies),
+        }
+    }
+
+    fn failing_boots(&self, size: usize) -> Option<(&str, bool)> {
+        self.supply.failing_boots(&self.policy.sizes.all()[size].name, self.now)
+    }
+
+    fn of_size<I: Iterator<Item = &'a Placement> + Clone>(
+        &self,
+        placements: I,
+        size: usize,
+    ) -> impl Iterator<Item = &'a Placement> + Clone + use<'a, I> {
+        let policy = self.policy;
+        placements.filter(move |placement| policy.size_of(placement) == Some(size))
     }
 
     fn bounds(&self) -> Result<u32, Hold> {
@@ -190,8 +217,8 @@ impl<'a> Capacity<'a> {
         }
     }
 
-    fn sum(&self, placements: &[Placement]) -> u32 {
-        placements.iter().map(|placement| self.vacancies(placement)).fold(0, u32::saturating_add)
+    fn sum(&self, placements: &'a [Placement], size: usize) -> u32 {
+        self.of_size(placements.iter(), size).map(|placement| self.vacancies(placement)).fold(0, u32::saturating_add)
     }
 
     /// A placement that refused gets one order at a time.
@@ -200,9 +227,10 @@ impl<'a> Capacity<'a> {
             && self.supply.block(placement).is_some_and(|block| block.is_due(self.now, last_resort))
     }
 
-    fn refusals(&self) -> Hold {
+    fn refusals(&self, size: usize) -> Hold {
         let described = |placement| Some(format!("{placement}: {}", self.supply.block(placement)?.cause));
-        let causes: Vec<_> = self.policy.placements.iter().chain(self.fallback()).filter_map(described).collect();
+        let tried = self.of_size(self.policy.placements.iter().chain(self.fallback()), size);
+        let causes: Vec<_> = tried.filter_map(described).collect();
         Hold::NoVm(causes.join("; "))
     }
 }

@@ -93,21 +93,37 @@ pub struct WaitingJob {
     pub deadline: DateTime<Utc>,
     /// The builder, by index, on which it has failed before its script.
     pub avoids: Option<usize>,
+    pub fit: Fit,
+}
+
+/// The size of builder that a job is to get.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fit {
+    /// Its place in the policy's `sizes`.
+    pub size: usize,
+    /// It was chosen to save money, so `default` will do while that size cannot be had.
+    pub is_flexible: bool,
+    /// How long the job should take, if that is known.
+    pub expected: Option<Duration>,
 }
 
 impl WaitingJob {
     /// Tells whether a builder may serve it.
-    pub fn requirements(&self, reuse: Reuse) -> impl Fn(&Builder<'_>) -> bool {
+    pub fn requirements(&self, policy: &Policy) -> impl Fn(&Builder<'_>) -> bool {
         let needed_until = self.deadline + WIND_DOWN;
         move |builder| {
             let trusted = !(self.protected && builder.tainted);
-            let allowed = match reuse {
+            let allowed = match policy.reuse {
                 Reuse::Any => true,
                 Reuse::Protect => trusted,
                 Reuse::SameProject => trusted && builder.last_project.is_none_or(|project| project == self.project),
             };
-            allowed && builder.ends_at >= needed_until
+            allowed && builder.ends_at >= needed_until && policy.size_of(builder.placement) == Some(self.fit.size)
         }
+    }
+
+    pub(crate) fn on_size(self, size: usize) -> Self {
+        Self { fit: Fit { size, ..self.fit }, ..self }
     }
 
     fn taints(&self, policy: &Policy) -> bool {

@@ -15,7 +15,7 @@ mod supply;
 mod tests;
 
 pub use capacity::Hold;
-pub use fleet::{Builder, Removal, Replacement, Slots, State, WIND_DOWN, WaitingJob};
+pub use fleet::{Builder, Fit, Removal, Replacement, Slots, State, WIND_DOWN, WaitingJob};
 pub use idle::Idle;
 pub use ids::{BuilderName, ProjectId, RunnerId};
 pub use maintenance::Maintenance;

@@ -4,6 +4,7 @@ use std::{fmt, time::Duration};
 
 use chrono::TimeDelta;
 use serde::{Deserialize, Serialize};
+use spotrunner_sizing::Sizes;
 
 use crate::{Maintenance, Schedule, WIND_DOWN};
 
@@ -23,8 +24,9 @@ pub struct Policy {
     pub min_builders: u32,
     pub max_builds: Option<u32>,
     pub max_growth_rate: Option<u32>,
-    /// In order of preference; never empty.
+    /// In order of preference, those of `default` first; never empty.
     pub placements: Vec<Placement>,
+    pub sizes: Sizes,
     /// Standard VMs allowed in a Spot pool while Spot is unavailable.
     pub on_demand_limit: u32,
     /// At least [`Policy::SHORTEST_MAX_AGE`].
@@ -46,6 +48,11 @@ impl Policy {
     pub fn most_vms(&self, concurrent: u32) -> u32 {
         let spares = self.spares_for(self.schedule.largest_idle_count());
         self.limit.unwrap_or_else(|| concurrent.saturating_add(spares).max(self.min_builders))
+    }
+
+    /// Its place in `sizes`. `None` if the size has left the config.
+    pub fn size_of(&self, placement: &Placement) -> Option<usize> {
+        placement.variant.size.as_ref().map_or(Some(0), |name| self.sizes.find(name))
     }
 
     /// How many jobs a new builder can hold at once.
@@ -78,7 +85,7 @@ pub struct Placement {
     pub variant: Variant,
 }
 
-/// Where one `google-flex-selection` differs from the rest of its pool.
+/// Where a size or one `google-flex-selection` differs from the rest of its pool.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Variant {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -89,6 +96,19 @@ pub struct Variant {
     pub disk_throughput: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subnetwork: Option<String>,
+    /// `None` is `default`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<String>,
+}
+
+impl Placement {
+    pub fn is_default(&self) -> bool {
+        self.variant.size.is_none()
+    }
+
+    pub fn size(&self) -> &str {
+        self.variant.size.as_deref().unwrap_or(spotrunner_sizing::DEFAULT)
+    }
 }
 
 impl fmt::Display for Placement {

@@ -15,6 +15,8 @@ pub struct Plan {
     pub hold: Option<Hold>,
     /// Jobs that can have no VM, and none of the free slots. They wait for a shared builder to empty.
     pub crowded_out: Vec<usize>,
+    /// The sizes that jobs wait for in vain, with the cause.
+    pub shortages: Vec<(usize, Hold)>,
     /// Shared builders that get no more jobs, so that they can be replaced.
     pub closed: Vec<(usize, Outdated)>,
 }
@@ -56,12 +58,19 @@ pub enum Retirement {
     MaxUseCount(u32),
     NearItsEnd,
     Replaced(Outdated),
+    /// Only `default` builders are replaced ahead of need.
+    Outdated(Outdated),
+    SizeIsGone,
     MakesWayForReplacement(Outdated),
     SpotIsBack,
     MakesWayForSpot,
     OverLimit,
     MakesWayForJob,
-    Surplus { target: IdleTarget, idle_time: Duration },
+    Surplus {
+        target: IdleTarget,
+        idle_time: Duration,
+    },
+    Unused(Duration),
     Emptying,
 }
 
@@ -106,6 +115,8 @@ impl fmt::Display for Retirement {
             Self::MaxUseCount(uses) => write!(formatter, "it has reached max_use_count = {uses}"),
             Self::NearItsEnd => write!(formatter, "it is near max_age"),
             Self::Replaced(why) => write!(formatter, "it {why}, and its replacement is ready"),
+            Self::Outdated(why) => write!(formatter, "it {why}"),
+            Self::SizeIsGone => write!(formatter, "its size has left the config"),
             Self::MakesWayForReplacement(why) => {
                 write!(formatter, "it {why}, and there is no room to replace it first")
             }
@@ -115,6 +126,9 @@ impl fmt::Display for Retirement {
             Self::MakesWayForJob => write!(formatter, "it may not serve a waiting job, and the pool is full"),
             Self::Surplus { target, idle_time } => {
                 write!(formatter, "it has idled for {} s, and the pool keeps {target}", idle_time.as_secs())
+            }
+            Self::Unused(idle_time) => {
+                write!(formatter, "it has idled for {} s, and the pool keeps only `default` idle", idle_time.as_secs())
             }
             Self::Emptying => write!(formatter, "the pool is being emptied"),
         }

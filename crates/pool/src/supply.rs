@@ -41,7 +41,8 @@ pub struct Supply {
     /// Why no VM can be made in any placement, such as a missing image.
     pub unusable: Option<Hold>,
     blocks: BTreeMap<Placement, Block>,
-    boots: Option<BootFailures>,
+    /// By size, since one may be too small to boot.
+    boots: BTreeMap<String, BootFailures>,
     preemptions: VecDeque<DateTime<Utc>>,
 }
 
@@ -61,16 +62,16 @@ impl Supply {
         }
     }
 
-    pub fn boot_failed(&mut self, ordered_at: DateTime<Utc>, cause: String, now: DateTime<Utc>) {
-        let (count, rounds) = match &self.boots {
+    pub fn boot_failed(&mut self, size: &str, ordered_at: DateTime<Utc>, cause: String, now: DateTime<Utc>) {
+        let (count, rounds) = match self.boots.get(size) {
             Some(earlier) => (earlier.count + 1, earlier.rounds + u32::from(ordered_at >= earlier.last)),
             None => (1, 1),
         };
-        self.boots = Some(BootFailures { count, rounds, last: now, cause });
+        self.boots.insert(size.into(), BootFailures { count, rounds, last: now, cause });
     }
 
-    pub fn booted(&mut self) {
-        self.boots = None;
+    pub fn booted(&mut self, size: &str) {
+        self.boots.remove(size);
     }
 
     pub fn preempted(&mut self, now: DateTime<Utc>) {
@@ -91,8 +92,8 @@ impl Supply {
     }
 
     /// The last failure's cause and whether the pause after it is over, once boots have failed repeatedly.
-    pub(crate) fn failing_boots(&self, now: DateTime<Utc>) -> Option<(&str, bool)> {
-        let failures = self.boots.as_ref().filter(|failures| failures.count >= 2)?;
+    pub(crate) fn failing_boots(&self, size: &str, now: DateTime<Utc>) -> Option<(&str, bool)> {
+        let failures = self.boots.get(size).filter(|failures| failures.count >= 2)?;
         let pause = (TimeDelta::seconds(10) * (1 << failures.rounds.min(10))).min(LONGEST_BOOT_PAUSE);
         Some((&failures.cause, has_passed(failures.last, pause, now)))
     }

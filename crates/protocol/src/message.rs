@@ -5,6 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use spotrunner_job::{Assignment, Outcome, Preparation, WantedImage};
+use spotrunner_sizing::Usage;
 
 use crate::{HostStep, Progress};
 
@@ -123,6 +124,11 @@ pub enum FromAgent {
         /// meet it. The log then lacks its last line, and nothing was uploaded. Masked, as in "cannot pull alpine".
         #[serde(default, skip_serializing_if = "Option::is_none")]
         setback: Option<String>,
+        /// Set only under `Sizing::may_grow`: it failed for want of the builder's memory. The log lacks its last line.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_outgrown: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        usage: Option<Box<Usage>>,
     },
     NoSuchRun {
         run: RunId,

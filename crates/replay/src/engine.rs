@@ -9,7 +9,7 @@ use crate::{
     Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of,
     outcome::Timeline,
     queue::Queue,
-    replayed_pool::{Attempt, ReplayedPool},
+    replayed_pool::{Attempt, ReplayedPool, Vm},
     trace,
     trace::LONGEST_SPAN,
 };
@@ -57,7 +57,8 @@ struct Engine<'a> {
     turns: u64,
     /// Builders, by pool and id, whose job has just ended.
     settling: Vec<(usize, u64)>,
-    preemptions: Vec<u8>,
+    /// For each job, how many have been cut short.
+    attempts: Vec<u8>,
     random: fastrand::Rng,
     outcome: Outcome,
 }
@@ -92,6 +93,8 @@ pub(crate) fn replay_ticking(
         vms_created: 0,
         preempted_attempts: 0,
         jobs_given_up: 0,
+        out_of_memory_attempts: 0,
+        vm_time: Default::default(),
     };
     let engine = Engine {
         jobs,
@@ -107,7 +110,7 @@ pub(crate) fn replay_ticking(
         in_flight: 0,
         turns: 0,
         settling: Vec::new(),
-        preemptions: vec![0; jobs.len()],
+        attempts: vec![0; jobs.len()],
         random: fastrand::Rng::with_seed(1),
         outcome,
     };
@@ -132,6 +135,9 @@ impl Engine<'_> {
             if self.arrived == self.jobs.len() && counts.waiting + counts.busy == 0 {
                 let end = *tail_ends_at.get_or_insert(self.now + LONGEST_TAIL);
                 if self.now >= end || !self.pools.iter().any(ReplayedPool::has_expiry_pending) {
+                    for pool in 0..self.pools.len() {
+                        (0..self.pools[pool].vms.len()).rev().for_each(|slot| _ = self.remove(pool, slot));
+                    }
                     return Ok(self.outcome);
                 }
             }
@@ -168,9 +174,8 @@ impl Engine<'_> {
             match happening {
                 Happening::Booted => pool.set_state(slot, State::Idle { since: self.date }),
                 Happening::JobEnded => {
-                    pool.end_attempt(slot, self.now);
                     self.settling.push((index, id));
-                    self.end_attempt();
+                    self.finish_attempt(index, slot);
                 }
                 Happening::Preempted => self.preempt(index, slot),
             }
@@ -193,16 +198,43 @@ impl Engine<'_> {
         self.in_flight -= 1;
     }
 
+    /// A job that `auto` would give more memory is tried again, as with `retry`.
+    fn finish_attempt(&mut self, pool: usize, slot: usize) {
+        let pool = &mut self.pools[pool];
+        let Attempt { job, given, .. } = pool.end_attempt(slot, self.now);
+        let (placement, policy) = (pool.builders[slot].placement, &pool.setup.policy);
+        pool.learning.note(&self.jobs[job], given, &placement.machine_type, policy);
+        self.end_attempt();
+        if self.jobs[job].fate_on(&placement.machine_type).is_out_of_memory {
+            self.outcome.out_of_memory_attempts += 1;
+            self.attempts[job] += 1;
+            let may_grow =
+                given.is_auto && policy.size_of(placement).is_some_and(|it| policy.sizes.has_more_memory_than(it));
+            if may_grow && self.attempts[job] < MOST_ATTEMPTS {
+                self.enqueue(job);
+            }
+        }
+    }
+
+    /// The warm-up is free.
+    fn remove(&mut self, pool: usize, slot: usize) -> Vm {
+        let Placement { machine_type, spot, .. } = self.pools[pool].builders[slot].placement;
+        let vm = self.pools[pool].remove(slot);
+        let time = self.now - vm.created_at.max(self.jobs[0].queued_at);
+        *self.outcome.vm_time.entry((machine_type.clone(), *spot)).or_default() += time.max(0);
+        vm
+    }
+
     fn preempt(&mut self, pool: usize, slot: usize) {
         self.pools[pool].supply.preempted(self.date);
-        let mut vm = self.pools[pool].remove(slot);
+        let mut vm = self.remove(pool, slot);
         vm.divide_time(self.now);
         for Attempt { job, used, .. } in vm.attempts {
             self.end_attempt();
             self.outcome.lost += used;
             self.outcome.preempted_attempts += 1;
-            self.preemptions[job] += 1;
-            match self.preemptions[job] < MOST_ATTEMPTS {
+            self.attempts[job] += 1;
+            match self.attempts[job] < MOST_ATTEMPTS {
                 true => self.enqueue(job),
                 false => self.outcome.jobs_given_up += 1,
             }
@@ -244,8 +276,15 @@ impl Engine<'_> {
             let Some(job) = self.queue.pop(index) else { return };
             let TracedJob { project, protected, duration, timeout, .. } = self.jobs[job];
             let deadline = date_of(self.now + timeout.max(self.conditions.boot + duration));
-            pool.waiting.push(job);
-            pool.needs.push(WaitingJob { project: ProjectId(project), protected, deadline, avoids: None });
+            let given = pool.learning.give(&self.jobs[job], &pool.setup.policy);
+            pool.waiting.push((job, given));
+            pool.needs.push(WaitingJob {
+                project: ProjectId(project),
+                protected,
+                deadline,
+                avoids: None,
+                fit: given.fit,
+            });
             (self.turns, self.in_flight) = (self.turns + 1, self.in_flight + 1);
             (pool.last_turn, pool.next_ask) = (self.turns, self.now + pool.setup.gap);
             (pool.unplanned, pool.needs_plan) = (pool.unplanned + 1, true);
@@ -274,11 +313,12 @@ impl Engine<'_> {
                 Step::Delete { builder, .. } => deleted.push(*builder),
             }
         }
+        served.sort_unstable();
+        deleted.sort_unstable();
+        deleted.iter().rev().for_each(|slot| _ = self.remove(index, *slot));
         let pool = &mut self.pools[index];
         remove_ascending(&mut pool.waiting, &served);
         remove_ascending(&mut pool.needs, &served);
-        deleted.sort_unstable();
-        deleted.iter().rev().for_each(|slot| _ = pool.remove(*slot));
         // The plan counted the deleted builders towards the pool's bounds.
         pool.needs_plan = !deleted.is_empty() && (pool.setup.policy.limit.is_some() || plan.hold.is_some());
         pool.set_review(self.now);
@@ -286,13 +326,14 @@ impl Engine<'_> {
 
     fn assign(&mut self, index: usize, place: usize, slot: usize) {
         let pool = &mut self.pools[index];
-        let job = pool.waiting[place];
-        let TracedJob { protected, duration, .. } = self.jobs[job];
+        let (job, given) = pool.waiting[place];
+        let protected = self.jobs[job].protected;
+        let duration = self.jobs[job].fate_on(&pool.builders[slot].placement.machine_type).duration;
         pool.builders[slot].admit(&pool.needs[place], &pool.setup.policy);
         pool.set_state(slot, State::Busy);
         pool.running += 1;
         pool.vms[slot].divide_time(self.now);
-        pool.vms[slot].attempts.push(Attempt { job, protected, ends_at: self.now + duration, used: 0 });
+        pool.vms[slot].attempts.push(Attempt { job, protected, given, ends_at: self.now + duration, used: 0 });
         self.outcome.waits[job] += self.now;
         self.events.push(Reverse((self.now + duration, pool.vms[slot].id, Happening::JobEnded, index as u32)));
     }

@@ -7,6 +7,7 @@ mod queue;
 mod reading;
 mod replayed_pool;
 mod setup;
+mod sizing;
 #[cfg(test)]
 mod tests;
 mod trace;

@@ -1,6 +1,6 @@
 //! What a replay found.
 
-use std::ops::AddAssign;
+use std::{collections::BTreeMap, ops::AddAssign};
 
 use serde::Serialize;
 
@@ -22,6 +22,9 @@ pub struct Outcome {
     pub preempted_attempts: u64,
     /// Preempted on every attempt.
     pub jobs_given_up: u64,
+    pub out_of_memory_attempts: u64,
+    /// By machine type, and whether it is Spot.
+    pub vm_time: BTreeMap<(String, bool), Millis>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,6 +61,7 @@ pub struct Figures {
     pub vms_created: u64,
     pub preempted_attempts: u64,
     pub jobs_given_up: u64,
+    pub out_of_memory_attempts: u64,
 }
 
 impl Outcome {
@@ -83,7 +87,15 @@ impl Outcome {
             vms_created: self.vms_created,
             preempted_attempts: self.preempted_attempts,
             jobs_given_up: self.jobs_given_up,
+            out_of_memory_attempts: self.out_of_memory_attempts,
         }
+    }
+
+    /// `None` unless every VM has a price for an hour.
+    pub fn cost(&self, price: impl Fn(&str, bool) -> Option<f64>) -> Option<f64> {
+        let costs =
+            self.vm_time.iter().map(|((name, spot), time)| Some(price(name, *spot)? * *time as f64 / HOUR as f64));
+        costs.sum()
     }
 
     /// For each percentage, the shortest wait, in seconds, that so many of the jobs do not exceed.

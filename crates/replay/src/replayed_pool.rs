@@ -6,7 +6,12 @@ use chrono::{DateTime, Utc};
 use spotrunner_pool as pool;
 use spotrunner_pool::{Builder, Idle, Mode, Placement, Plan, Replacement, Situation, State, Supply, WaitingJob};
 
-use crate::{MINUTE, Millis, PoolSetup, Rules, SECOND, Slice, date_of, docker_machine, docker_machine::Intake, millis};
+use crate::{
+    MINUTE, Millis, PoolSetup, Rules, SECOND, Slice, date_of, docker_machine,
+    docker_machine::Intake,
+    millis,
+    sizing::{Given, Learning},
+};
 
 /// How often a pool is planned while something slow is pending: a renewal, a maintenance period or Spot's return.
 const REVIEW: Millis = MINUTE;
@@ -24,6 +29,7 @@ pub(crate) struct Vm {
 pub(crate) struct Attempt {
     pub job: usize,
     pub protected: bool,
+    pub given: Given,
     pub ends_at: Millis,
     /// Its share of the VM's time.
     pub used: Millis,
@@ -40,11 +46,12 @@ impl Vm {
 pub(crate) struct ReplayedPool<'a> {
     pub setup: &'a PoolSetup,
     pub supply: Supply,
+    pub learning: Learning,
     /// In order of creation, as the planner is shown them. `vms` has the rest of each.
     pub builders: Vec<Builder<'a>>,
     pub vms: Vec<Vm>,
     /// Taken and without a builder, oldest first. `needs` is what the planner is shown of each.
-    pub waiting: Vec<usize>,
+    pub waiting: Vec<(usize, Given)>,
     pub needs: Vec<WaitingJob>,
     pub counts: Slice,
     /// The jobs on its builders.
@@ -69,6 +76,7 @@ impl<'a> ReplayedPool<'a> {
         Self {
             setup,
             supply: Supply::default(),
+            learning: Learning::default(),
             builders: Vec::new(),
             vms: Vec::new(),
             waiting: Vec::new(),
@@ -143,15 +151,16 @@ impl<'a> ReplayedPool<'a> {
     }
 
     /// The builder goes on settling until [`Self::settle`].
-    pub fn end_attempt(&mut self, slot: usize, now: Millis) {
+    pub fn end_attempt(&mut self, slot: usize, now: Millis) -> Attempt {
         let (vm, slots) = (&mut self.vms[slot], &mut self.builders[slot].slots);
         vm.divide_time(now);
         let ended = vm.attempts.iter().position(|attempt| attempt.ends_at <= now).expect("an event for each attempt");
-        vm.attempts.remove(ended);
+        let ended = vm.attempts.remove(ended);
         (slots.running, slots.settling, self.running) = (slots.running - 1, slots.settling + 1, self.running - 1);
         if vm.attempts.is_empty() {
             self.set_state(slot, State::Settling);
         }
+        ended
     }
 
     pub fn settle(&mut self, slot: usize, now: DateTime<Utc>) {

@@ -1,6 +1,7 @@
 //! What a replay takes from a config, and what it assumes of the cloud.
 
-use spotrunner_pool::{Policy, Schedule};
+use spotrunner_pool::{Placement, Policy, Schedule};
+use spotrunner_sizing::Sizes;
 
 use crate::Millis;
 
@@ -45,6 +46,8 @@ impl Setup {
         for PoolSetup { policy, most_jobs, .. } in &mut self.pools {
             (policy.limit, policy.min_builders) = (*most_jobs, 0);
             (policy.slots, policy.idle_counts_slots) = (1, false);
+            policy.placements.retain(Placement::is_default);
+            policy.sizes = Sizes::new(policy.sizes.all()[0].machine_types.clone(), [], |_| None);
             if policy.schedule.is_from_off_peak_keys() {
                 policy.schedule = Schedule::constant(policy.schedule.otherwise());
             }

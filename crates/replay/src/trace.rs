@@ -9,7 +9,7 @@ pub(crate) const LONGEST_SPAN: Millis = 731 * DAY;
 /// GitLab caps timeouts at a month.
 pub(crate) const LONGEST_JOB: Millis = 31 * DAY;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TracedJob {
     pub queued_at: Millis,
     /// How long it holds a builder.
@@ -19,6 +19,12 @@ pub struct TracedJob {
     pub protected: bool,
     /// The id or name of the runner that ran it.
     pub pool: Option<Arc<str>>,
+    pub name: Option<Arc<str>>,
+    /// Its mean use of CPU, and its peak of memory.
+    pub millicores: Option<u32>,
+    pub memory_mib: Option<u32>,
+    /// The size that the job itself names.
+    pub asked_size: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +44,7 @@ pub struct TraceError(pub String);
 impl TracedJob {
     /// With GitLab's default timeout.
     pub fn new(queued_at: Millis, duration: Millis) -> Self {
-        Self { queued_at, duration, timeout: HOUR, project: 0, protected: false, pool: None }
+        Self { queued_at, duration, timeout: HOUR, ..Self::default() }
     }
 }
 

@@ -1,5 +1,7 @@
 //! The settings for history and cost.
 
+use std::collections::BTreeMap;
+
 use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 
@@ -16,11 +18,26 @@ pub struct Accounting {
     pub days: u32,
     /// The most that each table keeps.
     pub rows: u32,
+    /// By id.
+    pub pools: BTreeMap<String, PoolSizes>,
+}
+
+/// What the config says of the machines that a pool's jobs may have.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolSizes {
+    /// By size, with `default`.
+    pub machine_types: BTreeMap<String, Vec<String>>,
+    pub is_auto: bool,
+    pub slots: u32,
+    /// What `cpus` and `memory` demand of every size.
+    pub least_cores: f64,
+    pub least_memory_mib: u32,
 }
 
 impl Default for Accounting {
     fn default() -> Self {
-        Self { zone: Tz::UTC, prices: Prices::default(), days: 90, rows: 1_000_000 }
+        Self { zone: Tz::UTC, prices: Prices::default(), days: 90, rows: 1_000_000, pools: BTreeMap::new() }
     }
 }
 

@@ -10,6 +10,9 @@ pub struct Builder {
     pub project: String,
     pub zone: String,
     pub machine_type: String,
+    /// Null in a pool without sizes.
+    #[serde(default)]
+    pub size: Option<String>,
     pub spot: bool,
     /// Where the manager reaches it, once it has booted.
     pub address: Option<String>,
@@ -62,6 +65,7 @@ impl Builder {
     }
 
     pub fn placement(&self) -> String {
-        format!("{} {} in {}", if self.spot { "Spot" } else { "standard" }, self.machine_type, self.zone)
+        let size = self.size.as_ref().map(|size| format!(" ({size})")).unwrap_or_default();
+        format!("{} {}{size} in {}", if self.spot { "Spot" } else { "standard" }, self.machine_type, self.zone)
     }
 }

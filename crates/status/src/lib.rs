@@ -12,9 +12,10 @@ mod manager;
 mod pool;
 mod prices;
 mod problem;
+mod sizes;
 mod tally;
 
-pub use accounting::Accounting;
+pub use accounting::{Accounting, PoolSizes};
 pub use builder::{Builder, BuilderState};
 pub use cost::{Cost, CostFilter, Split, Unpriced, Usage};
 pub use diagnosis::Diagnosis;
@@ -24,6 +25,7 @@ pub use manager::{Configuration, Drain, DrainState, Sample, Status};
 pub use pool::{BuilderCounts, JobCounts, Override, Pool, ScheduledChange, Source, Target};
 pub use prices::Prices;
 pub use problem::{Problem, ProblemKind, Problems};
+pub use sizes::{JobSize, Proposal, SizeFilter, SizeReport};
 pub use tally::{Spent, Tally, first_projects};
 
 /// The word that the JSON has for an enum's value.

@@ -8,6 +8,8 @@ use std::{
     io::{Seek, SeekFrom, Write},
 };
 
+use spotrunner_sizing::Run;
+
 use crate::{JobKey, JobRecord, Receipt, Store, StoreError, Table, job_files::COPY};
 
 pub struct StoredJob {
@@ -29,7 +31,15 @@ pub enum Condition {
 impl Store {
     /// Durable when it returns.
     pub fn put_job(&self, key: JobKey, record: &JobRecord) -> Result<(), StoreError> {
-        self.put(Table::Jobs, &key.to_string(), record)?;
+        self.put_job_after(key, record, None)
+    }
+
+    /// `run` is the attempt that has ended since the record was last stored.
+    pub fn put_job_after(&self, key: JobKey, record: &JobRecord, run: Option<&Run>) -> Result<(), StoreError> {
+        match run {
+            Some(run) => self.put_job_and_run(key, record, run)?,
+            None => self.put(Table::Jobs, &key.to_string(), record)?,
+        }
         self.fault_hook.check()?;
         let mut copy = self.open_job_file(key, COPY)?;
         copy.seek(SeekFrom::End(0))?;

@@ -23,7 +23,7 @@ use std::{
 
 use chrono::{DateTime, Utc};
 use history::HistoryWriter;
-pub use history::{BuilderEntry, History, JobEntry};
+pub use history::{BuilderEntry, History, JobEntry, JobMachine};
 pub use job_key::JobKey;
 pub use job_log::JobLog;
 pub use job_record::{Condition, StoredJob};

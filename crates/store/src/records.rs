@@ -182,6 +182,22 @@ pub struct JobRecord {
     pub log_bytes: u64,
     /// Bytes of the log were lost, so GitLab's may differ.
     pub is_log_mended: bool,
+    /// Set once the job waits for a builder of a pool that has sizes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<GivenSize>,
+    /// The builder on which its last attempt ended for want of memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outgrown: Option<BuilderName>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GivenSize {
+    pub name: String,
+    pub is_auto: bool,
+    /// `auto` has put it above `default`.
+    pub is_raised: bool,
+    pub expected: Option<Duration>,
 }
 
 impl JobRecord {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use spotrunner_config::{Loaded, Runner, Settings};
 
-use super::{most_vms, pool};
+use super::{most_vms, pool, sizes};
 use crate::terminal::counted;
 
 pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
@@ -29,6 +29,10 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
             "\nThis file can have at most {}, besides any that are failing, or being deleted or replaced.",
             counted(most_vms(settings), "VM")
         ));
+        lines.push(match sizes::most_vcpus_in_all(settings) {
+            Some(vcpus) => format!("They have at most {}.", counted(vcpus, "vCPU")),
+            None => "Not all their machine types are known here, so `spotrunner doctor` counts their vCPUs.".into(),
+        });
     }
     lines.push(String::new());
     lines.extend(warnings.iter().map(|warning| format!("warning: {warning}")));

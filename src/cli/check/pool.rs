@@ -9,7 +9,7 @@ use spotrunner_config::{Pool, Runner, Settings};
 use spotrunner_job::NodeSetup;
 use spotrunner_pool::{Idle, Policy};
 
-use super::{description::span, sharing, week};
+use super::{description::span, sharing, sizes, week};
 use crate::terminal::counted;
 
 pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<Utc>) {
@@ -23,6 +23,7 @@ pub fn add_to(entry: &mut Value, pool: &Pool, settings: &Settings, at: DateTime<
     entry["jobs_per_builder"] = json!(policy.new_slots());
     entry["most_vms"] = json!(policy.most_vms(settings.concurrent));
     entry["placements"] = json!(policy.placements);
+    sizes::add_to(entry, policy, settings);
     entry["min_builders"] = json!(policy.min_builders);
     entry["max_age_seconds"] = json!(policy.max_age.as_secs());
     entry["maintenance"] = json!(policy.maintenance.as_ref().map(|maintenance| json!({
@@ -47,6 +48,7 @@ pub fn rows(runner: &Runner, pool: &Pool, settings: &Settings, at: DateTime<Utc>
     let idle = |settings| idle(settings, policy);
     let mut rows = vec![
         ("Builders", builders(pool)),
+        ("Sizes", sizes::lines(policy)),
         ("Set-up", setup(&pool.setup)),
         ("Lifetime", lifetime(policy)),
         ("Sharing", sharing::neighbours(pool, runner.job.docker.as_ref())),
@@ -62,8 +64,13 @@ pub fn rows(runner: &Runner, pool: &Pool, settings: &Settings, at: DateTime<Utc>
 
 fn builders(Pool { policy, shape, jump, .. }: &Pool) -> String {
     let mut placements: Vec<_> = match shape.has_template() {
-        false => policy.placements.iter().map(ToString::to_string).collect(),
-        true => shape.selections.iter().map(|selection| from_template(shape, selection)).collect(),
+        false => policy.placements.iter().filter(|it| it.is_default()).map(ToString::to_string).collect(),
+        true => shape
+            .selections
+            .iter()
+            .filter(|it| it.variant.size.is_none())
+            .map(|selection| from_template(shape, selection))
+            .collect(),
     };
     if policy.on_demand_limit > 0 && (shape.spot || shape.has_template()) {
         placements.push(format!("up to {} while there is no Spot", counted(policy.on_demand_limit, "standard VM")));

@@ -6,6 +6,7 @@ use anyhow::ensure;
 use spotrunner_config as config;
 use spotrunner_config::{Runner, Settings};
 use spotrunner_replay::{PoolSetup, Rules, Setup, millis};
+use spotrunner_sizing::Wish;
 
 use super::Input;
 
@@ -72,16 +73,6 @@ impl Scenario {
         })
     }
 
-    /// The price of a VM-hour, if the config has one and it holds for every VM of the replay.
-    pub fn hourly_price(&self, input: &Input) -> Option<f64> {
-        let price = |pool: &PoolSetup| {
-            let may_stand_in = pool.policy.on_demand_limit > 0 && input.conditions.preemption_rate > 0.0;
-            let placement = pool.policy.placements.first().filter(|_| !may_stand_in)?;
-            self.settings.accounting.prices.hourly(&placement.machine_type, placement.spot)
-        };
-        self.setup.pools.iter().map(price).reduce(|one, other| one.filter(|_| one == other))?
-    }
-
     /// Where the replay may not be what the user takes it for.
     pub fn notes(&self, input: &Input) -> Vec<String> {
         let Self { settings, setup, .. } = self;
@@ -109,6 +100,25 @@ impl Scenario {
         note(
             policies().any(|policy| policy.new_slots() > 1),
             "Jobs that share a builder last as recorded: the replay does not model them slowing each other".into(),
+        );
+        let jobs = || input.trace.jobs().iter();
+        let is_measured = jobs().any(|job| job.millicores.or(job.memory_mib).is_some());
+        let can_learn = jobs().any(|job| job.name.is_some() && job.millicores.and(job.memory_mib).is_some());
+        let is_auto = policies().any(|policy| policy.sizes.usual == Wish::Auto && policy.sizes.has_choice());
+        note(
+            is_auto && !can_learn,
+            "No job has all of name, cpu_cores and memory_mib, so `auto` leaves each on default".into(),
+        );
+        note(
+            is_auto && can_learn,
+            "A trace has only a job's mean use of CPU. A manager also sees its bursts, and so may choose larger sizes"
+                .into(),
+        );
+        note(
+            is_measured && policies().any(|policy| policy.sizes.all().iter().any(|size| size.machine.is_none())),
+            "On a machine type that is not known here, such as a template's, no job is slowed or runs out of memory. \
+             `auto` needs to know that of default"
+                .into(),
         );
         note(
             self.ignores_off_peak,

@@ -17,7 +17,8 @@ pub fn file(path: &Path, origin: Option<Millis>) -> anyhow::Result<Trace> {
 
 pub fn history(folder: &Path) -> anyhow::Result<Trace> {
     let history = History::open(folder).context("give --trace, or --state-dir with a folder that you may read")?;
-    let (mut jobs, mut pools, mut without_builder) = (Vec::new(), BTreeMap::<_, Arc<str>>::new(), 0);
+    let (mut jobs, mut names, mut without_builder) = (Vec::new(), BTreeMap::<_, Arc<str>>::new(), 0);
+    let mut shared = |name: String| names.entry(name).or_insert_with_key(|name| Arc::from(name.as_str())).clone();
     let mut is_cut = false;
     for entry in history.jobs(None) {
         let entry = entry?;
@@ -35,7 +36,11 @@ pub fn history(folder: &Path) -> anyhow::Result<Trace> {
             timeout: millis(entry.timeout),
             project: entry.project_id,
             protected: entry.protected,
-            pool: Some(pools.entry(entry.pool).or_insert_with_key(|id| Arc::from(id.as_str())).clone()),
+            pool: Some(shared(entry.pool)),
+            name: Some(shared(entry.name)),
+            millicores: entry.millicores,
+            memory_mib: entry.memory_mib,
+            asked_size: entry.asked_size.map(&mut shared),
         });
     }
     let notes = [

@@ -149,3 +149,26 @@ fn gpus_also_count_against_the_quota_for_all_regions() {
         &["GPUS_ALL_REGIONS: the file needs up to 6 of 0", "--quota-id=GPUS-ALL-REGIONS-per-project "],
     );
 }
+
+#[test]
+fn each_size_must_be_offered_and_fit_its_quota() {
+    let world = healthy();
+    let config = pool(
+        &world,
+        "a",
+        10,
+        &["google-machine-type=e2-standard-2"],
+        "[runners.spotrunner]\nsizes.large = ['n2-standard-16']",
+    );
+    world.diagnose(&config).has("ok", "sizes", &["large is n2-standard-16"]).has(
+        "ok",
+        "quota",
+        &["N2_CPUS", "up to 160"],
+    );
+    world.set_quotas(&[("N2_CPUS", 24, 0)]);
+    world.diagnose(&config).exits(0).has("warning", "quota", &["N2_CPUS", "every job gets the size"]);
+    world.set_quotas(&[("N2_CPUS", 8, 0)]);
+    world.diagnose(&config).exits(1).has("failed", "quota", &["Not one builder of the size large fits"]);
+    world.google.compute.change(|conditions| conditions.unknown.push("n2-standard-16".into()));
+    world.diagnose(&config).exits(1).has("failed", "machine type", &["another type for the size large"]);
+}

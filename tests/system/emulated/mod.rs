@@ -1,6 +1,7 @@
 //! Builders with a kernel of their own: QEMU guests with Debian 13. A boot takes minutes, so each has many checks.
 
 mod guests;
+mod measures;
 mod shares;
 
 use std::{fs, time::Duration};
@@ -158,7 +159,7 @@ fn a_job_that_takes_all_memory_fails_alone(world: &World) {
     let hog = "dd if=/dev/zero of=/dev/null bs=1000M count=99";
     let job = world.run(FakeJob::new([format!("{hog} & first=$!; {hog} & wait -n")]));
     assert_eq!((job.failure_reason.as_deref(), job.exit_code), (Some("script_failure"), Some(137)));
-    assert_has(&job.log(), &["The job ran out of memory, and the kernel killed a process", "a machine type with more"]);
+    assert_has(&job.log(), &["The job ran out of memory on the whole machine", "A larger machine type"]);
     assert_has(&in_guest("dmesg"), &["global_oom", "(dd)"]);
 }
 

@@ -137,8 +137,8 @@ async fn follow(agent: Arc<Agent>, run: Arc<Run>, mut offset: u64, outbox: Outbo
         if last_progress.replace(progress) != Some(progress) {
             say(&outbox, FromAgent::Progress { progress }).await;
         }
-        if let Some((outcome, setback)) = ending {
-            return say(&outbox, FromAgent::Finished { run: run.id, outcome, setback }).await;
+        if let Some(finished) = ending {
+            return say(&outbox, finished).await;
         }
         if let Some(grant) = ask.filter(|_| ask != last_asked) {
             say(&outbox, FromAgent::Ask { run: run.id, grant }).await;

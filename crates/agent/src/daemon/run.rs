@@ -9,7 +9,7 @@ use std::{
 use anyhow::anyhow;
 use futures::FutureExt;
 use spotrunner_job::{Assignment, DockerSettings, Failure, Job, Outcome};
-use spotrunner_protocol::{Cancel, Progress, RunId};
+use spotrunner_protocol::{Cancel, FromAgent, Progress, RunId};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -19,6 +19,7 @@ use crate::{
     fault::Fault,
     log::{Log, LogWriter, Spool},
     stages::{Orders, Stages},
+    usage::Meter,
 };
 
 const DEFAULT_OUTPUT_LIMIT: u64 = 4096 * 1024;
@@ -28,8 +29,8 @@ pub struct Run {
     pub spool: Arc<Spool>,
     pub orders: Arc<Orders>,
     pub progress: watch::Sender<Progress>,
-    /// With the setback, if it is one. Set after the whole log is in the spool.
-    pub outcome: watch::Sender<Option<(Outcome, Option<String>)>>,
+    /// `Finished`, once the whole log is in the spool.
+    pub outcome: watch::Sender<Option<FromAgent>>,
     pub torn_down: CancellationToken,
 }
 
@@ -92,6 +93,7 @@ impl Run {
             job,
             assignment,
             log: log.clone(),
+            meter: Meter::default(),
             program: agent.program.clone(),
             lease: lease.clone(),
             private_images: agent.is_shared().then(|| agent.private_images.clone()),
@@ -102,10 +104,9 @@ impl Run {
         };
         let mut stages = Stages::new(context, self.orders.clone(), agent.notice.clone());
         let result = AssertUnwindSafe(stages.run()).catch_unwind().await;
-        let setback = result.as_ref().ok().and_then(|result| stages.setback(result.as_ref().err()?));
         let panicked =
             |_| Err(Fault::new(Failure::System, "spotrunner's agent has a bug. Its agent.log has the details."));
-        self.finish(agent, &log, result.unwrap_or_else(panicked), setback).await;
+        self.finish(agent, &log, result.unwrap_or_else(panicked), Some(&mut stages)).await;
         let torn_down = stages.tear_down().await;
         match lease {
             Some(lease) => torn_down.and(lease.end().await),
@@ -113,22 +114,26 @@ impl Run {
         }
     }
 
-    async fn finish(&self, agent: &Agent, log: &Log, result: Result<(), Fault>, setback: Option<String>) {
-        let outcome = match result {
-            Ok(()) => {
-                log.last_line(|log| log.notice("Job succeeded"));
-                Outcome::Success
+    async fn finish(&self, agent: &Agent, log: &Log, result: Result<(), Fault>, stages: Option<&mut Stages>) {
+        // The shutdown is the likely cause, and the manager may run the job again.
+        if result.is_err() && agent.notice.is_going_down().await {
+            return;
+        }
+        let (stages, failure, mut usage) = (stages.as_deref(), result.as_ref().err(), None);
+        let is_outgrown = stages.zip(failure).is_some_and(|(stages, fault)| stages.is_outgrown(fault));
+        let setback = stages.zip(failure).filter(|_| !is_outgrown).and_then(|(stages, fault)| stages.setback(fault));
+        log.last_line(|log| {
+            usage = stages.and_then(|stages| stages.sum_up(log)).map(Box::new);
+            match failure {
+                None => log.notice("Job succeeded"),
+                Some(_) if is_outgrown => {}
+                Some(fault) if setback.is_some() => {
+                    log.warning(format_args!("The job cannot start on this builder: {}", fault.message));
+                }
+                Some(fault) => log.error(fault.last_line()),
             }
-            // The shutdown is the likely cause, and the manager may run the job again.
-            Err(_) if agent.notice.is_going_down().await => return,
-            Err(fault) => {
-                log.last_line(|log| match setback {
-                    Some(_) => log.warning(format_args!("The job cannot start on this builder: {}", fault.message)),
-                    None => log.error(fault.last_line()),
-                });
-                fault.outcome()
-            }
-        };
-        self.outcome.send_replace(Some((outcome, setback)));
+        });
+        let outcome = failure.map_or(Outcome::Success, Fault::outcome);
+        self.outcome.send_replace(Some(FromAgent::Finished { run: self.id, outcome, setback, is_outgrown, usage }));
     }
 }

@@ -6,6 +6,7 @@ mod shell;
 mod task_output;
 
 use std::{
+    path::PathBuf,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -22,6 +23,7 @@ use crate::{
     host::{Cgroup, Lease},
     log::{Log, LogWriter},
     task::{Place, Task, Work},
+    usage::Meter,
 };
 
 /// How long a script has to end after `TERM`.
@@ -32,6 +34,7 @@ pub struct Context {
     pub job: Job,
     pub assignment: Assignment,
     pub log: Log,
+    pub meter: Meter,
     pub program: Program,
     /// Set on a builder that is the agent's own.
     pub lease: Option<Arc<Lease>>,
@@ -78,6 +81,9 @@ pub trait Executor: Send {
     /// Runs the author's commands, and gives the exit code.
     async fn script(&mut self, text: &str, stop: &Stop) -> Result<i32, Fault>;
 
+    /// Names those that have died and are not named yet. None is heard from afterwards.
+    async fn end_services(&mut self) {}
+
     /// False if `prepare` did not get far enough for `work`.
     fn can_work(&self) -> bool {
         true
@@ -97,15 +103,21 @@ pub fn for_job(context: &Arc<Context>) -> Box<dyn Executor> {
 }
 
 impl Context {
-    fn cgroup(&self) -> Option<&Cgroup> {
+    pub fn cgroup(&self) -> Option<&Cgroup> {
         self.lease.as_ref()?.cgroup.as_deref()
+    }
+
+    /// Where the kernel counts all of a shell job's work.
+    pub fn shells_cgroup(&self) -> Option<PathBuf> {
+        self.cgroup().filter(|_| self.job.settings.docker.is_none())?.counted_in()
     }
 
     /// Whether the kernel has killed the job to free its builder's memory. If so, the log is told once.
     pub fn explain_kill(&self) -> bool {
-        let Some(cgroup) = self.cgroup() else { return false };
+        let Some(cgroup) = self.cgroup().filter(|cgroup| cgroup.was_killed()) else { return false };
         cgroup.explain_kill().iter().for_each(|why| self.log.error(why));
-        cgroup.was_killed()
+        self.meter.note_lack_of_machine_memory();
+        true
     }
 
     /// Keeps an image's repository or a volume from being pruned.

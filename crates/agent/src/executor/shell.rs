@@ -18,6 +18,7 @@ use crate::{
     name_service::Account,
     process::{Printed, Process},
     task::Work,
+    usage::Source,
 };
 
 /// For a script that was stopped while its job goes on.
@@ -57,7 +58,13 @@ impl Shell {
             // SAFETY: these calls are safe between fork and exec, and nothing is allocated.
             unsafe { command.pre_exec(become_user) };
         }
-        Ok(Process::start(command, input)?)
+        let process = Process::start(command, input)?;
+        if self.0.shells_cgroup().is_none() {
+            let leader = process.group().leader();
+            self.0.meter.watch(leader.to_string(), Source::Process(leader));
+            self.0.meter.follow(&leader.to_string());
+        }
+        Ok(process)
     }
 
     /// A child would otherwise be in the agent's cgroup, and be spared like the agent when memory runs out.

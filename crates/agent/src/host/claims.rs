@@ -65,6 +65,11 @@ impl Claim {
         self.change(|names| drop(names.iter().position(|name| name == wide).map(|at| names.swap_remove(at))));
     }
 
+    /// How many the builder has, with this one.
+    pub fn jobs(&self) -> u32 {
+        self.claims.names().len() as u32
+    }
+
     pub(super) fn close(&self) {
         self.claims.names().remove(&self.run);
     }

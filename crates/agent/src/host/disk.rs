@@ -28,7 +28,7 @@ use crate::executor::docker::{KEPT_VOLUME_PREFIX, connect, runner_policies};
 const AMPLE_BYTES: u64 = 10 << 30;
 const CONTAINERD_ROOT: &str = "/var/lib/containerd";
 const UNTAGGED: &str = "<none>:<none>";
-const SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
+pub const SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
 pub(super) const STILL_FULL: &str = "it is still nearly full after pruning. If this recurs, raise google-disk-size";
 
 /// The ids and names of what Docker held before the first job. It may not be possible to get those again.
@@ -44,8 +44,10 @@ struct Cleaner<'a> {
 
 impl OwnHost {
     pub(super) async fn record_baseline(&self, docker: &Docker) -> anyhow::Result<()> {
-        let (images, containers, volumes) =
-            tokio::try_join!(images(docker), containers(docker), volumes(docker, None))?;
+        let info = async { Ok(docker.info().await?) };
+        let (images, containers, volumes, info) =
+            tokio::try_join!(images(docker), containers(docker), volumes(docker, None), info)?;
+        self.docker_root.get_or_init(|| info.docker_root_dir.map(Into::into));
         let images = images.into_iter().flat_map(|image| image.repo_tags.into_iter().chain([image.id]));
         self.baseline.get_or_init(|| {
             Baseline(images.filter(|name| name != UNTAGGED).chain(containers).chain(volumes).collect())
@@ -128,7 +130,7 @@ pub(super) fn is_filling(folders: &[String]) -> bool {
 }
 
 /// A job with Docker's socket may use any image, without the agent's knowing.
-fn mounts_the_socket(settings: &DockerSettings) -> bool {
+pub fn mounts_the_socket(settings: &DockerSettings) -> bool {
     let mut sources = settings.volumes.iter().filter_map(|text| VolumeSpec::parse(text).source);
     sources.any(|source| SOCKETS.iter().any(|socket| within(&rooted(source), socket).is_some()))
 }

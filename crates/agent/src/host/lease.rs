@@ -1,6 +1,6 @@
 //! A job's part of a builder.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use spotrunner_job::Job;
 use spotrunner_protocol::RunId;
@@ -12,6 +12,7 @@ pub struct Lease {
     pub cgroup: Option<Arc<Cgroup>>,
     /// Set on a shared builder.
     pub network: Option<Network>,
+    pub docker_root: Option<PathBuf>,
 }
 
 impl OwnHost {
@@ -25,7 +26,8 @@ impl OwnHost {
         if let Some(instance) = self.instance.get() {
             instance.note_folders(job, &claim);
         }
-        Lease { claim, cgroup, network: self.networks.get().map(|networks| networks.of(slot)) }
+        let network = self.networks.get().map(|networks| networks.of(slot));
+        Lease { claim, cgroup, network, docker_root: self.docker_root.get().cloned().flatten() }
     }
 }
 

@@ -14,7 +14,13 @@ mod readiness;
 mod unfit;
 
 use std::{
-    fs::File, io::Write, os::unix::fs::OpenOptionsExt, path::Path, pin::pin, process::Stdio, sync::OnceLock,
+    fs::File,
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    pin::pin,
+    process::Stdio,
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -24,6 +30,7 @@ pub use cgroups::Cgroup;
 use cgroups::Cgroups;
 use claims::Claims;
 use disk::Baseline;
+pub use disk::{SOCKETS, mounts_the_socket};
 use install::MIRROR_FLAG;
 use instance::Instance;
 pub use lease::Lease;
@@ -60,6 +67,7 @@ pub struct OwnHost {
     login: String,
     claims: Claims,
     baseline: OnceLock<Baseline>,
+    docker_root: OnceLock<Option<PathBuf>>,
     cgroups: OnceLock<Cgroups>,
     networks: OnceLock<Networks>,
     instance: OnceLock<Instance>,

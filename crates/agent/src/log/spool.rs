@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use super::CLEAR_LINE;
 
 const STAMP_BYTES: usize = 32;
-const ROOM_FOR_LAST_LINE: u64 = 1000;
+const ROOM_FOR_LAST_LINE: u64 = 3000;
 
 pub struct Spool {
     contents: Mutex<Contents>,

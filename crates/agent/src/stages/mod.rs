@@ -2,6 +2,7 @@
 
 mod docker_watch;
 mod limits;
+mod measuring;
 mod orders;
 mod preparation;
 mod transfers;
@@ -69,10 +70,12 @@ impl Stages {
     }
 
     pub async fn run(&mut self) -> Result<(), Fault> {
+        self.start_meter();
         let result = match self.prepare().await {
             Ok(()) => self.build().await,
             failed => failed,
         };
+        self.docker.lost.run_until_cancelled(self.executor.end_services()).await;
         // Unlike the explanation, the last line gets past `output_limit`.
         let result = result.map_err(|fault| match self.context.explain_kill() {
             true => Fault { message: format!("{}; the builder ran out of memory", fault.message), ..fault },
@@ -104,6 +107,7 @@ impl Stages {
         let mut result = self.get_inputs().await;
         if result.is_ok() {
             result = self.run_scripts().await;
+            self.context.meter.set_in_script(false);
         }
         if let Err(fault) = &result {
             let is_final = fault.reason == Failure::System || fault.reason == Failure::Timeout && !self.script_began;
@@ -113,7 +117,7 @@ impl Stages {
             if fault.reason == Failure::Script {
                 self.chore(Work::ReportFullDisk).await;
             }
-            if self.setback(fault).is_some() {
+            if self.setback(fault).is_some() || self.is_outgrown(fault) && self.context.assignment.sizing.may_rerun {
                 return result;
             }
         }
@@ -179,6 +183,7 @@ impl Stages {
         let job = &context.job;
         self.limits.bound(&None, Cancel::Graceful, self.orders.permission(Grant::Script)).await?;
         self.script_began = true;
+        context.meter.set_in_script(true);
         if job.payload.policy_options.execution_policy_job {
             self.log.line(format_args!("This job comes from the policy {:?}", job.payload.policy_options.policy_name));
         }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use spotrunner_status::{Accounting, Prices};
+use spotrunner_sizing::Wish;
+use spotrunner_status::{Accounting, PoolSizes, Prices};
 
 use super::schedule;
 use crate::{Runner, reader::table::Table};
@@ -25,10 +26,23 @@ pub(crate) fn read(own: &Table<'_>, runners: &[Runner]) -> Accounting {
     };
     Accounting {
         zone,
+        pools: runners.iter().filter_map(|runner| Some((runner.id.to_string(), sizes_of(runner)?))).collect(),
         prices: prices(&own.table("prices")),
         days: bounded("history_days", MOST_DAYS).unwrap_or(usual.days),
         rows: bounded("history_rows", 10 * usual.rows).unwrap_or(usual.rows),
     }
+}
+
+fn sizes_of(runner: &Runner) -> Option<PoolSizes> {
+    let policy = &runner.pool.as_ref()?.policy;
+    let limits = || runner.job.docker.iter().flat_map(|docker| [&docker.resources, &docker.service_resources]);
+    Some(PoolSizes {
+        machine_types: policy.sizes.all().iter().map(|size| (size.name.clone(), size.machine_types.clone())).collect(),
+        is_auto: policy.sizes.usual == Wish::Auto,
+        slots: policy.slots,
+        least_cores: limits().flat_map(|limit| limit.nano_cpus).max().unwrap_or(0) as f64 / 1e9,
+        least_memory_mib: (limits().flat_map(|limit| limit.memory_bytes).max().unwrap_or(0).max(0) >> 20) as u32,
+    })
 }
 
 fn prices(table: &Table<'_>) -> Prices {

@@ -5,8 +5,11 @@ use std::time::Duration;
 use spotrunner_cloud::{Shape, Throttle};
 use spotrunner_job::{DockerSettings, EngineSettings, JobSettings, NodeSetup};
 use spotrunner_pool::Policy;
+use spotrunner_status::Prices;
 
-use super::{autoscaler_policies, connector, image, instance_group, machine, mismatches, node, policy, takeover};
+use super::{
+    autoscaler_policies, connector, image, instance_group, machine, mismatches, node, policy, sizes, takeover,
+};
 use crate::{
     Pool, PoolExecutor,
     reader::{findings::Place, table::Table},
@@ -80,7 +83,7 @@ pub(crate) fn read(
         throttle: throttle(&autoscaler.table("scale_throttle"), max_instances),
         connect_to_internal_address: !is_external || own.in_use("jump_host").is_some(),
         username,
-        ..instance_group::read(&autoscaler.table("plugin_config"), own)
+        ..sizes::add_to(instance_group::read(&autoscaler.table("plugin_config"), own), own)
     };
     let engine = EngineSettings::default();
     let takeover_keys = docker.map_or(vec!["executor"], |docker| takeover::keys(docker, &engine, job));
@@ -97,7 +100,7 @@ pub(crate) fn read(
     if docker.is_none() {
         own.without_effect(&["prepull_images"], "the instance executor runs no containers");
     }
-    let pool = Pool {
+    let mut pool = Pool {
         executor: if docker.is_some() { PoolExecutor::DockerAutoscaler } else { PoolExecutor::Instance },
         setup: NodeSetup { slots: policy.slots, ..setup(autoscaler, own, docker) },
         suggested_image: image::suggested("", &shape.selections, docker.is_some()),
@@ -110,7 +113,9 @@ pub(crate) fn read(
         takeover_keys,
         shutdown_drain: autoscaler.is_on("delete_instances_on_shutdown"),
         survey: None,
+        prices: Prices::default(),
     };
+    sizes::read_usual(&mut pool, own, docker);
     mismatches::report_own_keys(&pool, own);
     pool
 }

@@ -57,7 +57,12 @@ pub(crate) fn read(file: Table<'_>) -> Settings {
     let secret_servers = own.get("secret_servers").map(|list| list.items().into_iter().filter_map(server).collect());
     let (shared, mut faulty) =
         (Shared { concurrent, labels: labels::read(&file, &BTreeMap::new()), secret_servers }, Vec::new());
-    let runners = runners(&file, &shared, &mut faulty);
+    let mut runners = runners(&file, &shared, &mut faulty);
+    let accounting = accounting::read(&own, &runners);
+    for pool in runners.iter_mut().flat_map(|runner| &mut runner.pool) {
+        pool.prices.clone_from(&accounting.prices);
+        pool.list_sizes();
+    }
     if !drain.is_on("enabled") && !runners.iter().flat_map(|runner| &runner.pool).any(|pool| pool.shutdown_drain) {
         file.without_effect(&["shutdown_timeout"], "a stop aborts no job, so it only bounds [machine.shutdown_drain]");
     }
@@ -79,7 +84,7 @@ pub(crate) fn read(file: Table<'_>) -> Settings {
             own.at("admin_token_file").expect_file(path, "/api/v1 stays closed on the port until it can")
         }),
         rotate_tokens: own.switch("rotate_tokens").unwrap_or(true),
-        accounting: accounting::read(&own, &runners),
+        accounting,
         runners,
         skipped: file.place.reading.skipped.take(),
         faulty,

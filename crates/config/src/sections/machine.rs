@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use spotrunner_job::{DockerSettings, JobSettings, NodeSetup};
 use spotrunner_pool::Policy;
+use spotrunner_status::Prices;
 
-use super::{container_optimized, image, mismatches, node, policy, schedule, shape, takeover};
+use super::{container_optimized, image, mismatches, node, policy, schedule, shape, sizes, takeover};
 use crate::{
     Pool, PoolExecutor,
     pool::sample_name,
@@ -13,7 +14,7 @@ use crate::{
 };
 
 /// The keys of `[runners.spotrunner]` that only a pool has.
-pub(crate) const OWN_KEYS: [&str; 14] = [
+pub(crate) const OWN_KEYS: [&str; 16] = [
     "jobs_per_builder",
     "max_age",
     "reuse",
@@ -28,6 +29,8 @@ pub(crate) const OWN_KEYS: [&str; 14] = [
     "jump_host_key",
     "prepull_images",
     "secure_boot",
+    "size",
+    "sizes",
 ];
 const LONGEST_NAME_TEMPLATE: usize = 44;
 pub(crate) const DEFAULT_NAME: &str = "spotrunner-%s";
@@ -44,7 +47,7 @@ pub(crate) fn read(
     machine.without_effect(&["MaxRemovalAttempts"], "a delete is retried until the VM is gone");
     let name_template = name(machine);
     let options = Options::read(machine, &sample_name(&name_template));
-    let shape = shape::read(&options, own);
+    let shape = sizes::add_to(shape::read(&options, own), own);
     if shape.static_address.is_some() && limit != Some(1) {
         options.place.warn("google-address serves one VM, so the pool is held to one; for more, use Cloud NAT");
     }
@@ -63,7 +66,7 @@ pub(crate) fn read(
     };
     let setup = NodeSetup { slots: policy.slots, ..node::setup(own, &options, &shape, docker, max_wait) };
     let obstacles = container_optimized::obstacles(&shape, &engine, &setup, docker);
-    let pool = Pool {
+    let mut pool = Pool {
         executor: PoolExecutor::DockerMachine,
         suggested_image: image::suggested(&shape.image, &shape.selections, obstacles.is_empty()),
         policy,
@@ -76,7 +79,9 @@ pub(crate) fn read(
         takeover_keys,
         shutdown_drain: false,
         survey: None,
+        prices: Prices::default(),
     };
+    sizes::read_usual(&mut pool, own, Some(docker));
     image::warn_if_ended(&pool, &options);
     for obstacle in obstacles.iter().filter(|_| container_optimized::is_image(&pool.shape.image)) {
         let other = pool.suggested_image;

@@ -23,4 +23,5 @@ pub(crate) mod s3;
 pub(crate) mod schedule;
 pub(crate) mod selections;
 pub(crate) mod shape;
+mod sizes;
 pub(crate) mod takeover;

@@ -28,6 +28,7 @@ pub(crate) fn read(own: &Table<'_>, shape: &Shape) -> Policy {
         max_builds: None,
         max_growth_rate: None,
         placements: Survey::offline(shape).placements,
+        sizes: Default::default(),
         on_demand_limit: own.count("on_demand_limit").unwrap_or(0),
         max_age,
         maintenance: maintenance(own),

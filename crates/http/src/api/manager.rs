@@ -7,9 +7,10 @@ use axum::{
     extract::{Query, State},
     http::StatusCode,
 };
+use chrono::Utc;
 use serde::Serialize;
 use spotrunner_manager::{Change, Scope};
-use spotrunner_status::{Configuration, Cost, CostFilter, Event, EventFilter, Job, Status};
+use spotrunner_status::{Configuration, Cost, CostFilter, Event, EventFilter, Job, SizeFilter, SizeReport, Status};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
@@ -35,6 +36,7 @@ pub fn routes() -> OpenApiRouter<Arc<Backend>> {
         .routes(routes!(jobs))
         .routes(routes!(events))
         .routes(routes!(cost))
+        .routes(routes!(sizes))
         .routes(routes!(reload))
 }
 
@@ -86,7 +88,19 @@ async fn events(State(backend): Shared, Query(filter): Query<EventFilter>) -> An
     )
 )]
 async fn cost(State(backend): Shared, Query(filter): Query<CostFilter>) -> Answer<Cost> {
-    backend.ledger.report(filter).await.map(Json)
+    backend.ledger.report(move |history| history.cost(&filter, None, Utc::now())).await.map(Json)
+}
+
+/// What jobs use of their machines, and what the right sizes would save.
+#[utoipa::path(
+    get, path = "/sizes", tag = "manager", params(SizeFilter),
+    responses(
+        (status = OK, description = "The jobs, the dearest first", body = SizeReport),
+        (status = SERVICE_UNAVAILABLE, description = "The history cannot be read, or too many ask for it"),
+    )
+)]
+async fn sizes(State(backend): Shared, Query(filter): Query<SizeFilter>) -> Answer<SizeReport> {
+    backend.ledger.report(move |history| history.sizes(&filter, None, Utc::now())).await.map(Json)
 }
 
 /// Reads the config file again. Running jobs are untouched.

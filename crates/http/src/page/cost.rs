@@ -11,7 +11,7 @@ const MOST_PROJECTS: usize = 10;
 const PARTS: [(&str, &str); 4] =
     [("busy", "Busy"), ("booting", "Booting"), ("idle", "Idle"), ("lost", "Lost to preemption")];
 
-pub fn render(reading: Option<&Reading>) -> Markup {
+pub fn render(reading: Option<&Reading<Cost>>) -> Markup {
     html! {
         h2 { "Cost" }
         @match reading {

@@ -4,6 +4,7 @@ mod chart;
 mod cost;
 mod overview;
 mod pool;
+mod sizes;
 mod table;
 mod week;
 
@@ -66,10 +67,10 @@ async fn show(
     if !(is_linked || backend.admits(Some(&peer), &headers) || has_pass(&backend, &headers)) {
         return Ok(sign_in_form(None));
     }
-    let cost = backend.ledger.recent().await;
+    let past = backend.ledger.recent().await;
     let snapshot = backend.control.snapshot().await?;
     let events = backend.events.find(&EventFilter { limit: Some(EVENTS_SHOWN), ..Default::default() });
-    let body = overview::render(&snapshot, cost.as_deref(), &events);
+    let body = overview::render(&snapshot, past.as_deref(), &events);
     let page = document(&format!("spotrunner: {}", snapshot.status.verdict()), body);
     Ok((is_linked.then(|| pass(&backend)), page).into_response())
 }

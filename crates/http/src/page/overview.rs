@@ -5,16 +5,16 @@ use spotrunner_manager::Snapshot;
 use spotrunner_status::{DrainState, Event, Status, word};
 
 use super::{
-    chart, cost, pool,
+    chart, cost, pool, sizes,
     table::{age, badge, table},
     week,
 };
-use crate::ledger::Reading;
+use crate::ledger::Recent;
 
 /// The page is rendered every few seconds, on a small machine.
 const MOST_POOLS: usize = 50;
 
-pub fn render(snapshot: &Snapshot, cost: Option<&Reading>, events: &[Event]) -> Markup {
+pub fn render(snapshot: &Snapshot, past: Option<&Recent>, events: &[Event]) -> Markup {
     let (status, pools) = (&snapshot.status, snapshot.first_pools(MOST_POOLS));
     html! {
         header {
@@ -38,7 +38,8 @@ pub fn render(snapshot: &Snapshot, cost: Option<&Reading>, events: &[Event]) -> 
                 }
                 @if pools.iter().all(|pool| pool.target.is_none()) { p.quiet { "No runner has builders." } }
             }
-            section #cost data-live { (cost::render(cost)) }
+            section #cost data-live { (cost::render(past.map(|past| &past.cost))) }
+            section #sizes data-live { (sizes::render(past.map(|past| &past.sizes))) }
             section #events data-live { h2 { "Recent events" } (recent(events)) }
         }
     }

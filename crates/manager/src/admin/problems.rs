@@ -55,6 +55,7 @@ impl View<'_> {
         let working = |runner: &&RunnerState| !self.overrides.is_emptying(runner);
         problems
             .extend(self.runners.iter().filter(working).flat_map(|runner| [polling(runner), supply(runner)]).flatten());
+        problems.extend(self.runners.iter().filter(working).flat_map(sizes));
         for scope in self.builders.blackouts() {
             problems.push(ProblemKind::Blackout.about(
                 scope,
@@ -118,4 +119,15 @@ fn supply(runner: &RunnerState) -> Option<Problem> {
     };
     let cause = format!("The pool cannot grow, as {hold}");
     Some(ProblemKind::NoVm.diagnosed(id, Diagnosis { cause, fix: fix.into(), commands: vec![command] }))
+}
+
+fn sizes(runner: &RunnerState) -> impl Iterator<Item = Problem> {
+    runner.shortages.iter().filter(|(_, hold)| runner.hold.as_ref() != Some(hold)).map(|(size, hold)| {
+        let diagnosis = Diagnosis {
+            cause: format!("Jobs wait for the size {size}, as {hold}"),
+            fix: "List more machine types for that size, or more zones. To check them and their quota".into(),
+            commands: vec!["spotrunner doctor".into()],
+        };
+        ProblemKind::NoVm.diagnosed(runner.config.id.as_str(), diagnosis)
+    })
 }

@@ -115,6 +115,7 @@ impl View<'_> {
         metrics.job_wait.with_label_values(&[id]);
         start(&metrics.jobs_finished, &["success", "script_failure", "runner_system_failure"]);
         start(&metrics.job_restarts, &["move", "rerun"]);
+        start(&metrics.out_of_memory, &["container", "machine"]);
         start(&metrics.cache_restores, &["hit", "miss", "error"]);
         start(&metrics.cache_bytes, &["download", "upload"]);
         if runner.config.pool.is_some() {

@@ -163,6 +163,8 @@ impl View<'_> {
             builder.running().filter_map(|it| Some(self.jobs.get(it.claim.job)?.taken.ticket.id)).collect();
         let closed = self.runners.get(&record.pool).and_then(|runner| runner.closed.get(&record.name));
         let closed = closed.map(|why| format!("it {why}, and is replaced once it is empty"));
+        let pool = self.runners.get(&record.pool).and_then(|runner| runner.config.pool.as_ref());
+        let has_sizes = !record.placement.is_default() || pool.is_some_and(|pool| pool.policy.sizes.has_choice());
         status::Builder {
             name: record.name.to_string(),
             pool: record.pool.to_string(),
@@ -170,6 +172,7 @@ impl View<'_> {
             project: record.project.clone(),
             zone: record.placement.zone.clone(),
             machine_type: record.placement.machine_type.clone(),
+            size: has_sizes.then(|| record.placement.size().into()),
             spot: record.placement.spot,
             address: record.access.as_ref().map(|access| access.address.clone()),
             created_at: record.created_at,
@@ -210,13 +213,16 @@ impl View<'_> {
 
     fn why_waiting(&self, job: &TrackedJob, booting: u32) -> String {
         let Standing::Waiting(request) = &job.standing else { return "it has just been taken".into() };
-        match self.runners.get(&job.runner_id).and_then(|runner| Some(in_words(runner.hold.as_ref()?, runner))) {
+        let runner = self.runners.get(&job.runner_id);
+        let shortage = runner.zip(request.size.as_ref()).and_then(|(runner, size)| runner.shortages.get(&size.name));
+        match runner.and_then(|runner| Some(in_words(runner.hold.as_ref()?, runner))) {
             _ if request.is_rerun && self.builders.may_be_running(job.taken.key) => {
                 "its last builder must stop before it runs again".into()
             }
             _ if *request.why_waiting.borrow() == Some(Wait::Turn) => {
                 format!("`concurrent` = {} jobs are running", self.concurrent)
             }
+            _ if let Some(shortage) = shortage => shortage.to_string(),
             _ if *request.why_waiting.borrow() == Some(Wait::Emptying) => Wait::NO_SLOT.into(),
             Some(hold) if booting == 0 => hold,
             Some(hold) => format!("builders are booting ({booting}), and {hold}"),

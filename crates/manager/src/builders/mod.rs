@@ -122,7 +122,9 @@ impl Builders {
             };
             if builder.claims_of(job.key).any(|claim| claim == current) {
                 lease = builder.lease(current, runners.config(runner_id));
-            } else if request.avoids.as_ref() == Some(name) {
+            } else if request.avoids.as_ref() == Some(name)
+                || request.outgrown.as_ref() == Some(name) && request.left_behind.as_ref() != Some(name)
+            {
                 builder.release(job.key, Some(job.ticket.id));
             } else if can_be_left() {
                 builder.release(job.key, Some(job.ticket.id));

@@ -33,7 +33,7 @@ impl Builders {
                 info!(builder = name.as_str(), pool, seconds = format!("{took:.1}"), "Machine created");
                 metrics.boot_time.with_label_values(&[pool]).observe(took);
                 self.services.count_action(&builder.record, Action::Created);
-                update_supply(runners, &builder.record, Supply::booted);
+                update_supply(runners, &builder.record, |supply| supply.booted(builder.record.placement.size()));
             }
             BuilderNews::Answering => builder.apply(Transition::Answered),
             BuilderNews::Silent => builder.apply(Transition::FellSilent(Instant::now())),
@@ -91,8 +91,10 @@ impl Builders {
                 && (record.access.is_none() || self.services.since(record.idle_since).as_secs() < 60) =>
             {
                 let cause = format!("the last one {}", end.cause);
-                update_supply(runners, record, |supply| supply.boot_failed(record.created_at, cause, now))
-                    .then_some("boot_failed")
+                update_supply(runners, record, |supply| {
+                    supply.boot_failed(placement.size(), record.created_at, cause, now)
+                })
+                .then_some("boot_failed")
             }
             EndKind::Vanished => Some("vanished"),
             EndKind::Silent => Some("silent"),

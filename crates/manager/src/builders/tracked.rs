@@ -103,6 +103,7 @@ impl TrackedBuilder {
             placement: record.placement.clone(),
             is_warm: record.uses as usize > record.occupants.len(),
             slot: record.is_shared().then_some(occupant.slot),
+            slots: record.slots,
             neighbours: self.running().filter(|other| other.claim != claim).count(),
             link: self.link.clone()?,
             handle: self.handle.clone(),

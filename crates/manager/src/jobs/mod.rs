@@ -75,6 +75,7 @@ impl Jobs {
                 protected: taken.ticket.protected,
                 deadline: taken.deadline(),
                 avoids: None,
+                fit: Default::default(),
             },
             standing: Standing::Taken { has_host: host.is_some() },
             slot: host.as_ref().map(JobHost::slot),

@@ -24,6 +24,8 @@ pub struct RunnerState {
     /// In builders, by the last plan.
     pub idle_target: u32,
     pub hold: Option<Hold>,
+    /// The sizes that jobs wait for in vain, in a pool that has several.
+    pub shortages: BTreeMap<String, Hold>,
     /// The shared builders that the last plan gave no more jobs, so that they can be replaced.
     pub closed: BTreeMap<BuilderName, Outdated>,
     pub timetable: Option<Arc<Timetable>>,
@@ -44,6 +46,7 @@ impl RunnerState {
             room: 0,
             idle_target: 0,
             hold: None,
+            shortages: BTreeMap::new(),
             closed: BTreeMap::new(),
             timetable: None,
             fingerprint: None,

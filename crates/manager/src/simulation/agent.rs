@@ -29,6 +29,8 @@ pub struct Run {
     concurrent_id: u32,
     pub outcome: Option<Outcome>,
     is_setback: bool,
+    is_outgrown: bool,
+    usage: Option<Box<spotrunner_sizing::Usage>>,
     /// What names its checkout and volumes.
     folder: (String, u64, u32),
     task: AbortHandle,
@@ -109,6 +111,8 @@ async fn attack(
                 run: RunId { job: run.job + 1000, ..run },
                 outcome: Outcome::Success,
                 setback: None,
+                is_outgrown: false,
+                usage: None,
             }),
             Hostility::Flood => Frame::Message(FromAgent::Heartbeat),
             Hostility::EndlessLog => {
@@ -180,11 +184,14 @@ impl State {
             id,
             granted: granted.clone(),
             may_move: assignment.may_move,
+            sizing: assignment.sizing.clone(),
         };
         let task = tokio::spawn(player.play(cancel.clone(), assignment.time_left)).abort_handle();
         let folder = (identity.short_token.clone(), self.jobs[&id.job].project, identity.folder_slot());
         self.check_place(name, id, &folder);
         self.check_neighbours(name, id, identity);
+        self.note_outgrown(id.job);
+        self.check_size(name, id);
         let (host, job) = (self.hosts.get_mut(name).unwrap(), self.jobs.get_mut(&id.job).unwrap());
         let run = Run {
             id,
@@ -196,6 +203,8 @@ impl State {
             concurrent_id: identity.concurrent_id,
             outcome: None,
             is_setback: false,
+            is_outgrown: false,
+            usage: None,
             folder,
             task,
         };
@@ -281,6 +290,8 @@ impl State {
                 run: *run,
                 outcome,
                 setback: held.is_setback.then(|| "cannot clone".into()),
+                is_outgrown: held.is_outgrown,
+                usage: held.usage.clone(),
             }));
         }
         news
@@ -294,6 +305,7 @@ struct Player {
     id: RunId,
     granted: Arc<Notify>,
     may_move: bool,
+    sizing: spotrunner_job::Sizing,
 }
 
 impl Player {
@@ -304,6 +316,8 @@ impl Player {
             Err(_) => Outcome::failed(Failure::Timeout),
         };
         self.print("end").await;
+        let is_outgrown = self.sizing.may_grow && matches!(outcome, Outcome::Failed { exit_code: Some(137), .. });
+        self.change(|run| run.is_outgrown = is_outgrown);
         // An attempt that was given up may end after the next one.
         let attempt = Some(self.id.attempt);
         self.world.lock().jobs.entry(self.id.job).and_modify(|job| job.finished_by = job.finished_by.max(attempt));
@@ -329,13 +343,16 @@ impl Player {
         for line in 0..job.lines {
             self.print(&format!("line {line}")).await;
         }
-        self.change(|run| run.is_in_script = false);
-        if job.uploads {
+        let (usage, kill) = self.world.lock().measure(&self.name, self.id);
+        let is_outgrown = kill.is_some() && self.sizing.may_grow;
+        self.change(|run| (run.is_in_script, run.usage) = (false, Some(usage.into())));
+        if job.uploads && !(is_outgrown && self.sizing.may_rerun) {
             self.ask(Grant::Uploads).await;
             self.world.lock().jobs.get_mut(&self.id.job).unwrap().has_uploaded = true;
             self.print("uploading").await;
         }
-        if job.fails { Outcome::Failed { reason: Failure::Script, exit_code: Some(1) } } else { Outcome::Success }
+        let failure = job.fails.then_some(Outcome::Failed { reason: Failure::Script, exit_code: Some(1) });
+        kill.or(failure).unwrap_or(Outcome::Success)
     }
 
     fn begin_script(&self) {

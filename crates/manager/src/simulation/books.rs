@@ -31,7 +31,7 @@ impl State {
                     let times = [Some(entry.taken_at), entry.placed_at, entry.started_at, Some(entry.ended_at)];
                     let has_outcome = match job.status {
                         Status::Success => entry.outcome == "success" && entry.started_at.is_some(),
-                        Status::Failed("script_failure") => entry.outcome == "script",
+                        Status::Failed("script_failure") => ["script", "configuration"].contains(&&*entry.outcome),
                         Status::Failed("runner_system_failure") => entry.outcome == "system",
                         _ => true,
                     };

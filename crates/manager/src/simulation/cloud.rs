@@ -31,6 +31,7 @@ pub struct Machine {
     /// The runner whose settings it was made with.
     pub runner: Option<usize>,
     pub spot: bool,
+    pub size: String,
     /// The `Setup::edition` that was in force when it was made.
     pub edition: (u32, u32),
     /// Its stop or delete was accepted, so it counts towards no limit.
@@ -66,6 +67,7 @@ impl State {
             manager: manager.into(),
             runner,
             spot,
+            size: "default".into(),
             edition: self.setup.edition(),
             is_released: false,
             is_foreign: false,
@@ -120,10 +122,9 @@ impl State {
         let is_forgotten = self.first_life_of_database.is_some_and(|first| life < first);
         let in_use = || self.cloud.members(runner).filter(|_| !is_forgotten);
         let (count, standard) = (in_use().count() as u32, in_use().filter(|other| !other.spot).count() as u32);
-        let is_dry = self
-            .spells
-            .keys()
-            .any(|spell| matches!(spell, Spell::SoldOut(zone) if *zone == order.vm.zone && self.is(*spell)));
+        let is_hit = |name: &str| name == order.vm.zone || name == order.placement.size();
+        let is_dry =
+            self.spells.keys().any(|spell| matches!(spell, Spell::SoldOut(name) if is_hit(name) && self.is(*spell)));
         let takes = self.millis(1000..8000);
         let result = if is_dry && order.placement.spot {
             OperationState::Failed(CloudError::SoldOut("sold out".into()))
@@ -141,8 +142,8 @@ impl State {
             let is_first = !self.hosts.contains_key(&name);
             self.require(is_first, || format!("{name} was made twice"));
             self.count("VMs made");
-            self.add_machine(order.vm.clone(), &order.manager_id, Some(runner), order.placement.spot).is_forgotten =
-                is_forgotten;
+            let machine = self.add_machine(order.vm.clone(), &order.manager_id, Some(runner), order.placement.spot);
+            (machine.is_forgotten, machine.size) = (is_forgotten, order.placement.size().into());
             let mut host =
                 Host::new(takes + self.millis(0..8000), self.is(Spell::BootsFail).then(|| self.random.u8(..4)));
             host.has_early_agent = self.one_in(12);

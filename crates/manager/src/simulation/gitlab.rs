@@ -37,6 +37,10 @@ pub struct SimulatedJob {
     pub lines: u32,
     pub fails: bool,
     pub uploads: bool,
+    pub appetite: super::sizes::Appetite,
+    pub was_killed: bool,
+    /// The rank of the largest size that the manager has seen it run out of memory on.
+    pub outgrew: Option<usize>,
     /// Its own fault, such as a mistyped image, fails it before the script on any builder.
     pub cannot_start: bool,
     /// A firewall lets no log past this offset through.
@@ -92,7 +96,7 @@ impl SimulatedJob {
             "job_info": { "name": "test", "project_id": self.project },
             "git_info": { "repo_url": "http://gitlab.test/group/project.git", "ref": "main", "sha": "0".repeat(40), "protected": self.protected },
             "runner_info": { "timeout": self.timeout },
-            "variables": [rerun],
+            "variables": [rerun, { "key": "SPOTRUNNER_SIZE", "value": self.appetite.asks }],
             "steps": [{ "name": "script", "script": ["true"] }],
         });
         format!(r#"{{"id":{id},"token":"job-token-{id}",{}"#, &rest.to_string()[1..])

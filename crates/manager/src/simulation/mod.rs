@@ -12,6 +12,7 @@ mod scenario;
 mod service;
 mod setup;
 mod shared_token;
+mod sizes;
 mod verdict;
 mod world;
 

@@ -11,6 +11,7 @@ use super::{
     gitlab::{SimulatedJob, Status},
     hosts::{Host, Hostility},
     setup::{Edit, ZONES},
+    sizes::Appetite,
     world::{Spell, State, World},
 };
 
@@ -39,7 +40,9 @@ pub fn stage(world: &World) -> Vec<(Duration, Upset)> {
     add_neighbours(&mut state);
     let moment = |state: &mut State| state.millis(0..ACTION.as_millis() as u64);
     let burst = moment(&mut state) / 2;
-    for id in 1..=state.random.u64(3..10) {
+    // `auto` needs five runs of a job before it does anything.
+    let more = if state.setup.size == Some("auto") && state.one_in(3) { 20 } else { 0 };
+    for id in 1..=state.random.u64(3..10) + more {
         let at = if state.one_in(2) { burst } else { moment(&mut state) };
         world.later(at, move |state, _| enqueue(state, id));
     }
@@ -98,6 +101,7 @@ fn enqueue(state: &mut State, id: u64) {
         lines: state.random.u32(..12),
         fails: state.one_in(5),
         uploads: state.one_in(2),
+        appetite: Appetite::choose(&mut state.random),
         ..SimulatedJob::default()
     };
     state.note(format!("job {id} is queued"));
@@ -141,7 +145,7 @@ impl State {
 
 fn cast_spell(state: &mut State) {
     use Spell::*;
-    let choices: [&[Spell]; 17] = [
+    let choices: [&[Spell]; 20] = [
         &[Proxy],
         &[Proxy],
         &[GitLabDown],
@@ -152,6 +156,9 @@ fn cast_spell(state: &mut State) {
         &[RateLimited],
         &[SoldOut(ZONES[0])],
         &[SoldOut(ZONES[0]), SoldOut(ZONES[1])],
+        &[SoldOut("small")],
+        &[SoldOut("default")],
+        &[SoldOut("large")],
         &[OverQuota],
         &[Forbidden],
         &[DeletesFail],

@@ -6,6 +6,8 @@ use sha2::{Digest, Sha256};
 use spotrunner_config as config;
 use spotrunner_config::Settings;
 
+use super::sizes::SIZES;
+
 const JUMP_HOST: &str = r#", jump_host = "ci@jump.test", jump_host_key = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcH""#;
 pub const ZONES: [&str; 2] = ["europe-north1-a", "europe-north1-b"];
 pub const RUNNERS: usize = 3;
@@ -16,6 +18,8 @@ pub struct Setup {
     pub limit: u32,
     pub max_builds: u32,
     pub slots: u32,
+    /// For jobs that name none. `None` if the pools have no sizes.
+    pub size: Option<&'static str>,
     pub on_demand_limit: u32,
     pub long_polling: bool,
     pub idle_count: u32,
@@ -73,6 +77,7 @@ impl Setup {
             image: 0,
             max_builds: [0, 0, 0, 1, 2, 5][random.usize(..6)],
             slots: choose_slots(random),
+            size: ["auto", "auto", "auto", "default", "small"].get(random.usize(..10)).copied(),
             on_demand_limit: random.u32(..2),
             long_polling: random.bool(),
             idle_count: random.u32(..3),
@@ -124,6 +129,7 @@ impl Setup {
         let Self { limit, max_builds, slots, on_demand_limit, min_builders, shape, idle_count, idle_time, .. } = self;
         let ([first, second], requests, rate) = (ZONES, self.request_concurrency, self.max_growth_rate);
         let jump = if self.has_jump_host { JUMP_HOST } else { "" };
+        let sizes = self.size.map(|size| format!(r#", size = "{size}", {SIZES}"#)).unwrap_or_default();
         let token = token(runner, self.rotations[runner]);
         let head = format!(
             r#"
@@ -144,11 +150,11 @@ impl Setup {
             limit = {limit}
             request_concurrency = {requests}
             docker = {{ image = "alpine", privileged = true }}
-            spotrunner = {{ jobs_per_builder = {slots}, on_demand_limit = {on_demand_limit}, min_builders = {min_builders}{jump} }}
+            spotrunner = {{ jobs_per_builder = {slots}, on_demand_limit = {on_demand_limit}, min_builders = {min_builders}{jump}{sizes} }}
             [runners.machine]
             MachineDriver = "google"
             MachineName = "ci-%s"
-            MachineOptions = ["google-project=simulated", "google-zone={first}", "google-zone={second}", "google-preemptible", "google-label=shape:{shape}", "google-label=runner:{runner}"]
+            MachineOptions = ["google-project=simulated", "google-zone={first}", "google-zone={second}", "google-machine-type=n2-standard-2", "google-preemptible", "google-label=shape:{shape}", "google-label=runner:{runner}"]
             IdleCount = {idle_count}
             IdleTime = {idle_time}
             MaxBuilds = {max_builds}

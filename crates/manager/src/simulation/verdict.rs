@@ -9,7 +9,9 @@ impl State {
     pub fn judge(&mut self) {
         for (id, job) in self.jobs.clone() {
             let log = String::from_utf8_lossy(&job.log).into_owned();
-            if let Err(fault) = check_end(&job, &log, self.was_hindered).and_then(|()| check_log(&job, &log)) {
+            if let Err(fault) =
+                check_end(&job, &log, self.was_hindered, self.setup.size.is_some()).and_then(|()| check_log(&job, &log))
+            {
                 self.require(false, || format!("job {id} {fault}; its log:\n{log}"));
             }
             self.count(match job.status {
@@ -31,7 +33,7 @@ impl State {
 }
 
 /// Every failure must go back to a fault that the seed has planted.
-fn check_end(job: &SimulatedJob, log: &str, was_hindered: bool) -> Result<(), String> {
+fn check_end(job: &SimulatedJob, log: &str, was_hindered: bool, has_sizes: bool) -> Result<(), String> {
     // What a log that is cut or mended would have said cannot be told.
     let says = |text| log.contains(text) || job.log_refused_from.is_some() || job.log_damage.is_some();
     let setbacks = log.matches("could not get the job ready").count();
@@ -42,9 +44,12 @@ fn check_end(job: &SimulatedJob, log: &str, was_hindered: bool) -> Result<(), St
         Status::Running | Status::Canceling => !job.is_due(),
         Status::Canceled => true,
         Status::Success => job.finished_by.is_some() && !job.fails,
+        Status::Failed("script_failure") if job.appetite.is_refused(has_sizes) && !job.is_local => {
+            job.spools.is_empty()
+        }
         // One builder's word is not enough.
         Status::Failed("script_failure") if failed_to_start => job.is_local || job.failed_starts.len() > 1,
-        Status::Failed("script_failure") => job.finished_by.is_some() && job.fails,
+        Status::Failed("script_failure") => job.finished_by.is_some() && (job.fails || job.was_killed),
         Status::Failed("job_execution_timeout") => job.may_time_out,
         Status::Failed("runner_system_failure") => {
             // A fault before the script is a reason to move, and one after it a reason to rerun if asked.
@@ -53,6 +58,7 @@ fn check_end(job: &SimulatedJob, log: &str, was_hindered: bool) -> Result<(), St
             let could_go_on = could_go_on && !job.has_bad_payload;
             let could_go_on = could_go_on && log.matches("runs again").count() < 2 && !says("again twice");
             (job.is_harmed && says("fetching") && !could_go_on)
+                || (job.was_killed && says("ran out of memory") && !could_go_on)
                 || (was_hindered && says("within max_wait"))
                 || (job.has_lost_its_runner && says("removed from the config"))
                 || (job.has_forgotten_builder && (says("lost its record of builder") || says("manager's records")))

@@ -3,6 +3,7 @@
 mod rolling;
 mod serving;
 mod sharing;
+mod sizes;
 mod spares;
 
 use std::{collections::VecDeque, time::Duration};
@@ -51,7 +52,7 @@ pub fn plan(situation: Situation<'_>) -> Plan {
     planner.close_outdated();
     let unserved = planner.serve_waiting();
     planner.trim_spares();
-    if situation.mode == Mode::Serving && unserved.is_empty() {
+    if situation.mode == Mode::Serving && unserved.len() == planner.stranded {
         planner.add_replacements();
         planner.add_spares();
     }
@@ -80,6 +81,8 @@ struct Planner<'a> {
     awaited: Vec<usize>,
     /// For each builder that could take a job, why it is to be replaced now. Empty if none is.
     outdated: Vec<Option<Outdated>>,
+    /// Of the unserved jobs, how many wait for another size than `default`, which cannot be had.
+    stranded: usize,
     spares_ordered: u32,
     busy: u32,
     /// The jobs on the `busy` builders.
@@ -126,6 +129,7 @@ impl<'a> Planner<'a> {
             withdrawn: 0,
             awaited: Vec::new(),
             outdated: Vec::new(),
+            stranded: 0,
             spares_ordered: 0,
             busy,
             running,
@@ -169,6 +173,7 @@ impl<'a> Planner<'a> {
 
     fn unfitness(&self, builder: &Builder<'_>, must_last_until: DateTime<Utc>) -> Option<Retirement> {
         let Situation { policy, now, .. } = self.given;
+        let Some(size) = policy.size_of(builder.placement) else { return Some(Retirement::SizeIsGone) };
         let is_idle = builder.idle_since().is_some();
         let is_ready = is_idle || builder.state == State::Busy;
         let stands_in_for_spot = policy.on_demand_limit > 0 && is_ready && self.is_spot_pool && !builder.placement.spot;
@@ -180,12 +185,12 @@ impl<'a> Planner<'a> {
             Some(Retirement::NearItsEnd)
         } else if is_idle && self.eventual.over_limit() > 0 {
             Some(Retirement::OverLimit)
-        } else if stands_in_for_spot && self.present.spot_is_back() && self.has_earned_its_boot(builder) {
+        } else if stands_in_for_spot && self.present.spot_is_back(size) && self.has_earned_its_boot(builder) {
             Some(Retirement::SpotIsBack)
         } else if stands_in_for_spot
             && now - builder.created_at >= ON_DEMAND_TENURE
             && (self.is_at_ceiling() || self.eventual.is_held_by_limit())
-            && self.present.spot_is_worth_a_try()
+            && self.present.spot_is_worth_a_try(size)
         {
             Some(Retirement::MakesWayForSpot)
         } else {
@@ -208,11 +213,20 @@ impl<'a> Planner<'a> {
 
     fn finish(mut self, unserved: Vec<usize>) -> Plan {
         let Situation { builders, policy, mode, .. } = self.given;
+        let (usual, shortages) = (self.given.policy.sizes.usual_size(), self.shortages(&unserved));
+        // Jobs that wait for a size that few ask for must not keep the others in GitLab's queue.
+        let is_aside = |job: &usize| {
+            let size = self.given.waiting[*job].fit.size;
+            size != usual && shortages.iter().any(|(short, _)| *short == size)
+        };
+        let unserved: Vec<_> = unserved.into_iter().filter(|job| !is_aside(job)).collect();
         let lacking = (unserved.len() as u32).saturating_sub(self.withdrawn * policy.new_slots());
         let idle_target = if mode == Mode::Emptying { 0 } else { self.idle_target() };
         self.leave_to_empty(self.eventual.over_limit());
-        let is_sound = self.present.fault().is_none();
-        let is_expected = |placement: &Placement| is_sound && self.present.is_proven(placement);
+        let is_sound = |size| self.present.fault(size).is_none();
+        let is_expected = |placement: &Placement| {
+            policy.size_of(placement).is_some_and(is_sound) && self.present.is_proven(placement)
+        };
         let ready = self.idle.iter().map(|index| builders[*index].vacancies(policy));
         let under_way = self.coming.iter().map(|index| &builders[*index]);
         let under_way = under_way.filter(|it| is_expected(it.placement)).map(|it| it.vacancies(policy));
@@ -225,17 +239,28 @@ impl<'a> Planner<'a> {
             _ => None,
         });
         let at_hand: u32 = ready.chain(under_way).chain(open.map(|it| it.vacancies(policy))).chain(just_ordered).sum();
-        let dependable = self.present.dependable();
-        let room = at_hand.saturating_add(dependable.as_ref().unwrap_or(&0).saturating_mul(policy.new_slots()));
+        let dependable = self.present.dependable(usual);
+        let to_come = dependable
+            .as_ref()
+            .map_or_else(|_| self.room_in_other_sizes(), |vms| vms.saturating_mul(policy.new_slots()));
+        let room = at_hand.saturating_add(to_come);
         let room = if mode == Mode::Serving { room.saturating_sub(lacking) } else { 0 };
         let has_barred_slots = self.has_unfit_slots || !self.closed.is_empty() || self.withdrawn > 0;
         let is_crowded = has_barred_slots && matches!(dependable, Err(Hold::Limit(_)));
         let crowded_out = if is_crowded { unserved } else { Vec::new() };
-        Plan { steps: self.steps, room, idle_target, hold: dependable.err(), crowded_out, closed: self.closed }
+        Plan {
+            steps: self.steps,
+            room,
+            idle_target,
+            hold: dependable.err(),
+            crowded_out,
+            shortages,
+            closed: self.closed,
+        }
     }
 
-    fn create(&mut self, life: Duration, why: Shortfall) -> Option<&'a Placement> {
-        let placement = self.present.next()?;
+    fn create(&mut self, size: usize, life: Duration, why: Shortfall) -> Option<&'a Placement> {
+        let placement = self.present.next(size)?;
         self.in_service += 1;
         self.present.add(placement, ORDERED);
         self.eventual.add(placement, ORDERED);

@@ -48,7 +48,7 @@ fn offers(policy: &Policy, placement: &Placement) -> bool {
     })
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
     /// Comes before jobs are served, or a pool that is never without a waiting job would never be replaced.
     pub(super) fn retire_outdated(&mut self) {
         let builders = self.given.builders;
@@ -57,15 +57,21 @@ impl Planner<'_> {
         }
         let mut idle = std::mem::take(&mut self.idle);
         idle.retain(|&index| {
-            let replaced = self.outdated[index].filter(|_| builders[index].replacement == Some(Replacement::Ready));
-            replaced.map(|why| self.delete(index, Retirement::Replaced(why))).is_none()
+            let (builder, Some(why)) = (&builders[index], self.outdated[index]) else { return true };
+            let why = match builder.placement.is_default() {
+                true => (builder.replacement == Some(Replacement::Ready)).then_some(Retirement::Replaced(why)),
+                false => {
+                    (self.has_earned_its_boot(builder) && self.can_renew(builder)).then_some(Retirement::Outdated(why))
+                }
+            };
+            why.map(|why| self.delete(index, why)).is_none()
         });
         self.idle = idle;
         let is_in_flux = |builder: &&Builder<'_>| {
             builder.state.is_new() || matches!(builder.state, State::Deleting(Removal::Asked | Removal::Stuck))
         };
         let in_flux = builders.iter().filter(is_in_flux).count() + self.steps.len();
-        if self.given.mode != Mode::Serving || in_flux >= self.at_once() || self.eventual.next().is_some() {
+        if self.given.mode != Mode::Serving || in_flux >= self.at_once() || self.eventual.next(0).is_some() {
             return;
         }
         // Only for a VM that can be counted on, so that a bad shape or a stock-out does not empty the pool.
@@ -76,7 +82,7 @@ impl Planner<'_> {
                 return false;
             }
             tried.push(builder.placement);
-            self.eventual.without(builder).dependable().is_ok()
+            self.eventual.without(builder).dependable(0).is_ok()
         };
         if let Some((index, why)) = self.unreplaced().into_iter().find(frees_a_place) {
             self.idle.retain(|other| *other != index);
@@ -90,16 +96,20 @@ impl Planner<'_> {
             return;
         }
         let is_outdated = |opening: &Opening<'_>| opening.index.is_some_and(|index| !self.is_current(index));
-        let can_be_renewed = |builder| !self.eventual.without(builder).dependable().is_err_and(|hold| hold.is_fault());
         let mut unreplaced: Vec<_> = self.openings.iter().filter(|it| is_outdated(it)).collect();
         let is_replaced = |opening: &mut &Opening<'_>| opening.builder.replacement == Some(Replacement::Ready);
         let mut closed: Vec<_> = unreplaced.extract_if(.., is_replaced).map(|opening| opening.index).collect();
         unreplaced.retain(|opening| opening.builder.replacement.is_none());
         unreplaced.sort_by_key(|opening| opening.builder.ends_at);
         closed
-            .extend(unreplaced.iter().filter(|it| can_be_renewed(&it.builder)).take(self.at_once()).map(|it| it.index));
+            .extend(unreplaced.iter().filter(|it| self.can_renew(&it.builder)).take(self.at_once()).map(|it| it.index));
         self.openings.retain(|opening| !closed.contains(&opening.index));
         self.closed = closed.into_iter().flatten().filter_map(|index| Some((index, self.outdated[index]?))).collect();
+    }
+
+    fn can_renew(&self, builder: &Builder<'a>) -> bool {
+        let size = self.given.policy.size_of(builder.placement).unwrap_or(0);
+        !self.eventual.without(builder).dependable(size).is_err_and(|hold| hold.is_fault())
     }
 
     pub(super) fn add_replacements(&mut self) {
@@ -109,7 +119,8 @@ impl Planner<'_> {
         }
         let under_way = builders.iter().filter(|builder| builder.replacement == Some(Replacement::UnderWay)).count();
         let mut allowed = self.at_once().saturating_sub(under_way);
-        let current = self.idle.iter().chain(&self.coming).filter(|index| self.is_current(**index)).count() as u32;
+        let is_current = |index: &&usize| self.is_current(**index) && builders[**index].placement.is_default();
+        let current = self.idle.iter().chain(&self.coming).filter(is_current).count() as u32;
         let wanted = self.spares_wanted();
         for (builder, why) in self.unreplaced() {
             // Under a long `IdleTime`, a spare that nothing needs would otherwise be renewed for ever.
@@ -117,7 +128,7 @@ impl Planner<'_> {
                 continue;
             }
             let has_room = self.in_service < policy.most_vms(concurrent).saturating_add(Policy::MOST_REPLACED_AT_ONCE);
-            if allowed == 0 || !has_room || !self.order_spare(Shortfall::Replaces { builder, why }) {
+            if allowed == 0 || !has_room || !self.order_spare(0, Shortfall::Replaces { builder, why }) {
                 break;
             }
             allowed -= 1;
@@ -130,6 +141,7 @@ impl Planner<'_> {
         let outdated = self.outdated.iter().enumerate().filter_map(|(index, why)| Some((index, (*why)?)));
         let mut found: Vec<_> = outdated
             .filter(|(index, _)| builders[*index].idle_since().is_some() && builders[*index].replacement.is_none())
+            .filter(|(index, _)| builders[*index].placement.is_default())
             .collect();
         found.sort_by_cached_key(|(index, _)| builders[*index].ends_at);
         found

@@ -8,17 +8,26 @@ use crate::{Builder, Placement, Retirement, Shortfall, State, Step, WIND_DOWN, W
 impl<'a> Planner<'a> {
     /// Returns the jobs that are left with no builder on its way.
     pub(super) fn serve_waiting(&mut self) -> Vec<usize> {
-        let waiting = self.given.waiting;
+        let Situation { waiting, policy, .. } = self.given;
         let later = self.assign_free_slots();
-        let (mut unserved, mut can_create) = (Vec::new(), true);
+        let (mut unserved, mut can_create) = (Vec::new(), vec![true; policy.sizes.all().len()]);
         for index in later {
-            if self.claim_coming(&waiting[index]) {
-                continue;
-            }
-            can_create = can_create && self.create_for(&waiting[index]);
-            unserved.extend((!can_create).then_some(index));
+            let job = &waiting[index];
+            let is_served = self.claim_coming(job)
+                || self.assign_larger(index)
+                || self.create_while(&mut can_create, job)
+                || job.fit.is_flexible && self.present.shortage(job.fit.size).is_some() && {
+                    let job = &job.on_size(0);
+                    self.take_free_slot(job).is_some_and(|opening| self.assign(index, opening))
+                        || self.claim_coming(job)
+                        || self.create_while(&mut can_create, job)
+                };
+            unserved.extend((!is_served).then_some(index));
         }
-        self.make_way(unserved.len().div_ceil(self.given.policy.new_slots() as usize));
+        self.make_way(&unserved);
+        let short: Vec<_> =
+            self.shortages(&unserved).into_iter().map(|(size, _)| size).filter(|size| *size > 0).collect();
+        self.stranded = unserved.iter().filter(|job| short.contains(&waiting[**job].fit.size)).count();
         unserved
     }
 
@@ -26,19 +35,29 @@ impl<'a> Planner<'a> {
     fn assign_free_slots(&mut self) -> Vec<usize> {
         let (mut later, mut making_way) = (Vec::new(), Vec::new());
         for (index, job) in self.given.waiting.iter().enumerate() {
-            let Some(mut opening @ Opening { index: Some(builder), .. }) = self.take_free_slot(job) else {
+            if !self.take_free_slot(job).is_some_and(|opening| self.assign(index, opening)) {
                 making_way.extend(self.keep_from_later_jobs(job));
                 later.push(index);
-                continue;
-            };
-            self.steps.push(Step::Assign { job: index, builder });
-            (self.busy, self.running) = (self.busy + u32::from(opening.builder.running() == 0), self.running + 1);
-            opening.builder.admit(job, self.given.policy);
-            opening.builder.state = State::Busy;
-            self.keep_open(opening);
+            }
         }
         self.idle.append(&mut making_way);
         later
+    }
+
+    fn assign_larger(&mut self, job: usize) -> bool {
+        let larger = self.larger_for(&self.given.waiting[job]).map(|place| self.idle.swap_remove(place));
+        larger.is_some_and(|index| self.assign(job, self.open(index)))
+    }
+
+    /// False if the builder is yet to be ordered.
+    fn assign(&mut self, job: usize, mut opening: Opening<'a>) -> bool {
+        let Some(builder) = opening.index else { return false };
+        self.steps.push(Step::Assign { job, builder });
+        (self.busy, self.running) = (self.busy + u32::from(opening.builder.running() == 0), self.running + 1);
+        opening.builder.admit(&self.given.waiting[job], self.given.policy);
+        opening.builder.state = State::Busy;
+        self.keep_open(opening);
+        true
     }
 
     /// Beside other jobs if it can, unless that takes an outdated builder where a current one is idle.
@@ -63,7 +82,7 @@ impl<'a> Planner<'a> {
     /// A shared builder's other slots need not wait while it cleans up after its last job.
     fn just_emptied_for(&self, job: &WaitingJob) -> Option<usize> {
         let Situation { builders, policy, .. } = self.given;
-        let may_serve = job.requirements(policy.reuse);
+        let may_serve = job.requirements(policy);
         self.coming.iter().take_while(|_| policy.slots > 1).position(|&index| {
             let builder = &builders[index];
             let is_allowed = || job.avoids != Some(index) && may_serve(builder) && !job.endangers(builder, policy);
@@ -78,7 +97,7 @@ impl<'a> Planner<'a> {
     /// Outdated builders go last, to be idle when their turn comes. Tainted ones go first, which leaves the clean
     /// ones to protected jobs.
     fn best_for(&self, job: &WaitingJob) -> Option<usize> {
-        let (may_serve, mut best) = (job.requirements(self.given.policy.reuse), None);
+        let (may_serve, mut best) = (job.requirements(self.given.policy), None);
         for (slot, &index) in self.idle.iter().enumerate() {
             let builder = &self.given.builders[index];
             let kind = (self.is_current(index), builder.tainted, builder.last_project == Some(job.project));
@@ -98,7 +117,7 @@ impl<'a> Planner<'a> {
             return true;
         }
         let Situation { builders, policy, .. } = self.given;
-        let may_serve = job.requirements(policy.reuse);
+        let may_serve = job.requirements(policy);
         let is_fit = |index: &usize| job.avoids != Some(*index) && may_serve(&builders[*index]);
         let Some(index) = self.coming.iter().position(is_fit).and_then(|place| self.coming.remove(place)) else {
             return false;
@@ -110,26 +129,38 @@ impl<'a> Planner<'a> {
         true
     }
 
+    /// A size that one job could not have, no later one tries.
+    fn create_while(&mut self, can_create: &mut [bool], job: &WaitingJob) -> bool {
+        can_create[job.fit.size] = can_create[job.fit.size] && self.create_for(job);
+        can_create[job.fit.size]
+    }
+
     fn create_for(&mut self, job: &WaitingJob) -> bool {
         let Situation { policy, now, .. } = self.given;
         // No spare that is left may serve this job, and such spares must not pile up in a pool with no limit.
         if self.is_at_ceiling()
-            && self.present.next().is_some()
-            && let Some(index) = self.idle.pop().or_else(|| self.coming.pop_back())
+            && self.present.next(job.fit.size).is_some()
+            && let Some(index) = self.take_spare()
         {
             self.delete(index, Retirement::MakesWayForJob);
         }
         let needed = Duration::from_secs((job.deadline + WIND_DOWN - now).num_seconds().max(0) as u64 + 1);
         let life = policy.max_age.max(needed);
-        let Some(placement) = self.create(life, Shortfall::JobWaiting) else { return false };
+        let Some(placement) = self.create(job.fit.size, life, Shortfall::JobWaiting) else { return false };
         self.claim(Opening { index: None, builder: Builder::ordered(placement, policy.slots, life, now) }, job);
         true
     }
 
+    /// A `default` one goes last, since the idle target would have it back.
+    fn take_spare(&mut self) -> Option<usize> {
+        let other = self.idle.iter().rposition(|index| !self.given.builders[*index].placement.is_default());
+        other.map(|place| self.idle.remove(place)).or_else(|| self.idle.pop()).or_else(|| self.coming.pop_back())
+    }
+
     /// For each VM that jobs need and cannot have now, deletes an idle builder if, and only if, that lets another be made.
-    fn make_way(&mut self, vms: usize) {
-        let builders = self.given.builders;
-        if vms == 0 {
+    fn make_way(&mut self, unserved: &[usize]) {
+        let Situation { builders, waiting, policy, .. } = self.given;
+        if unserved.is_empty() {
             return;
         }
         // What a delete frees depends on the builder's placement alone.
@@ -141,17 +172,26 @@ impl<'a> Planner<'a> {
             }
         }
         let mut is_deleted = vec![false; self.idle.len()];
-        for _ in 0..vms {
-            if self.eventual.next().is_none() {
+        let (mut counts, mut is_hopeless) = (vec![0; policy.sizes.all().len()], vec![false; policy.sizes.all().len()]);
+        for size in unserved.iter().map(|job| waiting[*job].fit.size) {
+            counts[size] += 1;
+            if is_hopeless[size] || (counts[size] - 1) % policy.new_slots() > 0 {
+                continue;
+            }
+            if self.eventual.next(size).is_none() {
                 queues.retain(|(_, slots)| !slots.is_empty());
-                queues.sort_unstable_by_key(|(_, slots)| slots[0]);
-                let frees_a_place = |slot: usize| self.eventual.without(&builders[self.idle[slot]]).next().is_some();
+                queues.sort_unstable_by_key(|(placement, slots)| (placement.is_default(), slots[0]));
+                let frees_a_place =
+                    |slot: usize| self.eventual.without(&builders[self.idle[slot]]).next(size).is_some();
                 let queue = queues.iter_mut().find(|(_, slots)| frees_a_place(slots[0]));
-                let Some(slot) = queue.and_then(|(_, slots)| slots.pop_front()) else { break };
+                let Some(slot) = queue.and_then(|(_, slots)| slots.pop_front()) else {
+                    is_hopeless[size] = true;
+                    continue;
+                };
                 is_deleted[slot] = true;
                 self.delete(self.idle[slot], Retirement::MakesWayForJob);
             }
-            if let Some(placement) = self.eventual.next() {
+            if let Some(placement) = self.eventual.next(size) {
                 self.eventual.add(placement, ORDERED);
             }
         }

@@ -16,7 +16,7 @@ impl<'a> Planner<'a> {
     /// The place in `openings` of the best one for a job, among those that `is_eligible`.
     pub(super) fn best_opening(&self, job: &WaitingJob, is_eligible: impl Fn(&Builder<'_>) -> bool) -> Option<usize> {
         let policy = self.given.policy;
-        let may_serve = job.requirements(policy.reuse);
+        let may_serve = job.requirements(policy);
         let able = self.openings.iter().enumerate().filter(|(_, Opening { index, builder })| {
             let is_avoided = index.is_some() && job.avoids == *index;
             is_eligible(builder) && !is_avoided && may_serve(builder) && !job.endangers(builder, policy)
@@ -46,12 +46,14 @@ impl<'a> Planner<'a> {
     /// fill it for ever. An idle one is returned, to be deleted if that helps.
     pub(super) fn keep_from_later_jobs(&mut self, job: &WaitingJob) -> Option<usize> {
         let Situation { builders, policy, .. } = self.given;
-        if policy.slots == 1 || self.eventual.next().is_some() || self.best_opening(job, |_| true).is_some() {
+        if policy.slots == 1 || self.eventual.next(job.fit.size).is_some() || self.best_opening(job, |_| true).is_some()
+        {
             return None;
         }
-        let may_serve = job.requirements(policy.reuse);
+        let may_serve = job.requirements(policy);
         let is_fit = |index: usize| job.avoids != Some(index) && may_serve(&builders[index]);
-        let helps = |index: usize| is_fit(index) || self.eventual.without(&builders[index]).next().is_some();
+        let helps =
+            |index: usize| is_fit(index) || self.eventual.without(&builders[index]).next(job.fit.size).is_some();
         if let Some(place) = self.idle.iter().position(|index| helps(*index)) {
             return Some(self.idle.swap_remove(place));
         }

@@ -17,14 +17,18 @@ impl Planner<'_> {
             return;
         }
         let (target, idle_time) = (self.target(), self.scheduled.time);
-        let mut above_floor = self.idle.len().saturating_sub(self.floor() as usize);
+        // With no idle time, even a builder from before the clock was set back has had it.
+        let cutoff = if idle_time.is_zero() { DateTime::<Utc>::MAX_UTC } else { now - idle_time };
+        let has_expired = |index: &mut usize| builders[*index].idle_since().is_some_and(|since| since <= cutoff);
+        let is_unused = |index: &mut usize| !builders[*index].placement.is_default() && has_expired(index);
+        for index in Vec::from_iter(self.idle.extract_if(.., is_unused)) {
+            self.delete(index, Retirement::Unused(idle_time));
+        }
+        let mut above_floor = self.above_floor();
         let mut surplus = (self.worth_of(&self.idle) + self.worth_of_openings()).saturating_sub(target);
         if surplus == 0 || above_floor == 0 {
             return;
         }
-        // With no idle time, even a builder from before the clock was set back has had it.
-        let cutoff = if idle_time.is_zero() { DateTime::<Utc>::MAX_UTC } else { now - idle_time };
-        let has_expired = |index: &mut usize| builders[*index].idle_since().is_some_and(|since| since <= cutoff);
         let mut expired: Vec<_> = self.idle.extract_if(.., has_expired).collect();
         expired.sort_by_key(|index| Reverse(builders[*index].idle_since()));
         while let Some(index) = expired.pop_if(|index| above_floor > 0 && self.worth_of(&[*index]) <= surplus) {
@@ -37,34 +41,53 @@ impl Planner<'_> {
     pub(super) fn add_spares(&mut self) {
         let Situation { builders, policy, .. } = self.given;
         let target = self.target();
-        let at_hand = self.worth_of(self.idle.iter().chain(&self.coming)) + self.worth_of_openings();
-        let wanted = policy.spares_for(target.saturating_sub(at_hand));
-        // Free slots that are scattered over many builders must not take the pool past the most that `check` states.
+        let wanted = policy.spares_for(target.saturating_sub(self.worth_at_hand()));
+        // Scattered free slots, and idle builders of other sizes, must not take the pool past the most that `check` states.
         while self.spares_ordered < wanted
-            && !(policy.idle_counts_slots && self.is_at_ceiling())
-            && self.order_spare(Shortfall::BelowIdleTarget { target: self.with_unit(target) })
+            && !((policy.idle_counts_slots || policy.sizes.has_choice()) && self.is_at_ceiling())
+            && self.order_spare(0, Shortfall::BelowIdleTarget { target: self.with_unit(target) })
         {}
         let floor = policy.min_builders;
-        while self.in_service < floor && self.order_spare(Shortfall::BelowFloor { floor }) {}
+        while self.in_service < floor && self.order_spare(0, Shortfall::BelowFloor { floor }) {}
         // A pool that takes no jobs for want of VMs would otherwise never learn that they are back.
         let has_spares = !self.idle.is_empty() || !self.coming.is_empty() || self.spares_ordered > 0;
-        let is_starved = !has_spares && self.openings.is_empty() && self.present.dependable().is_err();
-        let stands_in = |builder: &Builder<'_>| !builder.placement.spot && !matches!(builder.state, State::Deleting(_));
-        let pays_extra = self.is_spot_pool
-            && !self.present.spot_is_back()
-            && self.present.spot_is_worth_a_try()
-            && builders.iter().any(stands_in);
-        // Any builder on its way answers the same question.
-        let may_probe = !self.present.is_growing() && !self.is_at_ceiling();
-        if (is_starved || pays_extra) && may_probe {
-            self.order_spare(Shortfall::Probe);
+        let usual = self.given.policy.sizes.usual_size();
+        let is_starved = !has_spares && self.openings.is_empty() && self.present.dependable(usual).is_err();
+        for size in 0..policy.sizes.all().len() {
+            let stands_in = |it: &Builder<'_>| {
+                !it.placement.spot
+                    && !matches!(it.state, State::Deleting(_))
+                    && policy.size_of(it.placement) == Some(size)
+            };
+            let pays_extra = self.is_spot_pool
+                && !self.present.spot_is_back(size)
+                && self.present.spot_is_worth_a_try(size)
+                && builders.iter().any(stands_in);
+            // Any builder on its way answers the same question.
+            if (is_starved && size == usual || pays_extra) && !self.present.is_growing(size) && !self.is_at_ceiling() {
+                self.order_spare(size, Shortfall::Probe);
+            }
         }
     }
 
-    pub(super) fn order_spare(&mut self, why: Shortfall) -> bool {
-        let is_ordered = self.create(self.given.policy.max_age, why).is_some();
+    /// The last place is left to a stranded job, whose next try would otherwise cost the spare.
+    pub(super) fn order_spare(&mut self, size: usize, why: Shortfall) -> bool {
+        let Situation { policy, concurrent, .. } = self.given;
+        let is_last_place = self.stranded > 0 && self.in_service + 1 >= policy.most_vms(concurrent);
+        let is_ordered = !is_last_place && self.create(size, policy.max_age, why).is_some();
         self.spares_ordered += u32::from(is_ordered);
         is_ordered
+    }
+
+    /// Whether the idle target would be missed without this spare.
+    pub(super) fn is_kept_for_target(&self, spare: usize) -> bool {
+        self.worth_at_hand() - self.worth_of(&[spare]) < self.target()
+    }
+
+    /// How many idle `default` builders `min_builders` can do without.
+    pub(super) fn above_floor(&self) -> usize {
+        let idle = self.idle.iter().filter(|index| self.given.builders[**index].placement.is_default());
+        idle.count().saturating_sub(self.floor() as usize)
     }
 
     /// In builders, for the idle target and the floor together.
@@ -89,14 +112,20 @@ impl Planner<'_> {
         self.given.policy.min_builders.saturating_sub(self.busy)
     }
 
+    fn worth_at_hand(&self) -> u32 {
+        self.worth_of(self.idle.iter().chain(&self.coming)) + self.worth_of_openings()
+    }
+
+    /// Other sizes than `default` have none.
     fn worth_of<'i>(&self, spares: impl IntoIterator<Item = &'i usize>) -> u32 {
         let Situation { builders, policy, .. } = self.given;
         let worth = |index: &usize| if policy.idle_counts_slots { builders[*index].vacancies(policy) } else { 1 };
-        spares.into_iter().map(worth).sum()
+        spares.into_iter().filter(|index| builders[**index].placement.is_default()).map(worth).sum()
     }
 
     fn worth_of_openings(&self) -> u32 {
         let policy = self.given.policy;
-        self.openings.iter().filter(|_| policy.idle_counts_slots).map(|it| it.builder.vacancies(policy)).sum()
+        let counted = self.openings.iter().filter(|it| policy.idle_counts_slots && it.builder.placement.is_default());
+        counted.map(|it| it.builder.vacancies(policy)).sum()
     }
 }

@@ -28,7 +28,7 @@ fn each_of_many_jobs_gets_the_best_idle_builder_that_is_left() {
             let merit = |it: Builder<'_>| {
                 (it.outdated.is_none(), it.tainted, it.last_project == Some(needs.project), it.idle_since())
             };
-            let able = (0..idle.len()).filter(|slot| needs.requirements(world.policy.reuse)(&at(slot)));
+            let able = (0..idle.len()).filter(|slot| needs.requirements(&world.policy)(&at(slot)));
             let best = able.max_by_key(|slot| merit(at(slot)));
             expected.extend(best.map(|slot| Step::Assign { job, builder: idle.swap_remove(slot) }));
         }
@@ -43,7 +43,7 @@ fn only_the_jobs_that_no_coming_builder_may_serve_get_a_new_one() {
         let world = crowded(seed, |_| State::Settling);
         let mut coming = world.vms.clone();
         let mut has_none = |job: &&WaitingJob| {
-            let first = coming.iter().position(|vm| job.requirements(world.policy.reuse)(&vm.view()));
+            let first = coming.iter().position(|vm| job.requirements(&world.policy)(&vm.view()));
             first.map(|slot| coming.remove(slot)).is_none()
         };
         assert_eq!(world.plan().steps.len(), world.waiting.iter().filter(&mut has_none).count(), "seed {seed}");

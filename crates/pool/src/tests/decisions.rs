@@ -140,7 +140,7 @@ fn failing_boots_are_tried_one_at_a_time_ever_more_rarely() {
         orders.push(created(&plan).len());
         world.now += TimeDelta::seconds(10);
         for vm in world.vms.drain(..) {
-            world.supply.boot_failed(vm.created_at, "no route".into(), world.now);
+            world.supply.boot_failed("default", vm.created_at, "no route".into(), world.now);
         }
     }
     orders.retain(|count| *count > 0);

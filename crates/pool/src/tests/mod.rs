@@ -5,6 +5,7 @@ mod decisions;
 mod properties;
 mod rolling;
 mod sharing;
+mod sizes;
 mod transcripts;
 
 use std::time::Duration;
@@ -56,7 +57,13 @@ fn keeping(count: u32, seconds: u64) -> Schedule {
 }
 
 fn job(project: u64, protected: bool, hours: i64) -> WaitingJob {
-    WaitingJob { project: ProjectId(project), protected, deadline: start() + TimeDelta::hours(hours), avoids: None }
+    WaitingJob {
+        project: ProjectId(project),
+        protected,
+        deadline: start() + TimeDelta::hours(hours),
+        avoids: None,
+        fit: Fit::default(),
+    }
 }
 
 fn vm(state: State) -> Vm {
@@ -110,6 +117,7 @@ impl World {
             max_builds: None,
             max_growth_rate: None,
             placements: vec![spot("a"), spot("b")],
+            sizes: Default::default(),
             on_demand_limit: 0,
             idle_counts_slots: false,
             slots: 1,

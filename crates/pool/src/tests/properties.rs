@@ -67,9 +67,17 @@ fn worlds() -> impl Strategy<Value = World> {
     let jobs = (0..2_u64, any::<bool>(), select(vec![2, 8, 48]))
         .prop_map(|(project, protected, hours)| job(project, protected, hours));
     let sold_out = subsequence(vec![spot("a"), spot("b")], 0..=2);
-    (policies(), vec(vms(), 0..8), vec(jobs, 0..8), sold_out, select(vec![1, 3, 1000, 1000])).prop_map(
-        |(policy, mut vms, waiting, sold_out, quota)| {
+    let sizes = proptest::option::of(vec(0..3_usize, 8));
+    (policies(), vec(vms(), 0..8), vec(jobs, 0..8), sold_out, select(vec![1, 3, 1000, 1000]), sizes).prop_map(
+        |(mut policy, mut vms, mut waiting, sold_out, quota, sizes)| {
             vms.iter_mut().skip(1).for_each(|vm| vm.slots = Slots::empty(policy.slots));
+            if let Some(sizes) = sizes {
+                sizes::add_sizes(&mut policy);
+                vms.iter_mut()
+                    .zip(&sizes)
+                    .for_each(|(vm, size)| vm.placement = sizes::of_size(*size, &vm.placement.zone));
+                waiting.iter_mut().zip(sizes.iter().rev()).for_each(|(job, size)| job.fit.size = *size);
+            }
             World { policy, vms, waiting, sold_out, quota, ..World::new() }
         },
     )

@@ -52,6 +52,14 @@ impl Notation {
         plausible_span(to_millis(seconds))
     }
 
+    /// Of cores or MiB.
+    pub fn amount(self, text: &str) -> Result<f64, &'static str> {
+        match self.number(text)?.ok_or("is not a number; write it without a unit")? {
+            ..0.0 => Err("is negative"),
+            amount => Ok(amount),
+        }
+    }
+
     fn clock(self, text: &str) -> Option<f64> {
         let [hours, minutes, seconds] = text.split(':').collect::<Vec<_>>().try_into().ok()?;
         let (hours, minutes) = (hours.parse::<u16>().ok()?, minutes.parse::<u8>().ok()?);

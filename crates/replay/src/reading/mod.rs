@@ -40,7 +40,7 @@ pub fn too_large() -> TraceError {
     TraceError(format!("it is over the limit of {mebibytes} MiB; keep only the latest jobs, or fewer fields"))
 }
 
-/// Keeps one copy of each runner's name.
+/// Keeps one copy of each runner's or job's name.
 #[derive(Default)]
 struct Names(BTreeSet<Arc<str>>);
 

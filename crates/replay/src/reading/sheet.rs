@@ -15,6 +15,8 @@ use crate::{MOST_JOBS, Millis, Trace, TraceError, TracedJob};
 /// Monday 2024-01-01, 00:00 UTC.
 const DEFAULT_ORIGIN: Millis = 1_704_067_200_000;
 const DELIMITERS: [u8; 4] = *b",;\t|";
+const MOST_CORES: f64 = 2000.0;
+const MOST_MIB: f64 = 32.0 * 1024.0 * 1024.0;
 const LONGEST_QUOTE: usize = 60;
 
 #[derive(Clone, Copy)]
@@ -40,6 +42,9 @@ struct Columns {
     project: Option<Column>,
     protected: Option<Column>,
     timeout: Option<Column>,
+    name: Option<Column>,
+    cpu_cores: Option<Column>,
+    memory_mib: Option<Column>,
 }
 
 #[derive(Default)]
@@ -151,9 +156,12 @@ impl Columns {
             project: column(&["project_id", "project"]),
             protected: column(&["protected"]),
             timeout: column(&["timeout_seconds"]),
+            name: column(&["name"]),
+            cpu_cores: column(&["cpu_cores"]),
+            memory_mib: column(&["memory_mib"]),
         };
         let is_repeated = |name: &&str| names.iter().filter(|other| other == name).count() > 1;
-        match ["queued_at", "duration_seconds"].into_iter().find(is_repeated) {
+        match ["queued_at", "duration_seconds", "cpu_cores", "memory_mib"].into_iter().find(is_repeated) {
             Some(name) => Err(format!("two columns are named {name}; remove or rename one")),
             None => Ok(columns),
         }
@@ -220,6 +228,17 @@ impl Sheet {
             };
         }
         job.pool = columns.pool.and_then(|column| self.names.share(cell(column)));
+        job.name = columns.name.and_then(|column| self.names.share(cell(column)));
+        let amount = |column, most: f64, unit: &str| match self.notation.amount(cell(column)) {
+            Ok(amount) if amount > most => Err(blame(column, &format!("is more than any machine has; write {unit}"))),
+            amount => amount.map_err(|cause| blame(column, cause)),
+        };
+        let cores =
+            filled(columns.cpu_cores).map(|column| amount(column, MOST_CORES, "cores, such as 1.5")).transpose()?;
+        let memory =
+            filled(columns.memory_mib).map(|column| amount(column, MOST_MIB, "MiB, such as 2048")).transpose()?;
+        (job.millicores, job.memory_mib) =
+            (cores.map(|it| (it * 1000.0).round() as u32), memory.map(|it| it.ceil() as u32));
         let is_dated = !matches!(queued_at, Moment::SinceOrigin(_));
         if *self.is_dated.get_or_insert(is_dated) != is_dated && self.origin.is_none() {
             return Err(blame(arrival, "is not like the rows above; write seconds or timestamps, or give --origin"));

@@ -1,6 +1,7 @@
 mod docker_machine;
 mod reading;
 mod replays;
+mod sizes;
 mod tuning;
 
 use std::time::Duration;
@@ -30,6 +31,7 @@ fn keeping(count: u32, seconds: u64) -> Setup {
         max_builds: None,
         max_growth_rate: None,
         placements: vec![placement],
+        sizes: Default::default(),
         on_demand_limit: 0,
         idle_counts_slots: false,
         slots: 1,

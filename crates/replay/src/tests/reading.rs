@@ -34,7 +34,7 @@ fn a_sheet_reads_the_same_however_it_was_saved() {
     saved.iter().for_each(|text| assert_eq!(jobs_of(text), clean, "{text:?}"));
     let utf_16: Vec<_> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(read(&utf_16, Some(MONDAY)).unwrap().jobs(), clean);
-    let latin = read(b"name,queued_at,duration_seconds\n\xe4,0,90", Some(MONDAY));
+    let latin = read(b"note,queued_at,duration_seconds\n\xe4,0,90", Some(MONDAY));
     assert_eq!(latin.unwrap().jobs(), &clean[..1]);
 }
 

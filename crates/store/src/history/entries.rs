@@ -5,6 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 use spotrunner_job::{Failure, Outcome, Ticket};
+use spotrunner_sizing::Usage;
 use spotrunner_status::word;
 
 use crate::{EndKind, JobHost, JobRecord, Receipt};
@@ -35,6 +36,25 @@ pub struct JobEntry {
     pub preemptions: u32,
     /// `success`, or the word for its `Failure`.
     pub outcome: String,
+    /// Of its last attempt's builder.
+    pub machine: Option<JobMachine>,
+    /// The size that the job itself named.
+    pub asked_size: Option<String>,
+    /// The rest is of its last attempt. These two are `None` if that was not measured.
+    pub millicores: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+    /// In any attempt. `None` if none was watched.
+    pub out_of_memory: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobMachine {
+    pub size: String,
+    pub machine_type: String,
+    pub spot: bool,
+    pub slots: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,6 +109,13 @@ impl JobEntry {
         }
     }
 
+    pub fn note_usage(&mut self, usage: Option<&Usage>) {
+        let measures = usage.and_then(|usage| usage.measures.as_ref());
+        (self.millicores, self.memory_mib) = measures.map(|it| (it.mean_millicores, it.memory_mib)).unzip();
+        self.disk_mib = usage.and_then(|usage| usage.disk_mib);
+        self.out_of_memory = self.out_of_memory.max(usage.map(|usage| usage.out_of_memory.is_some()));
+    }
+
     /// How long its last attempt held a host.
     pub fn held(&self) -> Option<Duration> {
         (self.ended_at - self.placed_at?).to_std().ok()
@@ -126,6 +153,7 @@ impl JobRecord {
             entry.started_at = Some(now);
         }
         entry.builder = if let Some(JobHost::Vm { name, .. }) = &self.host { Some(name.to_string()) } else { None };
+        entry.machine = entry.machine.take().filter(|_| entry.builder.is_some());
         (entry.attempts, entry.ended_at) = (self.attempt + 1, now);
     }
 

@@ -7,13 +7,15 @@ mod entries;
 mod meter;
 mod reader;
 mod rows;
+mod runs;
+mod sizes;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 mod usage;
 
 use chrono::{DateTime, Utc};
-pub use entries::{BuilderEntry, JobEntry};
+pub use entries::{BuilderEntry, JobEntry, JobMachine};
 use meter::{Absence, Meter};
 pub use reader::History;
 use rusqlite::Connection;
@@ -55,7 +57,7 @@ pub(crate) struct HistoryWriter {
 impl HistoryWriter {
     /// A store without room for the tables must still open. The upkeep tries again, and reports.
     pub(crate) fn open(database: &Connection) -> Self {
-        let _ = database.unchecked_transaction().and_then(|all| all.execute_batch(rows::SCHEMA).and(all.commit()));
+        let _ = database.unchecked_transaction().and_then(|all| rows::make_tables(&all).and_then(|()| all.commit()));
         let Fact { accounting, seen_at } = Fact::read(database).unwrap_or_default();
         Self { accounting, last_seen: seen_at, resumed_at: None, rows_added: 0, has_warned: false }
     }

@@ -14,7 +14,7 @@ const ROWS_AT_ONCE: u32 = 1000;
 
 pub struct History {
     /// `None` if no release that keeps a history has used the folder.
-    database: Option<Connection>,
+    pub(super) database: Option<Connection>,
 }
 
 impl History {

@@ -3,15 +3,19 @@
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Connection, Row, params, types::FromSql};
 use spotrunner_status::word;
 
-use super::{BuilderEntry, JobEntry};
+use super::{BuilderEntry, JobEntry, JobMachine};
 use crate::StoreError;
 
 pub const JOBS: &str = "history_jobs";
 pub const BUILDERS: &str = "history_builders";
-pub const SCHEMA: &str = "
+pub const RUNS: &str = "history_runs";
+/// Those that the released table lacks, in order.
+const LATER_JOB_COLUMNS: [&str; 9] =
+    ["size", "machine_type", "spot", "slots", "asked_size", "millicores", "memory_mib", "disk_mib", "out_of_memory"];
+const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS history_meters (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS history_jobs (
         serial INTEGER PRIMARY KEY, at INTEGER NOT NULL, id, name, pool, project_id, project, protected, timeout,
@@ -21,11 +25,28 @@ pub const SCHEMA: &str = "
         ended_at, ending, uses, booting, busy, idle, lost, deleting, create_phase, port_phase, agent_phase, prepare_phase);
     CREATE TABLE IF NOT EXISTS history_usage (
         day INTEGER, pool TEXT, machine_type TEXT, spot INTEGER, project TEXT, busy, booting, idle, lost,
-        PRIMARY KEY (day, pool, machine_type, spot, project)) WITHOUT ROWID;";
+        PRIMARY KEY (day, pool, machine_type, spot, project)) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS history_runs (
+        serial INTEGER PRIMARY KEY, at INTEGER NOT NULL, pool, project_id, name, protected, ending, record);
+    CREATE INDEX IF NOT EXISTS history_runs_by_job ON history_runs (pool, project_id, name, protected, ending);";
+
+/// An earlier release names the columns that it writes, and reads the first ones, so it can still use the tables.
+pub fn make_tables(database: &Connection) -> rusqlite::Result<()> {
+    database.execute_batch(SCHEMA)?;
+    for column in LATER_JOB_COLUMNS {
+        if !database.column_exists(None, JOBS, column)? {
+            database.execute_batch(&format!("ALTER TABLE {JOBS} ADD COLUMN {column}"))?;
+        }
+    }
+    Ok(())
+}
 
 pub fn insert_job(database: &Connection, job: &JobEntry) -> Result<(), StoreError> {
     let statement = "INSERT INTO history_jobs (at, id, name, pool, project_id, project, protected, timeout, queued_at,
-        taken_at, placed_at, started_at, builder, attempts, preemptions, outcome) VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
+        taken_at, placed_at, started_at, builder, attempts, preemptions, outcome, size, machine_type, spot, slots,
+        asked_size, millicores, memory_mib, disk_mib, out_of_memory)
+        VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
+    let machine = job.machine.as_ref();
     database.prepare_cached(statement)?.execute(params![
         stamp(job.ended_at),
         job.id.cast_signed(),
@@ -43,11 +64,28 @@ pub fn insert_job(database: &Connection, job: &JobEntry) -> Result<(), StoreErro
         job.attempts,
         job.preemptions,
         job.outcome,
+        machine.map(|machine| &machine.size),
+        machine.map(|machine| &machine.machine_type),
+        machine.map(|machine| machine.spot),
+        machine.map(|machine| machine.slots),
+        job.asked_size,
+        job.millicores,
+        job.memory_mib,
+        job.disk_mib,
+        job.out_of_memory,
     ])?;
     Ok(())
 }
 
 pub fn job(row: &Row<'_>) -> rusqlite::Result<JobEntry> {
+    let machine = |size| {
+        Ok::<_, rusqlite::Error>(JobMachine {
+            size,
+            machine_type: row.get(18)?,
+            spot: row.get(19)?,
+            slots: row.get(20)?,
+        })
+    };
     Ok(JobEntry {
         ended_at: moment(row.get(1)?),
         id: row.get::<_, i64>(2)?.cast_unsigned(),
@@ -65,6 +103,12 @@ pub fn job(row: &Row<'_>) -> rusqlite::Result<JobEntry> {
         attempts: row.get(14)?,
         preemptions: row.get(15)?,
         outcome: row.get(16)?,
+        machine: later(row, 17)?.map(machine).transpose()?,
+        asked_size: later(row, 21)?,
+        millicores: later(row, 22)?,
+        memory_mib: later(row, 23)?,
+        disk_mib: later(row, 24)?,
+        out_of_memory: later(row, 25)?,
     })
 }
 
@@ -118,6 +162,11 @@ pub fn builder(row: &Row<'_>) -> rusqlite::Result<BuilderEntry> {
         deleting: span(row.get(16)?),
         phases: [phase(17)?, phase(18)?, phase(19)?, phase(20)?],
     })
+}
+
+/// A folder that only an earlier release has used lacks the column.
+fn later<T: FromSql>(row: &Row<'_>, column: usize) -> rusqlite::Result<Option<T>> {
+    if column < row.as_ref().column_count() { row.get(column) } else { Ok(None) }
 }
 
 fn optional<T>(row: &Row<'_>, column: usize, convert: fn(i64) -> T) -> rusqlite::Result<Option<T>> {

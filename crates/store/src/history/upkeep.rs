@@ -41,7 +41,7 @@ impl Store {
 impl HistoryWriter {
     fn tend(&mut self, database: &Connection, now: DateTime<Utc>) -> Result<(), StoreError> {
         self.resumed_at.get_or_insert(now);
-        database.execute_batch(rows::SCHEMA)?;
+        rows::make_tables(database)?;
         store::put(database, Table::Facts.name(), FACT, &Fact { accounting: self.accounting.clone(), seen_at: now })?;
         self.close_forgotten_builders(database)?;
         self.prune(database, now)
@@ -61,7 +61,7 @@ impl HistoryWriter {
     fn prune(&mut self, database: &Connection, now: DateTime<Utc>) -> Result<(), StoreError> {
         let Accounting { zone, days, rows: most_rows, .. } = self.accounting;
         let (oldest, batch) = (now - TimeDelta::days(days.into()), PRUNED_AT_ONCE.saturating_add(self.rows_added));
-        for table in [rows::JOBS, rows::BUILDERS] {
+        for table in [rows::JOBS, rows::BUILDERS, rows::RUNS] {
             let statement = format!(
                 "DELETE FROM {table} WHERE serial IN (SELECT serial FROM {table} ORDER BY serial LIMIT ?1)
                  AND (at < ?2 OR serial <= (SELECT max(serial) FROM {table}) - ?3)"

@@ -28,7 +28,7 @@ use spotrunner_job::{DockerSettings, Job};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
-use crate::log::Output;
+use crate::{log::Output, usage::Meter};
 
 const JOB_LABEL: &str = "spotrunner.job";
 /// For an answer to begin. Creating a container can copy gigabytes from its image into a volume.
@@ -41,6 +41,7 @@ pub type Start = BoxFuture<'static, Result<AttachContainerResults, Error>>;
 
 pub struct Engine {
     pub docker: Docker,
+    meter: Meter,
     name: String,
     made: AtomicU32,
     has_network: bool,
@@ -94,13 +95,14 @@ fn unless_missing(result: Result<(), Error>) -> Result<(), Error> {
 }
 
 impl Engine {
-    pub fn new(docker: Docker, job: &Job, settings: &DockerSettings) -> Self {
-        Self::named(docker, job.unique_name(), job.has_own_network(), settings)
+    pub fn new(docker: Docker, job: &Job, settings: &DockerSettings, meter: Meter) -> Self {
+        Self { meter, ..Self::named(docker, job.unique_name(), job.has_own_network(), settings) }
     }
 
     fn named(docker: Docker, name: String, has_network: bool, settings: &DockerSettings) -> Self {
         Self {
             docker,
+            meter: Meter::default(),
             name,
             made: AtomicU32::new(0),
             has_network,
@@ -162,10 +164,12 @@ impl Engine {
     pub fn start_attached(&self, id: &str) -> Start {
         let options =
             AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
-        let (docker, id) = (self.docker.clone(), id.to_owned());
+        let (docker, meter, id) = (self.docker.clone(), self.meter.clone(), id.to_owned());
         let start = self.requests.spawn(async move {
             let streams = docker.attach_container(&id, Some(options)).await?;
-            docker.start_container(&id, None).await.map(|()| streams)
+            docker.start_container(&id, None).await?;
+            meter.watch_container(&id);
+            Ok(streams)
         });
         start.map(|joined| joined.map_err(io::Error::from)?).boxed()
     }

@@ -96,8 +96,9 @@ impl JobContainer {
             match ended {
                 _ if stop.asked.is_cancelled() => return Ok(1),
                 Ok(state) => {
+                    let code = self.explain(&id, &state, context);
                     self.id = Some(id);
-                    return Ok(self.explain(&state, context));
+                    return Ok(code);
                 }
                 Err(error) if is_missing(&error) && attempts > 0 => {
                     context.log.warning("The job's container has vanished. Running this stage again in a new one.");
@@ -148,25 +149,15 @@ impl JobContainer {
         tokio::time::timeout(STOP_DEADLINE, stop).await.ok();
     }
 
-    fn explain(&self, state: &ContainerState, context: &Context) -> i32 {
-        let code = state.exit_code.unwrap_or(1) as i32;
-        if context.explain_kill() {
-            return code;
+    /// The summary at the log's end names a lack of memory.
+    fn explain(&self, id: &str, state: &ContainerState, context: &Context) -> i32 {
+        let (code, limit) = (state.exit_code.unwrap_or(1), self.spec.host_config.as_ref().and_then(|host| host.memory));
+        let has_run_out = context.explain_kill()
+            || code != 0 && context.meter.note_exit(id, code, state.oom_killed == Some(true), limit);
+        if code == 137 && !has_run_out && context.meter.out_of_memory().is_none() {
+            context.log.warning("A process was killed, which most often means that it ran out of memory.");
         }
-        let advice = match self.spec.host_config.as_ref().and_then(|host| host.memory) {
-            Some(bytes) => {
-                format!("This runner gives a job {} MiB. Use less, or have its `memory` raised.", bytes >> 20)
-            }
-            None => "Use less, or run the job on a machine type with more.".into(),
-        };
-        if code != 0 && state.oom_killed == Some(true) {
-            context.log.error(format_args!("The job ran out of memory, and the kernel killed a process. {advice}"));
-        } else if code == 137 {
-            context.log.warning(format_args!(
-                "A process was killed, which most often means that it ran out of memory. {advice}"
-            ));
-        }
-        code
+        code as i32
     }
 }
 
@@ -211,6 +202,7 @@ async fn converse(
         Some(streams) => streams,
         None => engine.start_attached(id).await?,
     };
+    context.meter.follow(id);
     let feed = async {
         // A container that ended early has its own exit code to report.
         input.write_all(script.as_bytes()).await.ok();

@@ -3,6 +3,7 @@
 
 mod admission;
 mod container_spec;
+mod deaths;
 mod engine;
 mod helper;
 mod job_container;
@@ -24,6 +25,7 @@ use anyhow::Context as _;
 use async_trait::async_trait;
 use bollard::models::ImageInspect;
 use container_spec::Blueprint;
+use deaths::Deaths;
 use engine::Engine;
 pub use engine::{connect, sweep};
 use futures::future::try_join_all;
@@ -33,6 +35,7 @@ pub use network::MTU_OPTION;
 pub use private_images::PrivateImages;
 use private_images::Reader;
 pub use pull::{Pull, runner_policies};
+use services::Running;
 use spotrunner_job::{DockerSettings, Failure, ImageName, PullPolicy};
 use tokio::task::JoinSet;
 pub use volumes::KEPT_VOLUME_PREFIX;
@@ -51,6 +54,7 @@ pub struct Containers {
     job: Option<JobContainer>,
     files_owner: Option<(u32, u32)>,
     service_logs: JoinSet<()>,
+    deaths: Deaths,
     /// The job has services that a script may yet need.
     awaits_services: bool,
     lifeline: Option<Lifeline>,
@@ -67,6 +71,7 @@ impl Containers {
             job: None,
             files_owner: None,
             service_logs,
+            deaths: Deaths::default(),
             awaits_services: false,
             lifeline: None,
         }
@@ -99,7 +104,7 @@ impl Executor for Containers {
         let image = admission::admit(job, settings, job.image(settings), Role::Job, log)?;
         let services = services::plan(job, settings, log)?;
         log.line(format_args!("Using Docker executor with image {} ...", image.image.name));
-        let engine = &*self.engine.insert(Engine::new(connect(settings).await?, job, settings));
+        let engine = &*self.engine.insert(Engine::new(connect(settings).await?, job, settings, context.meter.clone()));
         engine.remove_leftovers().await?;
         if settings.mac_address.is_some() && engine.docker.client_version().minor_version < 44 {
             log.warning("The runner's `mac_address` is ignored, since it needs Docker 25 or later");
@@ -141,7 +146,12 @@ impl Executor for Containers {
                     running.iter().for_each(|service| drop(self.service_logs.spawn(service.follow_log(engine, log))));
                 }
                 let ports = services::await_ports(engine, context, settings, helper, &running);
-                tokio::try_join!(create(&images, services::host_entries(job, &running)), ports)?.0
+                let (container, ()) = tokio::try_join!(create(&images, services::host_entries(job, &running)), ports)?;
+                // The wait for their ports has named those that exited at once.
+                let is_unnamed =
+                    |service: &Running| service.address.is_some() || settings.wait_for_services_timeout < 0;
+                running.into_iter().filter(is_unnamed).for_each(|it| self.deaths.watch(it, engine, &self.context));
+                container
             }
         };
         if job.flag("FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR") {
@@ -192,6 +202,10 @@ impl Executor for Containers {
             return Err(Fault::new(Failure::System, RESTARTED));
         }
         Ok(code)
+    }
+
+    async fn end_services(&mut self) {
+        self.deaths.end().await;
     }
 
     fn can_work(&self) -> bool {

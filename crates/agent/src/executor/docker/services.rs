@@ -29,11 +29,11 @@ pub struct Service {
 
 #[derive(Clone)]
 pub struct Running {
-    id: String,
-    image: String,
+    pub id: String,
+    pub image: String,
     names: Vec<String>,
     /// `None` if it has exited already.
-    address: Option<IpAddr>,
+    pub address: Option<IpAddr>,
     ports: Vec<u16>,
 }
 
@@ -86,6 +86,7 @@ async fn start_one(
     let platform = service.admitted.image.docker_option("platform");
     let id = engine.create_container("service", blueprint.service(service, image)?, platform).await?;
     engine.docker.start_container(&id, None).await.with_context(|| format!("starting the service {name}"))?;
+    blueprint.context.meter.watch_container(&id);
     let container = engine.docker.inspect_container(&id, None).await.with_context(|| format!("inspecting {name}"))?;
 
     let networks = container.network_settings.and_then(|settings| settings.networks).unwrap_or_default();
@@ -160,7 +161,7 @@ pub async fn await_ports(
         context
             .log
             .warning(format_args!("The service {} may not be ready: {problem}. Its log follows.", service.image));
-        service.copy_log(&engine.docker, &context.log, false).await;
+        service.copy_log(&engine.docker, &context.log, Some(LINES_OF_A_FAILED_SERVICE)).await;
     }
     Ok(())
 }
@@ -173,11 +174,12 @@ impl Running {
 
     pub fn follow_log(&self, engine: &Engine, log: &Log) -> impl Future<Output = ()> + use<> {
         let (service, docker, log) = (self.clone(), engine.docker.clone(), log.clone());
-        async move { service.copy_log(&docker, &log, true).await }
+        async move { service.copy_log(&docker, &log, None).await }
     }
 
-    async fn copy_log(&self, docker: &bollard::Docker, log: &Log, follow: bool) {
-        let tail = if follow { "all" } else { LINES_OF_A_FAILED_SERVICE }.into();
+    /// Its last lines, or else all for as long as it runs.
+    pub async fn copy_log(&self, docker: &bollard::Docker, log: &Log, last_lines: Option<&str>) {
+        let (follow, tail) = (last_lines.is_none(), last_lines.unwrap_or("all").into());
         let options = LogsOptions { follow, stdout: true, stderr: true, tail, ..Default::default() };
         let (chunks, mut output) = (docker.logs(&self.id, Some(options)), log.output(Source::Service));
         let label = format!("[service:{}] ", self.names.join("-"));

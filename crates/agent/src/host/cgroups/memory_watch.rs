@@ -8,7 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Cgroup, field};
+use super::Cgroup;
+use crate::kernel::unreclaimable;
 
 /// This `oom_score_adj` outweighs any other process's size.
 const FIRST_TO_GO: &str = "1000";
@@ -81,12 +82,6 @@ fn watch(jobs: &Mutex<Vec<Weak<Cgroup>>>) {
 fn furthest_over(jobs: &[(u64, u64)]) -> Option<usize> {
     let excesses = jobs.iter().map(|(used, share)| used.saturating_sub(*share)).enumerate();
     excesses.filter(|(_, excess)| *excess > 0).max_by_key(|(_, excess)| *excess).map(|(index, _)| index)
-}
-
-/// Page cache does not count, since the kernel takes that back before it kills. Files in a tmpfs do.
-fn unreclaimable(current: &str, stat: &str) -> u64 {
-    let reclaimable = ["active_file", "inactive_file", "slab_reclaimable"].map(|name| field(stat, name));
-    current.trim().parse::<u64>().unwrap_or(0).saturating_sub(reclaimable.iter().sum())
 }
 
 impl Cgroup {

@@ -29,8 +29,8 @@ use tokio::time::{sleep, timeout};
 use walkdir::WalkDir;
 
 use super::{OwnHost, Unfit, install::DAEMON_JSON, shell};
+use crate::kernel::{self, CGROUPS, field, is_v2};
 
-const UNIFIED: &str = "/sys/fs/cgroup";
 /// Beside cgroup v1, systemd mounts a v2 without controllers, which still knows whose a process is.
 const HYBRID: &str = "/sys/fs/cgroup/unified";
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -62,6 +62,7 @@ pub struct Cgroup {
     /// What all jobs together may use, and what each is sure of.
     limit_bytes: u64,
     share_bytes: u64,
+    is_watched: bool,
     peak_bytes: AtomicU64,
     is_explained: AtomicBool,
 }
@@ -84,7 +85,7 @@ impl Cgroups {
     }
 
     fn new(driver: Option<Driver>, within: String, slots: u32) -> Self {
-        let watch = (slots > 1 && is_v2(UNIFIED)).then(MemoryWatch::start);
+        let watch = (slots > 1 && is_v2(CGROUPS)).then(MemoryWatch::start);
         Self { driver, within, slots: slots.max(1), watch, parent: OnceLock::new() }
     }
 
@@ -113,20 +114,21 @@ impl Cgroups {
         let driver = self.driver.context("Docker uses none")?;
         let parent = docker.and_then(|it| it.resources.cgroup_parent.as_ref());
         let layout = Layout::new(driver, parent.unwrap_or(&self.within), slot);
-        let mount = [UNIFIED, HYBRID].into_iter().find(|mount| is_v2(mount));
+        let mount = [CGROUPS, HYBRID].into_iter().find(|mount| is_v2(mount));
         // Under v1, Docker makes the groups that it is told of, and they get equal CPU shares by default.
         let folder = match docker {
-            Some(_) => mount.filter(|mount| *mount == UNIFIED),
+            Some(_) => mount.filter(|mount| *mount == CGROUPS),
             None => Some(mount.context("the builder has not mounted cgroup v2")?),
         };
         let folder = folder.map(|mount| Path::new(mount).join(&layout.path));
-        let limit_bytes = jobs_memory(folder.as_deref())?;
+        let limit_bytes = jobs_memory(folder.as_deref());
         let cgroup = Arc::new(Cgroup {
             name: layout.name,
             driver,
             folder,
             limit_bytes,
             share_bytes: limit_bytes / u64::from(self.slots),
+            is_watched: self.watch.is_some(),
             peak_bytes: AtomicU64::new(0),
             is_explained: AtomicBool::new(false),
         });
@@ -149,6 +151,11 @@ impl Cgroups {
             cgroup.make_indivisible()?;
             watch.add(&cgroup);
             self.parent.get_or_init(|| (folder.with_file_name(""), cgroup.share_bytes));
+        } else {
+            // Only to measure the job, which can do without.
+            for above in ancestors(folder).into_iter().rev().filter(|_| driver == Driver::Files) {
+                write(above, "cgroup.subtree_control", "+memory").ok();
+            }
         }
         Ok(cgroup)
     }
@@ -179,11 +186,21 @@ impl Cgroup {
         self.folder.as_ref().map(|folder| File::options().write(true).open(folder.join("cgroup.procs"))).transpose()
     }
 
+    /// Its folder, if the kernel counts its memory.
+    pub fn counted_in(&self) -> Option<PathBuf> {
+        self.folder.clone().filter(|folder| folder.join("memory.current").exists())
+    }
+
+    /// The memory that the job is sure of among its neighbours.
+    pub fn share_bytes(&self) -> Option<u64> {
+        self.is_watched.then_some(self.share_bytes)
+    }
+
     /// Whether the builder's memory ran out and the job paid for it, as opposed to a container meeting its own limit.
     pub fn was_killed(&self) -> bool {
         let events = self.read("memory.events");
         let count = |name| field(&events, name);
-        count("oom_kill") > 0 && (count("oom") == 0 || count("oom_group_kill") > 0)
+        self.is_watched && count("oom_kill") > 0 && (count("oom") == 0 || count("oom_group_kill") > 0)
     }
 
     /// For the job's log, and so only once.
@@ -246,29 +263,19 @@ impl Cgroup {
     }
 }
 
-fn is_v2(mount: &str) -> bool {
-    Path::new(mount).join("cgroup.controllers").exists()
-}
-
 /// From its parent up to the root.
 fn ancestors(folder: &Path) -> Vec<&Path> {
-    folder.ancestors().skip(1).take_while(|above| above.starts_with(UNIFIED)).collect()
+    folder.ancestors().skip(1).take_while(|above| above.starts_with(CGROUPS)).collect()
 }
 
 /// The operator's `cgroup_parent` may have a lower limit.
-fn jobs_memory(folder: Option<&Path>) -> anyhow::Result<u64> {
-    let total = field(&fs::read_to_string("/proc/meminfo")?, "MemTotal:") << 10;
+fn jobs_memory(folder: Option<&Path>) -> u64 {
+    let total = kernel::memory_bytes();
     let operators = folder.into_iter().flat_map(ancestors).skip(1);
     let limits = operators.filter_map(|above| fs::read_to_string(above.join("memory.max")).ok()?.trim().parse().ok());
-    Ok(limits.fold(total - (RESERVED_BYTES + total / 50).min(total / 3), u64::min))
+    limits.fold(total - (RESERVED_BYTES + total / 50).min(total / 3), u64::min)
 }
 
 fn write(folder: &Path, file: &str, value: &str) -> anyhow::Result<()> {
     fs::write(folder.join(file), value).with_context(|| format!("setting {file} of {}", folder.display()))
-}
-
-/// The number on the line that begins with `name`, or 0.
-fn field(lines: &str, name: &str) -> u64 {
-    let number = lines.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next());
-    number.and_then(|number| number.parse().ok()).unwrap_or(0)
 }

@@ -50,6 +50,8 @@ pub enum Ending {
     Finished(Outcome),
     /// A failure that may be the builder's, and its cause.
     Setback(Outcome, String),
+    /// It failed for want of memory, on a size that `auto` chose.
+    Outgrown,
     Failed(Failure, String),
     Lost(BuilderEnd),
 }
@@ -272,8 +274,14 @@ impl Supervisor<'_> {
             {
                 Err(violation("it claims success for a script that was never allowed to start"))
             }
-            Frame::Message(FromAgent::Finished { run, outcome, setback }) if run == self.run_id() => {
-                Ok(Some(match setback.filter(|_| outcome != Outcome::Success) {
+            Frame::Message(FromAgent::Finished { run, outcome, setback, is_outgrown, usage })
+                if run == self.run_id() =>
+            {
+                let (has_failed, is_auto) =
+                    (outcome != Outcome::Success, self.journal.record.size.as_ref().is_some_and(|size| size.is_auto));
+                self.usage = usage;
+                Ok(Some(match setback.filter(|_| has_failed) {
+                    _ if is_outgrown && has_failed && is_auto => Ending::Outgrown,
                     Some(cause) => Ending::Setback(outcome, cause),
                     None => Ending::Finished(outcome),
                 }))

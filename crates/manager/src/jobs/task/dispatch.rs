@@ -43,6 +43,7 @@ impl Supervisor<'_> {
             log_style: record.style.unwrap_or_default(),
             log_bytes_used: record.cursor.note_end(),
             may_move: self.may_move(),
+            sizing: self.sizing(runner),
             ..Default::default()
         };
         // The limit that the manager enforces is the one in force when the job was taken.

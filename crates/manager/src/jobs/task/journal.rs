@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use spotrunner_config::Runner;
 use spotrunner_gitlab::{LogSource, UploaderHandle};
 use spotrunner_job::Tone;
+use spotrunner_sizing::Run;
 use spotrunner_store::{Cursor, JobKey, JobLog, JobRecord, StoreError};
 use tokio::time::sleep;
 
@@ -21,6 +22,8 @@ pub struct Journal<'a> {
     pub uploader: &'a UploaderHandle,
     /// As configured when the job was taken or resumed. A host comes with the current one.
     pub runner: Option<&'a Arc<Runner>>,
+    /// Goes to the store with the next commit.
+    pub ended_run: Option<Box<Run>>,
 }
 
 /// The log as the uploader reads it.
@@ -57,8 +60,8 @@ impl Journal<'_> {
         record.date_changes(&self.record, self.services.now());
         record.log_bytes = record.log_bytes.max(self.log.len());
         self.persist(|| self.log.settle()).await?;
-        self.persist(|| self.services.store.put_job(self.key, &record)).await?;
-        self.record = record;
+        self.persist(|| self.services.store.put_job_after(self.key, &record, self.ended_run.as_deref())).await?;
+        (self.record, self.ended_run) = (record, None);
         Ok(())
     }
 

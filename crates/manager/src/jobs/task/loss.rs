@@ -3,6 +3,7 @@
 use spotrunner_cloud::{Cloud, CloudError, Power, VmName};
 use spotrunner_job::{Failure, Outcome, Tone};
 use spotrunner_link::printable;
+use spotrunner_sizing::DEFAULT;
 use spotrunner_store::{BuilderEnd, EndKind, JobHost, JobRecord, Setback};
 use tracing::warn;
 
@@ -27,7 +28,7 @@ impl Supervisor<'_> {
             true => "The job runs again from the start once that VM has stopped",
             false => "The script has not started, so the job moves to another builder",
         };
-        self.begin_another_attempt(&what, next, None).await
+        self.begin_another_attempt(&what, next, |_| {}).await
     }
 
     /// The loop has no such builder. As a rule it was deleted, but its record may also have been lost.
@@ -61,7 +62,23 @@ impl Supervisor<'_> {
         let what = format!("builder {builder} could not get the job ready: {cause}");
         let setback = Setback { builder: builder.into(), cause };
         let next = "The fault may be that builder's, so the job moves to another builder, once";
-        self.begin_another_attempt(&what, next, Some(setback)).await
+        self.begin_another_attempt(&what, next, |record| record.setback = Some(setback)).await
+    }
+
+    /// Its agent has seen the script end, so the builder need not.
+    pub(super) async fn outgrow(&mut self) -> Result<(), Over> {
+        let record = &self.journal.record;
+        let size = record.entry.as_ref().and_then(|entry| entry.machine.as_ref()).map_or(DEFAULT, |it| &it.size);
+        let next_run = if size == DEFAULT { "a larger size" } else { "more memory, and at least the size default" };
+        let what =
+            format!("the job ran out of memory on the size {size}, which `auto` chose. Its next run gets {next_run}");
+        if let Some(obstacle) = self.obstacle_to_another_attempt() {
+            return self.fail(Failure::System, &format!("{what}. {obstacle}")).await;
+        }
+        let (builder, left_behind) = (builder_name(record.host.as_ref()).map(Into::into), record.left_behind.clone());
+        let change =
+            |record: &mut JobRecord| (record.size, record.outgrown, record.left_behind) = (None, builder, left_behind);
+        self.begin_another_attempt(&what, "The job runs again from the start", change).await
     }
 
     /// Asks the cloud.
@@ -73,7 +90,12 @@ impl Supervisor<'_> {
         Ok(vm.is_some_and(|vm| vm.power != Power::Stopped))
     }
 
-    async fn begin_another_attempt(&mut self, what: &str, next: &str, setback: Option<Setback>) -> Result<(), Over> {
+    async fn begin_another_attempt(
+        &mut self,
+        what: &str,
+        next: &str,
+        also: impl FnOnce(&mut JobRecord),
+    ) -> Result<(), Over> {
         let is_rerun = self.journal.record.script_granted;
         warn!(builder = builder_name(self.journal.record.host.as_ref()), cause = what, "{next}");
         let labels = [self.job.receipt.runner.as_str(), if is_rerun { "rerun" } else { "move" }];
@@ -82,12 +104,21 @@ impl Supervisor<'_> {
         let change = |record: &mut JobRecord| {
             (record.attempt, record.reruns) = (record.attempt + 1, record.reruns + u32::from(is_rerun));
             record.left_behind = record.host.take().filter(|_| is_rerun).or(record.left_behind.take());
-            (record.script_granted, record.setback) = (false, setback.or(record.setback.take()));
+            record.script_granted = false;
+            also(record);
         };
         self.journal.announce(Tone::Warning, &format!("{what}. {next}"), change).await
     }
 
+    pub(super) fn obstacle_to_a_rerun(&self) -> Option<&'static str> {
+        self.obstacle(true)
+    }
+
     fn obstacle_to_another_attempt(&self) -> Option<&'static str> {
+        self.obstacle(self.journal.record.script_granted)
+    }
+
+    fn obstacle(&self, has_started: bool) -> Option<&'static str> {
         let record = &self.journal.record;
         let wants_rerun = match self.job.ticket.rerun.as_deref().map(str::to_lowercase).as_deref() {
             Some("always") => true,
@@ -100,7 +131,7 @@ impl Supervisor<'_> {
             Some("It may have uploaded artifacts, which GitLab would not replace, so it cannot run again")
         } else if record.attempt + 1 >= MOST_ATTEMPTS {
             Some("It has lost too many builders to be given another")
-        } else if !record.script_granted {
+        } else if !has_started {
             None
         } else if !matches!(record.host, Some(JobHost::Vm { .. })) {
             Some("Its script had started")

@@ -5,6 +5,7 @@ mod dispatch;
 mod journal;
 mod loss;
 mod opening;
+mod sizing;
 mod supervisor;
 mod tally;
 
@@ -112,7 +113,7 @@ async fn see_through(
         return Box::pin(end_local_agents(services, job.key, LOCAL_RELEASE_TIMEOUT)).await;
     };
     let uploader = uploader(record.style.unwrap_or_default().debug_trace);
-    let journal = Journal { services, key: job.key, record, log: &log, uploader: &handle, runner };
+    let journal = Journal { services, key: job.key, record, log: &log, uploader: &handle, runner, ended_run: None };
     let stored_log = StoredLog(&log);
     futures::join!(
         Supervisor::new(journal, events, job).run(needs_saving, refusal),

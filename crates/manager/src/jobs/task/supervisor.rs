@@ -4,7 +4,8 @@ use std::{future::pending, sync::Arc};
 
 use spotrunner_job::{Failure, Outcome, Refusal, Tone};
 use spotrunner_link::Link;
-use spotrunner_store::JobHost;
+use spotrunner_sizing::Usage;
+use spotrunner_store::{JobHost, JobMachine, JobRecord};
 use tokio::{
     sync::{oneshot, watch},
     time::{Instant, sleep_until},
@@ -31,12 +32,14 @@ pub struct Supervisor<'a> {
     pub deadline: Instant,
     /// Those that are worth pulling ahead for later jobs, should this one get as far as its script.
     pub images: Vec<String>,
+    /// Of the attempt that has just finished.
+    pub usage: Option<Box<Usage>>,
 }
 
 impl<'a> Supervisor<'a> {
     pub fn new(journal: Journal<'a>, events: &'a Events, job: &'a TakenJob) -> Self {
         let deadline = Instant::now() + journal.services.until(job.deadline()).min(job.ticket.timeout);
-        Self { journal, job, events, deadline, images: Vec::new() }
+        Self { journal, job, events, deadline, images: Vec::new(), usage: None }
     }
 
     pub async fn run(mut self, needs_saving: bool, refusal: Option<Refusal>) {
@@ -64,15 +67,21 @@ impl<'a> Supervisor<'a> {
                 return Ok(outcome.clone());
             }
             // Boxed, so that a running job holds no memory for the steps before and after.
+            if !Box::pin(self.choose_size()).await? {
+                continue;
+            }
             let Some(host) = Box::pin(self.find_host()).await? else { continue };
             let ending = self.follow(&host).await;
             self.tally_attempt();
-            match ending? {
+            let ending = ending?;
+            self.note_run(&ending, &host);
+            match ending {
                 Ending::Finished(outcome) => {
                     self.journal.commit(|record| record.outcome = Some(outcome)).await?;
                     self.tell(JobNews::LeftItsFolders).await;
                 }
                 Ending::Setback(outcome, cause) => self.meet_setback(outcome, &cause).await?,
+                Ending::Outgrown => self.outgrow().await?,
                 Ending::Failed(reason, message) => self.fail(reason, &message).await?,
                 Ending::Lost(end) => self.lose_host(&end).await?,
             }
@@ -104,6 +113,8 @@ impl<'a> Supervisor<'a> {
             is_rerun: record.reruns > 0,
             left_behind: builder_name(record.left_behind.as_ref()).map(Into::into),
             avoids,
+            outgrown: record.outgrown.clone(),
+            size: record.size.clone(),
             reply,
             why_waiting,
         };
@@ -140,11 +151,14 @@ impl<'a> Supervisor<'a> {
 
     async fn accept(&mut self, offered: Offered) -> Result<Option<Host>, Over> {
         let waited = self.journal.services.since(self.job.receipt.taken_at).as_secs_f64();
+        let mut machine = None;
         let (host, place, description) = match offered {
             Offered::Vm(_, lease) if self.journal.record.host.is_some() => return Ok(Some(Host::of(&lease, false))),
             Offered::Vm(slot, lease) => {
                 let (host, description) = (Host::of(&lease, true), describe(&lease));
-                let Lease { name, project, placement, .. } = *lease;
+                let Lease { name, project, placement, slots, .. } = *lease;
+                let (size, spot) = (placement.size().into(), placement.spot);
+                machine = Some(JobMachine { size, machine_type: placement.machine_type, spot, slots });
                 (host, JobHost::Vm { name, zone: placement.zone, project: Some(project), slot }, description)
             }
             Offered::Local(slot, runner) => {
@@ -177,7 +191,17 @@ impl<'a> Supervisor<'a> {
             .map(|span| format!("{} s in GitLab's queue and ", span.as_secs()))
             .unwrap_or_default();
         let text = format!("Using {description}, after waiting {queued}{waited:.1} s here");
-        self.journal.announce(Tone::Plain, &text, |record| record.host = Some(place)).await?;
+        let wanted = self.journal.record.size.as_ref().map(|size| &size.name);
+        let other = machine.as_ref().map(|machine| &machine.size).filter(|size| wanted.is_some_and(|it| it != *size));
+        let text = text
+            + &other
+                .map(|size| format!(". It is of the size {size}, which was cheaper or sooner to have"))
+                .unwrap_or_default();
+        let change = |record: &mut JobRecord| {
+            record.host = Some(place);
+            record.entry.iter_mut().for_each(|entry| entry.machine = machine.take());
+        };
+        self.journal.announce(Tone::Plain, &text, change).await?;
         Ok(Some(host))
     }
 

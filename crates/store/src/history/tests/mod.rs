@@ -14,6 +14,7 @@ use crate::{
 
 mod keeping;
 mod metering;
+mod sizes;
 
 /// Minutes after noon on 11 January 2027.
 fn at(minute: i64) -> DateTime<Utc> {

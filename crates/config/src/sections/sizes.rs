@@ -1,0 +1,109 @@
+//! `size` and `[runners.spotrunner.sizes]`: the other machines that a pool's jobs may have.
+
+use spotrunner_cloud::{Selection, Shape, architecture};
+use spotrunner_job::DockerSettings;
+use spotrunner_pool::Variant;
+use spotrunner_sizing::{AUTO, DEFAULT, Machine, Size, Wish};
+
+use super::{
+    selections::MOST_SELECTIONS,
+    shape::{is_label_value, is_resource_name},
+};
+use crate::{Pool, reader::table::Table};
+
+const MOST_SIZES: usize = 32;
+
+/// Each size goes wherever `default` may, every zone with its first machine type and then with the next.
+pub(crate) fn add_to(mut shape: Shape, own: &Table<'_>) -> Shape {
+    let written = own.map("sizes", |value| {
+        let is_valid = |text: &String| is_resource_name(text) && text.contains('-');
+        let types = value.one_or_more().into_iter().map(|item| Some(item.text()?.trim().to_lowercase()));
+        let types = Some(types.collect::<Option<Vec<_>>>()?).filter(|it| !it.is_empty() && it.iter().all(is_valid));
+        let types = value.place.accept(types.ok_or(r#"write a list of machine types, such as ["e2-standard-2"]"#))?;
+        Some((types, value.place.clone()))
+    });
+    let mut places = Vec::new();
+    for Selection { location, variant, .. } in &shape.selections {
+        let place = (location.clone(), variant.subnetwork.clone());
+        places.extend((!places.contains(&place)).then_some(place));
+    }
+    let types: usize = written.values().map(|(types, _)| types.len()).sum();
+    if written.len() > MOST_SIZES || shape.selections.len() + types * places.len() > MOST_SELECTIONS {
+        let limits = format!("{MOST_SIZES} sizes, and {MOST_SELECTIONS} zones times machine types");
+        own.at("sizes").error(format!("a pool may have at most {limits}; list fewer"));
+        return shape;
+    }
+    let kind = shape.selections.first().and_then(|first| first.machine_type.as_deref()).map(architecture);
+    for (name, (types, place)) in written {
+        let size = Some(name.to_lowercase());
+        if name.is_empty() || !is_label_value(&name.to_lowercase()) {
+            place.error("a size's name has at most 63 letters, digits, `_` and `-`; rename it");
+        } else if [DEFAULT, AUTO].iter().any(|reserved| name.eq_ignore_ascii_case(reserved)) {
+            place.error("`default` is the pool's own machine type, and `auto` chooses a size; rename it");
+        } else if shape.selections.iter().any(|other| other.variant.size == size) {
+            place.error("this size is listed already, in other letter case; keep one of them");
+        } else if types.iter().any(|name| kind.is_some_and(|kind| kind != architecture(name))) {
+            place.error("no image boots on both Arm and x86-64; list types of the same kind as the pool's own");
+        } else {
+            for (machine_type, (location, subnetwork)) in
+                types.iter().flat_map(|it| places.iter().map(move |at| (it, at)))
+            {
+                let variant = Variant { size: size.clone(), subnetwork: subnetwork.clone(), ..Variant::default() };
+                shape.selections.push(Selection {
+                    location: location.clone(),
+                    machine_type: Some(machine_type.clone()),
+                    variant,
+                });
+            }
+        }
+    }
+    shape
+}
+
+/// Once the pool has its placements.
+pub(crate) fn read_usual(pool: &mut Pool, own: &Table<'_>, docker: Option<&DockerSettings>) {
+    pool.list_sizes();
+    let sizes = &mut pool.policy.sizes;
+    let read = |text: &str| {
+        sizes.wish(text).ok_or_else(|| format!("is no size of this pool; write one of: {}", sizes.names()))
+    };
+    sizes.usual = own.parsed("size", read).unwrap_or(sizes.usual);
+    if sizes.usual == Wish::Auto && !sizes.has_choice() {
+        own.at("size").warn("auto has only `default` to choose from; `spotrunner sizes` prints the sizes to add");
+    }
+    for size in sizes.all().iter().filter(|_| sizes.has_choice()) {
+        let is_known = |name: &&String| Machine::of(name).is_some() || *name == Shape::TEMPLATES_TYPE;
+        if let Some(name) = size.machine_types.iter().find(|name| !is_known(name)) {
+            let lost = if size.name == DEFAULT { "any other size".into() } else { format!("the size {}", size.name) };
+            own.at("sizes").warn(format!(
+                "the vCPUs and memory of {name} are not known, so auto never chooses {lost}; check its spelling"
+            ));
+        }
+        docker.into_iter().for_each(|docker| check_limits(size, docker, own));
+    }
+}
+
+/// Docker refuses such `cpus`, and such `memory` promises what the job cannot have.
+fn check_limits(size: &Size, docker: &DockerSettings, own: &Table<'_>) {
+    let Some(machine) = size.machine else { return };
+    for (prefix, resources) in [("", &docker.resources), ("service_", &docker.service_resources)] {
+        let excesses = [
+            (
+                "cpus",
+                resources.nano_cpus > Some(i64::from(machine.vcpus) * 1_000_000_000),
+                format!("{} vCPUs", machine.vcpus),
+            ),
+            (
+                "memory",
+                resources.memory_bytes > Some(i64::from(machine.memory_mib) << 20),
+                format!("{} MiB", machine.memory_mib),
+            ),
+        ];
+        for (key, _, has) in excesses.into_iter().filter(|(_, is_above, _)| *is_above) {
+            own.at("sizes").error(format!(
+                "{prefix}{key} in [runners.docker] is above the {has} of the size {}; lower or remove it, or list larger types",
+                size.name
+            ));
+        }
+    }
+}

@@ -79,6 +79,7 @@ impl Case {
             variant: Variant::default(),
         };
         let policy = Policy {
+            sizes: Default::default(),
             schedule: Schedule::constant(Idle { count: 50, time: Duration::from_secs(600), ..Idle::default() }),
             limit: None,
             min_builders: 0,
@@ -100,6 +101,7 @@ impl Case {
 
     fn with_jobs(self, count: u64, hours: i64, protected: bool) -> Self {
         let job = |index| WaitingJob {
+            fit: Default::default(),
             project: ProjectId(index * 13 % PROJECTS),
             protected,
             avoids: None,

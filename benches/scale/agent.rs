@@ -77,6 +77,15 @@ impl Attachment<'_> {
             self.due = Instant::now() + LOG_PAUSE;
         }
         let is_over = self.script.all_lines().is_some_and(|all| end >= all);
-        (log, is_over.then_some(FromAgent::Finished { run: self.run, outcome: Outcome::Success, setback: None }))
+        (
+            log,
+            is_over.then_some(FromAgent::Finished {
+                run: self.run,
+                outcome: Outcome::Success,
+                setback: None,
+                is_outgrown: false,
+                usage: None,
+            }),
+        )
     }
 }

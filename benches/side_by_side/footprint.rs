@@ -12,7 +12,8 @@ use nix::{sys::stat::Mode, unistd::mkfifo};
 use crate::{
     Figure,
     gauges::{MB, hold},
-    harness::{FakeJob, World},
+    harness::{FakeJob, World, docker::bridge_address},
+    image::Image,
     session::Session,
 };
 
@@ -33,6 +34,24 @@ pub fn idle(program: &Path) -> anyhow::Result<Vec<Figure>> {
         ("idle: runner's resident memory, MB", session.process().resident_bytes()? / MB),
         ("idle: process tree's PSS, MB", session.tree_bytes() / MB),
     ])
+}
+
+/// Beside a silent job with a service, all that spotrunner does is to measure it and keep it alive.
+pub fn measuring(program: &Path, helper: Option<&Path>) -> anyhow::Result<Vec<Figure>> {
+    let (image, world) = (Image::load(helper)?, World::on(bridge_address()));
+    let table = image.table() + "wait_for_services_timeout = -1";
+    let session = Session::start(&world, program, "check_interval = 1", "docker", &table)?;
+    let seconds = (3 * SETTLING + WINDOW).as_secs();
+    let service = serde_json::json!({"services": [{"name": image.name, "alias": "service", "command": ["sleep", "999"]}]});
+    let id = world.gitlab.enqueue(FakeJob::new(["echo started".into(), format!("sleep {seconds}")]).with(service))?;
+    session.until("the script to start", || world.gitlab.job(id).lines_equal_to("started") > 0)?;
+    let (before, began) = (session.tree.cpu()?, Instant::now());
+    hold(WINDOW)?;
+    let percent = (session.tree.cpu()? - before).div_duration_f64(began.elapsed()) * 100.0;
+    ensure!(!world.gitlab.job(id).status.is_final(), "the job ended too soon");
+    session.await_success(id)?;
+    session.until("the job's containers to go", || image.containers().is_empty())?;
+    Ok(vec![("measuring: process tree's CPU, % of a core", percent)])
 }
 
 pub fn load(program: &Path, jobs: u32) -> anyhow::Result<Vec<Figure>> {

@@ -21,15 +21,7 @@ const REST: Duration = Duration::from_millis(200);
 
 pub fn overhead_in_docker(program: &Path, helper: Option<&Path>) -> anyhow::Result<Vec<Figure>> {
     let (image, world) = (Image::load(helper)?, World::on(bridge_address()));
-    let table = format!(
-        r#"[runners.docker]
-        image = "{0}"
-        helper_image = "{0}"
-        pull_policy = "if-not-present"
-        volumes = ["/cache"]"#,
-        image.name
-    );
-    let session = Session::start(&world, program, "check_interval = 1", "docker", &table)?;
+    let session = Session::start(&world, program, "check_interval = 1", "docker", &image.table())?;
     let rest = || session.until("the job's containers to go", || image.containers().is_empty());
     let (first, later) = overhead(&session, rest)?;
     Ok(vec![("overhead_docker, s", later), ("overhead_docker: the first job, s", first)])

@@ -21,12 +21,12 @@ use std::{
 use anyhow::Context;
 use clap::{Parser, ValueEnum, value_parser};
 
-/// Needs root, and Docker for `overhead_docker`.
+/// Needs root, and Docker for `overhead_docker` and `measuring`.
 #[derive(Parser)]
 struct Flags {
     /// gitlab-runner; without it, spotrunner is measured alone
     peer: Option<PathBuf>,
-    /// The peer's static gitlab-runner-helper, without which it is left out of `overhead_docker`
+    /// The peer's static gitlab-runner-helper, without which it is left out of those two
     helper: Option<PathBuf>,
     /// The manager, with spotrunner-agent beside it
     #[arg(long, default_value = harness::PROGRAM, value_name = "PATH")]
@@ -51,6 +51,7 @@ enum Measurement {
     Cache,
     Idle,
     Load,
+    Measuring,
 }
 
 /// Its name with its unit, and its value. Less is better.
@@ -80,10 +81,12 @@ fn main() -> anyhow::Result<()> {
                 Measurement::Cache => cache::save_and_restore(program),
                 Measurement::Idle => footprint::idle(program),
                 Measurement::Load => footprint::load(program, flags.jobs),
+                Measurement::Measuring => footprint::measuring(program, helper.as_deref()),
             };
             figures.with_context(|| format!("cannot measure {}", program.display()))
         };
-        let peer = peer.as_deref().filter(|_| helper.is_some() || *measurement != Measurement::OverheadDocker);
+        let is_in_docker = matches!(measurement, Measurement::OverheadDocker | Measurement::Measuring);
+        let peer = peer.as_deref().filter(|_| helper.is_some() || !is_in_docker);
         print(&take(&ours)?, &peer.map(take).transpose()?.unwrap_or_default());
     }
     println!("\nThis took {} s.", began.elapsed().as_secs());

@@ -34,13 +34,13 @@ impl Image {
         Ok(Self { name })
     }
 
-    /// Running or not.
     /// For `[runners.docker]`. More keys may follow it.
     pub fn table(&self) -> String {
         let images = format!("image = {0:?}\nhelper_image = {0:?}", self.name);
         format!("[runners.docker]\n{images}\npull_policy = 'if-not-present'\nvolumes = ['/cache']\n")
     }
 
+    /// Running or not.
     pub fn containers(&self) -> String {
         docker(&["ps", "--all", "--quiet", "--filter", &format!("ancestor={}", self.name)])
     }

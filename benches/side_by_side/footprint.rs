@@ -42,7 +42,8 @@ pub fn measuring(program: &Path, helper: Option<&Path>) -> anyhow::Result<Vec<Fi
     let table = image.table() + "wait_for_services_timeout = -1";
     let session = Session::start(&world, program, "check_interval = 1", "docker", &table)?;
     let seconds = (3 * SETTLING + WINDOW).as_secs();
-    let service = serde_json::json!({"services": [{"name": image.name, "alias": "service", "command": ["sleep", "999"]}]});
+    let service =
+        serde_json::json!({"services": [{"name": image.name, "alias": "service", "command": ["sleep", "999"]}]});
     let id = world.gitlab.enqueue(FakeJob::new(["echo started".into(), format!("sleep {seconds}")]).with(service))?;
     session.until("the script to start", || world.gitlab.job(id).lines_equal_to("started") > 0)?;
     let (before, began) = (session.tree.cpu()?, Instant::now());

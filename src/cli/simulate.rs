@@ -139,7 +139,16 @@ impl Replayed {
         let by_type = self.hours_by_type();
         let split = Vec::from_iter(by_type.iter().map(|(name, time)| format!("{} of {name}", hours(*time)))).join(", ");
         let split = (by_type.len() > 1).then(|| format!("the VM-hours are {split}"));
-        [cost, split, lost, given_up, killed].into_iter().flatten().map(|remark| format!("{}: {remark}", self.title()))
+        let prices = &self.scenario.settings.accounting.prices;
+        let unpriced = self.outcome.vm_time.keys().filter(|(name, spot)| prices.hourly(name, *spot).is_none());
+        let unpriced = Vec::from_iter(unpriced.map(|(name, _)| name.as_str())).join(", ");
+        let unpriced = (by_type.len() > 1 && cost.is_none()).then(|| {
+            format!("hours of different types do not compare; for a cost, add [spotrunner.prices] for {unpriced}")
+        });
+        [cost, split, unpriced, lost, given_up, killed]
+            .into_iter()
+            .flatten()
+            .map(|remark| format!("{}: {remark}", self.title()))
     }
 
     fn hours_by_type(&self) -> BTreeMap<&str, f64> {

@@ -67,10 +67,16 @@ pub async fn run(stage: &mut Stage, rehearsal: &Rehearsal) -> anyhow::Result<()>
 async fn move_to_a_smaller_size(stage: &mut Stage, shard: impl Fn(usize) -> FakeJob) -> anyhow::Result<()> {
     stage.say("Sizes: `shard` runs a fifth time on `default`, and then its own runs choose.");
     for index in 0..2 {
+        // A `default` builder that is left over would be cheaper than a boot.
+        let must_move = index > 0 && !stage.is_serving;
+        if must_move {
+            stage.wait("the pool to shrink", |stage| stage.google.compute.vms().len() <= 1).await?;
+        }
         let log = succeeded(stage, stage.gitlab.enqueue(shard(index))?).await?.log();
         let told = log.lines().filter(|line| ["Size: ", "CPU: "].iter().any(|start| line.contains(start)));
         told.for_each(|line| stage::print(&format!("          | {line}")));
-        ensure!(index == 0 || log.contains("Size: small"), "the job has not moved to the smaller size:\n{log}");
+        let has_moved = log.lines().any(|line| line.contains("Using builder") && line.contains("e2-small"));
+        ensure!(has_moved || !must_move, "the job has not moved to the smaller size:\n{log}");
     }
     Ok(())
 }

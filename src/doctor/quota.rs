@@ -80,8 +80,11 @@ impl Surveyed<'_> {
         let read = async |(placement, _): &(Placement, u32)| {
             tokio::try_join!(self.region(google, placement), self.machine_type(google, placement))
         };
-        let is_first_of_size =
-            |index: usize| placements.iter().position(|it| it.size() == options[index].0.size()) == Some(index);
+        // Another type or region may have other quota.
+        let is_only_way = |own: &Placement| {
+            let mut of_size = placements.iter().filter(|other| other.size() == own.size());
+            of_size.all(|it| it.machine_type == own.machine_type && region_of(&it.zone) == region_of(&own.zone))
+        };
         let usual = self.pool.policy.sizes.usual_name();
         let first_choice = placements.iter().position(|placement| placement.size() == usual).unwrap_or(0);
         let (mut demands, mut unread) = (BTreeMap::<Quota, Demand>::new(), None);
@@ -93,7 +96,7 @@ impl Surveyed<'_> {
                         let (demand, vms) = (demands.entry(quota).or_default(), u64::from(*vms));
                         demand.worst = demand.worst.max(each.worst * vms);
                         demand.usual += if index == first_choice { each.usual * vms } else { 0 };
-                        if is_first_of_size(index) && !placement.is_default() && each.usual > demand.least {
+                        if !placement.is_default() && is_only_way(placement) && each.usual > demand.least {
                             (demand.least, demand.size) = (each.usual, placement.variant.size.clone());
                         }
                         demand.has_default_disks |= each.has_default_disks;

@@ -68,6 +68,19 @@ fn a_service_that_dies_in_mid_job_is_named_with_its_last_lines() {
 }
 
 #[test]
+fn a_secret_that_begins_above_a_dead_services_last_lines_is_masked() {
+    let runner = Runner::docker("", "wait_for_services_timeout = -1");
+    let key = Vec::from_iter((0..30).map(|line| format!("line-{line}-of-the-key"))).join("\n");
+    let job = FakeJob::new(["sleep 999"]).variable_with("KEY", &key, &["masked"]);
+    let id = runner.enqueue(with_service(job, "printenv KEY; echo last words"));
+    let log =
+        wait_for("its last lines", || Some(runner.gitlab.job(id).log()).filter(|log| log.contains("] last words")));
+    runner.gitlab.cancel(id);
+    assert!(log.contains("[MASKED]") && !log.contains("of-the-key"), "{log}");
+    runner.finished(id);
+}
+
+#[test]
 fn a_job_with_dockers_socket_is_unmeasured() {
     let runner = Runner::docker("", "volumes = ['/var/run/docker.sock:/var/run/docker.sock']");
     runner

@@ -35,6 +35,7 @@ fn off_peak_keys_hold_to_the_second_in_summer_and_winter() {
         let report: Value =
             serde_json::from_str(&check(world.path("config.toml"), &["--json", "--at", &at]).1).unwrap();
         assert_eq!(report["most_vms"], 5);
+        assert_eq!(report["most_vcpus"], 5);
         ["idle_count", "idle_time_seconds"].map(|key| report["runners"][0][key].as_u64().unwrap())
     };
     for (weekday, saturday, offset) in [("2027-01-13", "2027-01-16", "+02:00"), ("2027-07-14", "2027-07-17", "+03:00")]

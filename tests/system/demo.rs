@@ -40,7 +40,8 @@ fn the_demo_runs_its_pipeline_and_leaves_nothing_behind() {
         "| Hello from commit",
         "beside 1 other job",
         "deletes builder-",
-        "6 jobs passed",
+        "Size: small (e2-small), chosen by `auto`",
+        "8 jobs passed",
         "now stands at 1.",
     ];
     assert_has(&demo.log(), &expected);
@@ -53,7 +54,7 @@ fn ctrl_c_in_mid_burst_leaves_nothing_behind() {
     let demo = demo(&world, &["--serve"]);
     demo.logs("Burst");
     assert_eq!(demo.logs("/metrics").matches("http://127.0.0.1:").count(), 1);
-    demo.logs("`shard 1` passed");
+    demo.logs("`shard 1/4` passed");
     demo.stop(Signal::SIGINT);
     assert_nothing_is_left_in(&world.path("work"));
 }

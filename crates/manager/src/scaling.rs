@@ -163,5 +163,5 @@ impl Scaling<'_> {
 fn fit(job: &TrackedJob, policy: &Policy) -> Fit {
     let Some(given) = job.request().and_then(|request| request.size.as_ref()) else { return Fit::default() };
     let size = policy.sizes.find(&given.name).unwrap_or(0);
-    Fit { size, is_flexible: given.is_auto && !given.is_raised && size > 0, expected: given.expected }
+    Fit { size, is_flexible: given.is_flexible && size > 0, expected: given.expected }
 }

@@ -57,8 +57,9 @@ struct Engine<'a> {
     turns: u64,
     /// Builders, by pool and id, whose job has just ended.
     settling: Vec<(usize, u64)>,
-    /// For each job, how many have been cut short.
-    attempts: Vec<u8>,
+    preemptions: Vec<u8>,
+    /// For each job, how often it has run out of memory.
+    kills: Vec<u8>,
     random: fastrand::Rng,
     outcome: Outcome,
 }
@@ -110,7 +111,8 @@ pub(crate) fn replay_ticking(
         in_flight: 0,
         turns: 0,
         settling: Vec::new(),
-        attempts: vec![0; jobs.len()],
+        preemptions: vec![0; jobs.len()],
+        kills: vec![0; jobs.len()],
         random: fastrand::Rng::with_seed(1),
         outcome,
     };
@@ -207,10 +209,10 @@ impl Engine<'_> {
         self.end_attempt();
         if self.jobs[job].fate_on(&placement.machine_type).is_out_of_memory {
             self.outcome.out_of_memory_attempts += 1;
-            self.attempts[job] += 1;
+            self.kills[job] += 1;
             let may_grow =
                 given.is_auto && policy.size_of(placement).is_some_and(|it| policy.sizes.has_more_memory_than(it));
-            if may_grow && self.attempts[job] < MOST_ATTEMPTS {
+            if may_grow && self.kills[job] < MOST_ATTEMPTS {
                 self.enqueue(job);
             }
         }
@@ -233,8 +235,8 @@ impl Engine<'_> {
             self.end_attempt();
             self.outcome.lost += used;
             self.outcome.preempted_attempts += 1;
-            self.attempts[job] += 1;
-            match self.attempts[job] < MOST_ATTEMPTS {
+            self.preemptions[job] += 1;
+            match self.preemptions[job] < MOST_ATTEMPTS {
                 true => self.enqueue(job),
                 false => self.outcome.jobs_given_up += 1,
             }

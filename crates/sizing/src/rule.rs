@@ -16,6 +16,8 @@ pub struct Choice {
     pub reason: Reason,
     /// The longest that it has taken, or would on this size.
     pub expected: Option<Duration>,
+    /// `default` may stand in for it.
+    pub fits_default: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,21 +42,24 @@ pub enum Reason {
     Raised {
         is_largest: bool,
     },
+    /// It has grown on a cheaper size that has more memory than `default`.
+    AboveDefault {
+        memory_mib: u32,
+    },
 }
 
 /// `runs` are the newest first. A protected ref's job shrinks by protected runs alone, and others only hold it back.
 pub fn choose(sizes: &Sizes, slots: u32, runs: &[Run], protected: bool) -> Choice {
     let own = recent(runs.iter().filter(|run| run.protected || !protected));
     let others = recent(runs.iter().filter(|run| !run.protected && protected));
-    let (size, reason) = match sizes.all()[0].machine {
-        Some(default) => {
-            Rule { sizes, slots, default: default.share(slots), own: &own, others: &others }.apply(protected)
-        }
-        None => (0, Reason::UnknownDefault),
-    };
+    let default = sizes.all()[0].machine.map(|machine| machine.share(slots));
+    let rule = default.map(|default| Rule { sizes, slots, default, own: &own, others: &others });
+    let (size, reason) = rule.as_ref().map_or((0, Reason::UnknownDefault), |rule| rule.apply(protected));
+    let fits_default = !matches!(reason, Reason::Raised { .. }) && rule.is_none_or(|rule| rule.excess().is_none());
     let cores = sizes.all()[size].machine.map_or(f64::INFINITY, |machine| machine.cores);
     let longest = passed(&own).map(|measures| measures.course.seconds_on(cores)).reduce(f64::max);
-    Choice { size, reason, expected: longest.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()) }
+    let expected = longest.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    Choice { size, reason, expected, fits_default }
 }
 
 /// Only passed runs age the others, so no run of failures makes it forget.
@@ -87,9 +92,13 @@ struct Rule<'a> {
 
 impl Rule<'_> {
     fn apply(&self, protected: bool) -> (usize, Reason) {
-        if let Some(raised) = self.raised() {
-            return raised;
-        }
+        self.raised().unwrap_or_else(|| match self.shrunk(protected) {
+            (0, reason) => self.kept_above_default().unwrap_or((0, reason)),
+            shrunk => shrunk,
+        })
+    }
+
+    fn shrunk(&self, protected: bool) -> (usize, Reason) {
         if let Some(end) = [self.own, self.others].into_iter().find_map(|runs| self.setback(runs)) {
             return (0, Reason::Setback(end));
         }
@@ -107,7 +116,7 @@ impl Rule<'_> {
                 && machine.memory_mib >= needed
                 && self.slowdown(machine) <= MOST_SLOWDOWN
                 && !self.may_lack_cores(machine)
-                && !self.only_fails_on(size)
+                && !self.keeps_failing_on(size)
         };
         match self.cheapest(will_do) {
             Some((size, machine)) => (size, Reason::Fits { runs, memory_mib, slowdown: self.slowdown(machine) }),
@@ -125,22 +134,41 @@ impl Rule<'_> {
         let needed = outgrown.map(|run| self.memory_needed(run)).max()?;
         let most = self.machines().map(|(_, machine)| machine.memory_mib).max()?;
         let has_memory = |machine: Machine| machine.memory_mib >= needed.min(most);
-        let is_as_fast = |machine| self.slowdown(machine) <= MOST_SLOWDOWN;
-        let (size, _) = self
-            .cheapest(|_, machine| has_memory(machine) && is_as_fast(machine))
-            .or_else(|| self.cheapest(|_, machine| has_memory(machine)))?;
+        let slowdown = |machine| Rule { others: &[], ..*self }.slowdown(machine);
+        let least = self.machines().filter(|(_, machine)| has_memory(*machine)).map(|(_, machine)| slowdown(machine));
+        let bearable = least.reduce(f64::min)?.max(MOST_SLOWDOWN);
+        let (size, _) = self.cheapest(|_, machine| has_memory(machine) && slowdown(machine) <= bearable)?;
         Some((if most > self.default.memory_mib { size } else { 0 }, Reason::Raised { is_largest: needed > most }))
     }
 
-    /// Until it has passed again.
+    /// Its peak, if `default` cannot hold that.
+    fn excess(&self) -> Option<u32> {
+        passed(self.own).map(|measures| measures.memory_mib).max().filter(|peak| *peak > self.default.memory_mib)
+    }
+
+    /// To go back to `default` must not take away memory that the job uses.
+    fn kept_above_default(&self) -> Option<(usize, Reason)> {
+        let memory_mib = self.excess()?;
+        let (size, _) = self.cheapest(|size, machine| {
+            self.price(size) < self.price(0)
+                && machine.memory_mib >= memory_mib
+                && self.runs_on(size).any(|run| run.end == RunEnd::Passed)
+        })?;
+        Some((size, Reason::AboveDefault { memory_mib }))
+    }
+
+    /// Until it has passed on `default` or above. A parallel job that was still on the smaller size does not count.
     fn setback(&self, runs: &[&Run]) -> Option<RunEnd> {
-        let mut since_it_passed = runs.iter().take_while(|run| run.end != RunEnd::Passed);
+        let mut since_it_passed = runs.iter().take_while(|run| run.end != RunEnd::Passed || self.was_smaller(run));
         since_it_passed.find(|run| self.was_short(run)).map(|run| run.end)
     }
 
+    fn was_smaller(&self, run: &Run) -> bool {
+        run.given().is_some_and(|given| given.memory_mib < self.default.memory_mib)
+    }
+
     fn was_short(&self, run: &Run) -> bool {
-        let was_smaller = || run.given().is_some_and(|given| given.memory_mib < self.default.memory_mib);
-        run.end == RunEnd::OutOfMemory || run.end == RunEnd::Stalled && was_smaller()
+        run.end == RunEnd::OutOfMemory || run.end == RunEnd::Stalled && self.was_smaller(run)
     }
 
     fn memory_needed(&self, run: &Run) -> u32 {
@@ -165,9 +193,22 @@ impl Rule<'_> {
     }
 
     /// Some programs size themselves by the machine, and then fail without the kernel's help.
-    fn only_fails_on(&self, size: usize) -> bool {
-        let there = || self.own.iter().filter(|run| self.sizes.all()[size].machine_types.contains(&run.machine_type));
-        there().count() >= 2 && there().all(|run| run.end != RunEnd::Passed)
+    /// Two failures in a row are more often the commit's, so the size is soon tried once more.
+    fn keeps_failing_on(&self, size: usize) -> bool {
+        let since = self.own.iter().take_while(|run| !self.is_on(size, run));
+        match self.runs_on(size).take_while(|run| run.end != RunEnd::Passed).count() {
+            0 | 1 => false,
+            2 => since.filter(|run| run.end == RunEnd::Passed).count() < RUNS_NEEDED,
+            _ => true,
+        }
+    }
+
+    fn is_on(&self, size: usize, run: &Run) -> bool {
+        self.sizes.all()[size].machine_types.contains(&run.machine_type)
+    }
+
+    fn runs_on(&self, size: usize) -> impl Iterator<Item = &Run> {
+        self.own.iter().copied().filter(move |run| self.is_on(size, run))
     }
 
     fn all(&self) -> impl Iterator<Item = &Run> {
@@ -179,7 +220,7 @@ impl Rule<'_> {
     }
 
     fn machines(&self) -> impl Iterator<Item = (usize, Machine)> {
-        self.sizes.all().iter().enumerate().filter_map(|(index, size)| Some((index, size.machine?.share(self.slots))))
+        self.sizes.choices().map(|(size, machine)| (size, machine.share(self.slots)))
     }
 
     fn price(&self, size: usize) -> f64 {
@@ -195,7 +236,7 @@ impl Rule<'_> {
 impl Reason {
     /// Whether the job's use is known to suit the size, as opposed to `default` standing in.
     pub fn is_by_use(self) -> bool {
-        matches!(self, Self::Fits { .. } | Self::Raised { .. })
+        matches!(self, Self::Fits { .. } | Self::Raised { .. } | Self::AboveDefault { .. })
     }
 }
 
@@ -224,6 +265,9 @@ impl fmt::Display for Reason {
                 "the job's last {runs} runs used at most {memory_mib} MiB, and would take at most {:.0}% longer on it",
                 (slowdown - 1.0) * 100.0
             ),
+            Self::AboveDefault { memory_mib } => {
+                write!(formatter, "the job has used {memory_mib} MiB, which `default` does not have")
+            }
             Self::Raised { is_largest: false } => write!(formatter, "the job has run out of memory on `default`"),
             Self::Raised { is_largest: true } => {
                 write!(formatter, "the job has run out of memory, and no size has more")

@@ -30,6 +30,14 @@ pub enum Wish {
     Auto,
 }
 
+impl Size {
+    /// Whether it has GPUs, and local SSDs. A job's need of them is not measured.
+    fn fittings(&self) -> [bool; 2] {
+        let has = |is_fitted: fn(&String) -> bool| self.machine_types.iter().any(is_fitted);
+        [has(|name| name.starts_with("g2-")), has(|name| name.contains("lssd"))]
+    }
+}
+
 impl Default for Sizes {
     fn default() -> Self {
         Self::new(Vec::new(), [], |_| None)
@@ -97,13 +105,19 @@ impl Sizes {
 
     /// Whether all that runs on the second runs on the first.
     pub fn covers(&self, larger: usize, smaller: usize) -> bool {
-        self.list[larger].machine.zip(self.list[smaller].machine).is_some_and(|(one, other)| one.covers(other))
+        let (larger, smaller) = (&self.list[larger], &self.list[smaller]);
+        larger.fittings() == smaller.fittings() && larger.machine.zip(smaller.machine).is_some_and(|(a, b)| a.covers(b))
+    }
+
+    /// Those that `auto` may choose, each with its place.
+    pub(crate) fn choices(&self) -> impl Iterator<Item = (usize, Machine)> {
+        let alike = self.list.iter().enumerate().filter(|(_, size)| size.fittings() == self.list[0].fittings());
+        alike.filter_map(|(index, size)| Some((index, size.machine?)))
     }
 
     /// Whether `auto` has somewhere to go after a job has run out of memory on this size.
     pub fn has_more_memory_than(&self, size: usize) -> bool {
-        let memory = |size: &Size| size.machine.map(|machine| machine.memory_mib);
-        let is_known = self.list[0].machine.is_some();
-        is_known && memory(&self.list[size]).is_some_and(|own| self.list.iter().any(|other| memory(other) > Some(own)))
+        let own = self.list[0].machine.and(self.list[size].machine);
+        own.is_some_and(|own| self.choices().any(|(_, other)| other.memory_mib > own.memory_mib))
     }
 }

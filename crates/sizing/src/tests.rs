@@ -138,6 +138,50 @@ fn a_job_that_fills_its_cores_is_tried_on_more_and_one_that_only_fails_is_moved(
 }
 
 #[test]
+fn a_job_that_begins_to_fail_on_its_size_is_moved_and_tried_there_once_more() {
+    let (there, roomy) = (|end, count| times(count, on("n2-highcpu-2", end, run(0.5, 200))), times(5, run(0.5, 200)));
+    let [passed, twice, once] = [there(RunEnd::Passed, 9), there(RunEnd::Failed, 2), there(RunEnd::Failed, 1)];
+    assert_eq!(chosen(&[twice.clone(), passed.clone()]), "small");
+    assert_eq!(chosen(&[roomy.clone(), twice.clone(), passed.clone()]), "tiny");
+    assert_eq!(chosen(&[roomy.clone(), once, roomy, twice, passed]), "small");
+}
+
+#[test]
+fn a_parallel_job_that_passes_on_the_smaller_size_does_not_end_a_setback() {
+    let there = |end| times(1, on("n2-highcpu-2", end, run(0.5, 200)));
+    assert_eq!(chosen(&[there(RunEnd::Passed), there(RunEnd::OutOfMemory), times(5, run(0.5, 200))]), "default");
+}
+
+/// The first is `default`.
+fn of_types(types: &[&str]) -> Sizes {
+    Sizes::new(vec![types[0].into()], types[1..].iter().map(|it| (it.to_string(), vec![it.to_string()])), |_| None)
+}
+
+#[test]
+fn sizes_with_fewer_cores_and_more_memory_keep_a_protected_job_safe() {
+    let sizes = of_types(&["n2-highcpu-16", "n2-highmem-4", "n2-highmem-8", "n2-highmem-16"]);
+    let own = |name, end, cores, memory| Run { protected: true, ..on(name, end, run(cores, memory)) };
+    let raised = [own("n2-highcpu-16", RunEnd::OutOfMemory, 7.0, 9), own("n2-highcpu-16", RunEnd::Passed, 7.0, 9)];
+    let busy = on("n2-highcpu-16", RunEnd::Passed, run(16.0, 9));
+    assert_eq!(choose(&sizes, 1, &[&[busy][..], &raised].concat(), true).size, 2);
+
+    let grown = times(5, own("n2-highmem-4", RunEnd::Passed, 1.0, 20_000));
+    let killed = times(1, on("n2-highcpu-16", RunEnd::OutOfMemory, run(1.0, 9)));
+    let choice = choose(&sizes, 1, &[killed, grown].concat(), true);
+    assert_eq!((choice.size, choice.fits_default), (1, false));
+    assert!(choose(&sizes, 1, &times(5, run(1.0, 9000)), false).fits_default);
+}
+
+#[test]
+fn no_size_stands_in_for_one_with_other_gpus_or_local_disks() {
+    for fitted in ["g2-standard-8", "c3-standard-8-lssd"] {
+        let sizes = of_types(&[fitted, "n2-standard-2", "n2-standard-32"]);
+        assert_eq!(choose(&sizes, 1, &times(5, run(0.5, 200)), false).size, 0);
+        assert!(sizes.covers(2, 1) && !sizes.covers(2, 0) && !sizes.has_more_memory_than(0));
+    }
+}
+
+#[test]
 fn no_runs_of_unprotected_refs_shrink_or_raise_what_a_protected_one_gets() {
     let mut random = fastrand::Rng::with_seed(1);
     let sizes = sizes();

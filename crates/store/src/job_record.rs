@@ -36,7 +36,12 @@ impl Store {
 
     /// `run` is the attempt that has ended since the record was last stored.
     pub fn put_job_after(&self, key: JobKey, record: &JobRecord, run: Option<&Run>) -> Result<(), StoreError> {
-        match run {
+        // A write is repeated if only the copy failed.
+        let is_stored = || {
+            let stored = self.get::<JobRecord>(Table::Jobs, &key.to_string());
+            stored.is_ok_and(|stored| stored.is_some_and(|stored| stored.progress() == record.progress()))
+        };
+        match run.filter(|_| !is_stored()) {
             Some(run) => self.put_job_and_run(key, record, run)?,
             None => self.put(Table::Jobs, &key.to_string(), record)?,
         }

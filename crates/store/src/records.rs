@@ -197,6 +197,8 @@ pub struct GivenSize {
     pub is_auto: bool,
     /// `auto` has put it above `default`.
     pub is_raised: bool,
+    /// `auto` chose it only to save money, so `default` may stand in.
+    pub is_flexible: bool,
     pub expected: Option<Duration>,
 }
 

@@ -109,7 +109,7 @@ impl Context {
 
     /// Where the kernel counts all of a shell job's work.
     pub fn shells_cgroup(&self) -> Option<PathBuf> {
-        self.cgroup().filter(|_| self.job.settings.docker.is_none())?.counted_in()
+        self.cgroup().filter(|_| self.job.settings.docker.is_none())?.folder()
     }
 
     /// Whether the kernel has killed the job to free its builder's memory. If so, the log is told once.

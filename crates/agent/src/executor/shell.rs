@@ -59,7 +59,8 @@ impl Shell {
             unsafe { command.pre_exec(become_user) };
         }
         let process = Process::start(command, input)?;
-        if self.0.shells_cgroup().is_none() {
+        // A real builder's job may leave its process tree, so only a cgroup measures it.
+        if self.0.lease.is_none() {
             let leader = process.group().leader();
             self.0.meter.watch(leader.to_string(), Source::Process(leader));
             self.0.meter.follow(&leader.to_string());
@@ -151,7 +152,9 @@ impl Executor for Shell {
         if stop.asked.is_cancelled() {
             group.signal(Signal::SIGKILL);
         }
-        self.0.explain_kill();
+        if !self.0.explain_kill() && !stop.asked.is_cancelled() {
+            self.0.meter.note_exit("", code.into(), false, None);
+        }
         Ok(code)
     }
 }

@@ -45,6 +45,11 @@ impl Masks {
         Self { secrets: Secrets::new(secrets), tokens: TokenRules::new(&[], true) }
     }
 
+    /// How many earlier lines must be seen to mask a later one.
+    pub fn lines_of_context(&self) -> usize {
+        self.secrets.most_lines()
+    }
+
     /// For text that goes to the manager past the log. It is cut only afterwards, since half a secret is not found.
     pub fn excerpt(&self, text: &str, most_characters: usize) -> String {
         let shown = SecretMask::default().mask(&self.secrets, text.as_bytes(), true);

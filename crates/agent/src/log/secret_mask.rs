@@ -33,6 +33,12 @@ impl Secrets {
         Self { longest: sorted.iter().map(Vec::len).max().unwrap_or(0), sorted, searcher: Some(searcher) }
     }
 
+    /// How many of Docker's log entries, which are lines or 16 KiB of one, a secret can span.
+    pub fn most_lines(&self) -> usize {
+        let lines = |secret: &Vec<u8>| secret.split(|byte| *byte == b'\n').count() + secret.len().div_ceil(16 << 10);
+        self.sorted.iter().map(lines).max().unwrap_or(0)
+    }
+
     /// Where the longest tail of `bytes` begins that more output could complete to a secret.
     fn open_tail(&self, bytes: &[u8]) -> usize {
         let is_open = |tail: &[u8]| {

@@ -44,6 +44,11 @@ impl Stream {
         self.pass(bytes, false);
     }
 
+    /// For output that is not shown, but may hold the start of a secret.
+    pub fn skip(&mut self, bytes: &[u8]) {
+        self.tokens.mask(&self.masks.tokens, self.secrets.mask(&self.masks.secrets, bytes, false));
+    }
+
     pub fn label_lines(&mut self, label: &str) {
         self.label = label.into();
     }

@@ -2,7 +2,7 @@
 
 use std::{path::Path, thread};
 
-use spotrunner_job::Failure;
+use spotrunner_job::{Failure, Resources};
 use spotrunner_sizing::{MemoryLimit, Usage};
 
 use super::Stages;
@@ -12,7 +12,7 @@ use crate::{
     host::{SOCKETS, mounts_the_socket},
     kernel,
     log::{Log, LogWriter},
-    usage::{Allowance, Source, Summary},
+    usage::{Allowance, Amount, Source, Summary},
 };
 
 /// To ask Docker would slow every job's start.
@@ -31,7 +31,7 @@ impl Stages {
         };
         meter.start(Some(disk), lease.clone());
         if let Some(folder) = self.context.shells_cgroup() {
-            meter.watch(String::new(), Source::CgroupV2(folder));
+            meter.watch(String::new(), Source::of_cgroup(folder));
         }
     }
 
@@ -51,10 +51,11 @@ impl Stages {
         usage.measures = usage.measures.filter(|_| !has_socket && self.script_began);
         let unseen = match has_socket {
             true => "the job can start work through Docker's socket",
-            false => "the cgroups of its containers cannot be read",
+            false => "its cgroups cannot be read",
         };
         let sizing = &self.context.assignment.sizing;
-        let summary = Summary { usage: &usage, had: self.allowance(), sizing, share_of_builder, unseen };
+        let script = &self.context.meter.script_measures();
+        let summary = Summary { usage: &usage, script, had: self.allowance(), sizing, share_of_builder, unseen };
         summary.lack_of_memory().filter(|_| !self.context.explain_kill()).iter().for_each(|text| log.error(text));
         if self.script_began {
             log.line(summary.figures());
@@ -65,22 +66,38 @@ impl Stages {
 
     fn allowance(&self) -> Allowance {
         let job = &self.context.job;
-        // Of all the job's containers together, unless one has no limit.
-        let cap = |limit: fn(&spotrunner_job::Resources) -> Option<i64>| {
-            let docker = job.settings.docker.as_ref()?;
-            let services = job.services.iter().map(|_| limit(&docker.service_resources));
-            services.chain([limit(&docker.resources)]).map(|it| it.filter(|it| *it > 0)).sum::<Option<i64>>()
-        };
         let cores = thread::available_parallelism().map_or(1, usize::from) as f64;
         let memory = self.context.cgroup().and_then(|it| it.share_bytes()).unwrap_or_else(kernel::memory_bytes);
-        let capped_cores = cap(|it| it.nano_cpus).map(|nanos| nanos as f64 / 1e9).filter(|cap| *cap < cores);
-        let capped_memory = cap(|it| it.memory_bytes).map(i64::unsigned_abs).filter(|cap| *cap < memory);
-        Allowance {
-            cores: capped_cores.unwrap_or(cores),
-            memory_mib: capped_memory.unwrap_or(memory) >> 20,
-            are_cores_capped: capped_cores.is_some(),
-            is_memory_capped: capped_memory.is_some(),
-            is_shared: !job.identity.has_own_host,
-        }
+        let machine = Amount { cores, memory_mib: memory >> 20 };
+        let limits = |resources: &Resources| {
+            let [nanos, bytes] = [resources.nano_cpus, resources.memory_bytes].map(|it| it.filter(|it| *it > 0));
+            let cores = nanos.map_or(f64::INFINITY, |nanos| nanos as f64 / 1e9);
+            let cores = resources.cpuset_cpus.as_deref().and_then(count_of_cpus).map_or(cores, |set| cores.min(set));
+            machine.least(Amount { cores, memory_mib: bytes.map_or(u64::MAX, |bytes| bytes.unsigned_abs() >> 20) })
+        };
+        let [script, service] = match &job.settings.docker {
+            Some(docker) => [limits(&docker.resources), limits(&docker.service_resources)],
+            None => [machine; 2],
+        };
+        let services = job.services.len();
+        let in_all = machine.least(Amount {
+            cores: script.cores + service.cores * services as f64,
+            memory_mib: script.memory_mib + service.memory_mib * services as u64,
+        });
+        Allowance { machine, script, in_all, is_shared: !job.identity.has_own_host }
     }
+}
+
+/// Of a list such as `0-2,5`.
+fn count_of_cpus(list: &str) -> Option<f64> {
+    let count = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(f64::from(last.trim().parse::<u16>().ok()?.checked_sub(first.trim().parse().ok()?)?) + 1.0)
+    };
+    list.split(',').map(count).sum()
+}
+
+#[test]
+fn a_set_of_cpus_is_counted() {
+    assert_eq!(["0", "0-2,5", "", "3-1"].map(count_of_cpus), [Some(1.0), Some(4.0), None, None]);
 }

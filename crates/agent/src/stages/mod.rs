@@ -75,7 +75,12 @@ impl Stages {
             Ok(()) => self.build().await,
             failed => failed,
         };
-        self.docker.lost.run_until_cancelled(self.executor.end_services()).await;
+        // Begun even if Docker is lost, since that ends the watches.
+        tokio::select! {
+            biased;
+            () = self.executor.end_services() => {}
+            () = self.docker.lost.cancelled() => {}
+        }
         // Unlike the explanation, the last line gets past `output_limit`.
         let result = result.map_err(|fault| match self.context.explain_kill() {
             true => Fault { message: format!("{}; the builder ran out of memory", fault.message), ..fault },

@@ -14,8 +14,8 @@ use std::{
 use nix::sys::statvfs::statvfs;
 use source::Reading;
 pub use source::Source;
-use spotrunner_sizing::{MemoryLimit, Usage};
-pub use summary::{Allowance, Summary};
+use spotrunner_sizing::{Measures, MemoryLimit, Usage};
+pub use summary::{Allowance, Amount, Summary};
 use tally::Tally;
 use tokio::{
     task::spawn_blocking,
@@ -29,6 +29,8 @@ const PAUSE: Duration = Duration::from_millis(200);
 const SHORT_PAUSE: Duration = Duration::from_millis(25);
 /// A new peak counts as climbing if it is higher by this part, so a job's short pauses are few in all.
 const CLIMB: u64 = 32;
+/// The machine's count of kills includes other jobs', so it explains only an exit that follows this soon, or twice that.
+const KILL_TO_EXIT: Duration = Duration::from_secs(2);
 
 /// It does nothing until it is started.
 #[derive(Clone, Default)]
@@ -39,6 +41,8 @@ struct State {
     /// By a container's id or a process's, each with its last reading.
     sources: BTreeMap<String, (Source, Reading)>,
     tally: Tally,
+    /// Of the script's container alone, to which `cpus` and `memory` apply.
+    script_tally: Tally,
     /// `None` until it is started.
     sampled_at: Option<Instant>,
     is_in_script: bool,
@@ -46,7 +50,9 @@ struct State {
     script: String,
     has_seen_work: bool,
     out_of_memory: Option<MemoryLimit>,
-    kills_before_script: u64,
+    /// The machine's, at two moments. The later one is `kills_read_at`.
+    kills: [u64; 2],
+    kills_read_at: Option<Instant>,
     disk: Option<Disk>,
     lease: Option<Arc<Lease>>,
     /// Its time, divided among the jobs that were on the builder.
@@ -65,7 +71,7 @@ impl Meter {
     pub fn start(&self, disk: Option<PathBuf>, lease: Option<Arc<Lease>>) {
         let mut state = self.state();
         state.disk = disk.map(|path| Disk { path, least_bytes: u64::MAX, growth_bytes: 0 });
-        (state.lease, state.sampled_at, state.kills_before_script) = (lease, Some(Instant::now()), kernel::kills());
+        (state.lease, state.sampled_at, state.kills) = (lease, Some(Instant::now()), [kernel::kills(); 2]);
         let state = Arc::downgrade(&self.0);
         tokio::spawn(async move {
             while let Some(pause) = state.upgrade().map(|state| Self(state).state().sample()) {
@@ -95,7 +101,7 @@ impl Meter {
         let mut state = self.state();
         if state.sampled_at.is_some() {
             state.sample();
-            (state.is_in_script, state.kills_before_script) = (is_in_script, kernel::kills());
+            state.is_in_script = is_in_script;
         }
     }
 
@@ -112,7 +118,8 @@ impl Meter {
     /// misses a kill for the whole machine's memory.
     pub fn note_exit(&self, id: &str, code: i64, docker_saw_kill: bool, limit_bytes: Option<i64>) -> bool {
         let mut state = self.state();
-        let was_killed = docker_saw_kill || code == 137 && kernel::kills() > state.kills_before_script;
+        let was_killed =
+            docker_saw_kill || code == 137 && state.sampled_at.is_some() && kernel::kills() > state.kills[0];
         let others = state.sources.iter().filter(|(other, _)| *other != id).map(|(_, (_, last))| last.memory_bytes);
         let left = kernel::memory_bytes().saturating_sub(others.sum());
         let limit = match limit_bytes.is_some_and(|limit| limit.unsigned_abs() < left / 10 * 9) {
@@ -138,10 +145,14 @@ impl Meter {
         state.sample();
         let usage = Usage {
             measures: state.has_seen_work.then(|| state.tally.clone().measures()),
-            disk_mib: state.disk.as_ref().map(|disk| (disk.growth_bytes >> 20) as u32),
+            disk_mib: state.disk.as_ref().filter(|_| state.has_seen_work).map(|disk| (disk.growth_bytes >> 20) as u32),
             out_of_memory: state.out_of_memory,
         };
         Some((usage, state.share_of_builder))
+    }
+
+    pub fn script_measures(&self) -> Measures {
+        self.state().script_tally.clone().measures()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -162,14 +173,20 @@ impl State {
                 return !matches!(source, Source::Process(_));
             };
             (cpu, memory_bytes) = (cpu + reading.cpu.saturating_sub(last.cpu), memory_bytes + reading.memory_bytes);
-            script_runs |= *name == self.script;
+            if *name == self.script && self.is_in_script {
+                self.script_tally.add(time, reading.cpu.saturating_sub(last.cpu), reading.memory_bytes, true);
+                script_runs = true;
+            }
             self.out_of_memory = self.out_of_memory.or(reading.out_of_memory);
             *last = Reading { cpu: reading.cpu.max(last.cpu), ..reading };
             true
         });
         let is_climbing = memory_bytes > self.tally.peak_bytes + self.tally.peak_bytes / CLIMB;
-        self.tally.add(time, cpu, memory_bytes, self.is_in_script && script_runs);
+        self.tally.add(time, cpu, memory_bytes, script_runs);
         self.share_of_builder += time / self.lease.as_ref().map_or(1, |lease| lease.claim.jobs().max(1));
+        if self.kills_read_at.is_none_or(|at| now - at >= KILL_TO_EXIT) {
+            (self.kills, self.kills_read_at) = ([self.kills[1], kernel::kills()], Some(now));
+        }
         self.disk = self.disk.take().and_then(Disk::sampled);
         if is_climbing { SHORT_PAUSE } else { PAUSE }
     }

@@ -24,6 +24,8 @@ pub enum Source {
         cpu: PathBuf,
         memory: PathBuf,
     },
+    /// A v2 cgroup without the memory controller, as on a host that uses v1.
+    Members(PathBuf),
     /// With its descendants, but without those that have left for another parent.
     Process(Pid),
 }
@@ -52,6 +54,10 @@ impl Source {
         })
     }
 
+    pub fn of_cgroup(folder: PathBuf) -> Self {
+        if folder.join("memory.current").exists() { Self::CgroupV2(folder) } else { Self::Members(folder) }
+    }
+
     /// `None` while it does not run.
     pub fn read(&self) -> Option<Reading> {
         let read = |folder: &Path, file| fs::read_to_string(folder.join(file)).ok();
@@ -77,6 +83,14 @@ impl Source {
                     out_of_memory: (field(&control, "oom_kill") > 0).then(|| limit(has_met_its_limit())),
                 }
             }
+            Self::Members(folder) => {
+                let status = |process: &str| fs::read_to_string(format!("/proc/{process}/status")).ok();
+                Reading {
+                    cpu: Duration::from_micros(field(&read(folder, "cpu.stat")?, "usage_usec")),
+                    memory_bytes: read(folder, "cgroup.procs")?.lines().filter_map(status).map(memory_of).sum(),
+                    out_of_memory: None,
+                }
+            }
             Self::Process(root) => {
                 let (mut sum, mut unread) = (Reading::default(), Vec::new());
                 add_process(root.as_raw(), &mut sum, &mut unread)?;
@@ -89,14 +103,19 @@ impl Source {
     }
 }
 
+fn memory_of(status: String) -> u64 {
+    let status = status.replace('\t', " ");
+    (field(&status, "RssAnon:") + field(&status, "RssShmem:")) << 10
+}
+
 /// A parent is read before its children, so one that ends meanwhile is missed for a moment and never counted twice.
 fn add_process(process: i32, sum: &mut Reading, children: &mut Vec<i32>) -> Option<()> {
     let read = |file| fs::read_to_string(format!("/proc/{process}/{file}")).ok();
-    let (stat, status) = (read("stat")?, read("status")?.replace('\t', " "));
+    let (stat, status) = (read("stat")?, read("status")?);
     // Its own time and that of the children that it has waited for, each as user and as system.
     let ticks = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(4).flat_map(str::parse::<u32>);
     sum.cpu += ticks.map(|count| TICK * count).sum::<Duration>();
-    sum.memory_bytes += (field(&status, "RssAnon:") + field(&status, "RssShmem:")) << 10;
+    sum.memory_bytes += memory_of(status);
     let threads = fs::read_dir(format!("/proc/{process}/task")).ok()?.flatten();
     for list in threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))) {
         children.extend(list.split_whitespace().flat_map(str::parse::<i32>));
@@ -107,6 +126,16 @@ fn add_process(process: i32, sum: &mut Reading, children: &mut Vec<i32>) -> Opti
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cgroup_without_the_memory_controller_counts_its_members() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("cpu.stat"), "usage_usec 2000000\n").unwrap();
+        fs::write(folder.path().join("cgroup.procs"), format!("{}\n0\n", std::process::id())).unwrap();
+        let held = std::hint::black_box(vec![1_u8; 30 << 20]);
+        let reading = Source::of_cgroup(folder.path().into()).read().unwrap();
+        assert!(reading.cpu.as_secs() == 2 && reading.memory_bytes >= held.len() as u64, "{reading:?}");
+    }
 
     #[test]
     fn a_cgroup_of_either_version_gives_its_memory_without_page_cache_and_whose_limit_was_met() {

@@ -8,20 +8,35 @@ use spotrunner_sizing::{Measures, MemoryLimit, Usage};
 /// A script that is shorter says little about what the job needs.
 const SHORTEST_ADVISED_SECONDS: f64 = 1.0;
 
+#[derive(Clone, Copy)]
+pub struct Amount {
+    pub cores: f64,
+    pub memory_mib: u64,
+}
+
+impl Amount {
+    pub fn least(self, other: Self) -> Self {
+        Self { cores: self.cores.min(other.cores), memory_mib: self.memory_mib.min(other.memory_mib) }
+    }
+}
+
 /// What the job had.
 #[derive(Clone, Copy)]
 pub struct Allowance {
-    pub cores: f64,
-    pub memory_mib: u64,
-    /// Set by `cpus` or `memory`, and not by the machine.
-    pub are_cores_capped: bool,
-    pub is_memory_capped: bool,
+    /// Or its share of it.
+    pub machine: Amount,
+    /// Less, if `cpus` or `memory` say so.
+    pub script: Amount,
+    /// With its services.
+    pub in_all: Amount,
     /// Other jobs may have used the same machine.
     pub is_shared: bool,
 }
 
 pub struct Summary<'a> {
     pub usage: &'a Usage,
+    /// Of the script's container alone.
+    pub script: &'a Measures,
     pub had: Allowance,
     pub sizing: &'a Sizing,
     pub share_of_builder: Duration,
@@ -31,7 +46,7 @@ pub struct Summary<'a> {
 
 impl Summary<'_> {
     pub fn figures(&self) -> String {
-        let Allowance { cores, memory_mib, is_shared, .. } = self.had;
+        let Allowance { in_all: Amount { cores, memory_mib }, is_shared, .. } = self.had;
         let mut text = match &self.usage.measures {
             Some(used) => format!(
                 "CPU: mean {:.2} cores, busiest {:.2}, of {cores}. Memory: peak {} MiB of {memory_mib} MiB.",
@@ -54,8 +69,8 @@ impl Summary<'_> {
     pub fn lack_of_memory(&self) -> Option<String> {
         Some(match self.usage.out_of_memory? {
             MemoryLimit::Container => {
-                let limit =
-                    self.had.is_memory_capped.then(|| format!(" This runner gives a job {} MiB.", self.had.memory_mib));
+                let limit = Some(self.had.script.memory_mib).filter(|limit| *limit < self.had.machine.memory_mib);
+                let limit = limit.map(|limit| format!(" This runner gives a job {limit} MiB."));
                 format!(
                     "The job ran out of memory at a container's limit, and the kernel killed a process.{} Use less, or have \
                      that limit (`memory` or `service_memory`) raised.",
@@ -72,14 +87,17 @@ impl Summary<'_> {
     pub fn advice(&self) -> Option<String> {
         let is_telling = |used: &&Measures| used.course.seconds() >= SHORTEST_ADVISED_SECONDS;
         let used = self.usage.measures.as_ref().filter(is_telling).filter(|_| self.usage.out_of_memory.is_none())?;
-        let Allowance { cores, memory_mib, are_cores_capped, is_memory_capped, .. } = self.had;
-        let more = |is_capped, key| {
-            if is_capped { format!("Have the runner's `{key}` raised.") } else { self.way_to("larger") }
+        let Allowance { machine, script, in_all: Amount { cores, memory_mib }, .. } = self.had;
+        let is_full = |used: &Measures, had: Amount| u64::from(used.memory_mib) * 10 >= had.memory_mib * 9;
+        let more = |is_capped, is_machines, key| match is_capped {
+            true => Some(format!("Have the runner's `{key}` raised.")),
+            false => bool::then(is_machines, || self.way_to("larger")),
         };
-        if u64::from(used.memory_mib) * 10 >= memory_mib * 9 {
-            Some(format!("The job came close to running out of memory. {}", more(is_memory_capped, "memory")))
-        } else if used.course.saturates(cores) {
-            let way = more(are_cores_capped, "cpus");
+        let fills_its_limit = script.memory_mib < machine.memory_mib && is_full(self.script, script);
+        let is_throttled = script.cores < machine.cores && self.script.course.saturates(script.cores);
+        if let Some(way) = more(fills_its_limit, is_full(used, machine), "memory") {
+            Some(format!("The job came close to running out of memory. {way}"))
+        } else if let Some(way) = more(is_throttled, used.course.saturates(machine.cores), "cpus") {
             Some(format!("The job was starved of CPU: it used all its cores for most of its time. {way}"))
         } else if used.mean_cores() < cores / 4.0 && u64::from(used.memory_mib) < memory_mib / 4 {
             let way = if self.sizing.is_auto { "Its size follows its use.".into() } else { self.way_to("smaller") };
@@ -101,16 +119,18 @@ impl Summary<'_> {
 mod tests {
     use super::*;
 
+    const MACHINE: Amount = Amount { cores: 4.0, memory_mib: 8000 };
+
     fn lines(usage: Usage, sizing: Sizing) -> String {
-        let had = Allowance {
-            cores: 4.0,
-            memory_mib: 1000,
-            are_cores_capped: false,
-            is_memory_capped: true,
-            is_shared: false,
-        };
+        let capped = Amount { memory_mib: 1000, ..MACHINE };
+        let had = Allowance { machine: MACHINE, script: capped, in_all: capped, is_shared: false };
+        lines_with(had, &usage.measures.clone().unwrap_or_default(), usage, sizing)
+    }
+
+    fn lines_with(had: Allowance, script: &Measures, usage: Usage, sizing: Sizing) -> String {
         let summary = Summary {
             usage: &usage,
+            script,
             had,
             sizing: &sizing,
             share_of_builder: Duration::from_secs(90),
@@ -143,6 +163,17 @@ mod tests {
         assert!(advice(used(3900, 200)).contains("starved of CPU"));
         assert!(advice(used(900, 950)).ends_with("`memory` raised."));
         assert_eq!(advice(used(900, 300)), "");
+    }
+
+    #[test]
+    fn only_the_scripts_container_is_held_against_its_limits() {
+        let script = Amount { cores: 0.5, memory_mib: 500 };
+        let had = Allowance { machine: MACHINE, script, in_all: MACHINE, is_shared: false };
+        let told = |millicores, memory_mib| {
+            lines_with(had, &Measures::steady(60_000, millicores, memory_mib), used(600, 600), Sizing::default())
+        };
+        assert!(told(500, 100).ends_with("`cpus` raised.") && told(100, 480).ends_with("`memory` raised."));
+        assert!(told(100, 100).contains("under a quarter"));
     }
 
     #[test]

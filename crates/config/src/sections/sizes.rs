@@ -33,7 +33,9 @@ pub(crate) fn add_to(mut shape: Shape, own: &Table<'_>) -> Shape {
         own.at("sizes").error(format!("a pool may have at most {limits}; list fewer"));
         return shape;
     }
-    let kind = shape.selections.first().and_then(|first| first.machine_type.as_deref()).map(architecture);
+    // A template's type is not known yet, so its sizes are held to each other.
+    let own_type = shape.selections.first().and_then(|first| first.machine_type.as_deref());
+    let kind = own_type.or(written.values().next().map(|(types, _)| types[0].as_str())).map(architecture);
     for (name, (types, place)) in written {
         let size = Some(name.to_lowercase());
         if name.is_empty() || !is_label_value(&name.to_lowercase()) {

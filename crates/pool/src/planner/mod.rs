@@ -215,9 +215,10 @@ impl<'a> Planner<'a> {
         let Situation { builders, policy, mode, .. } = self.given;
         let (usual, shortages) = (self.given.policy.sizes.usual_size(), self.shortages(&unserved));
         // Jobs that wait for a size that few ask for must not keep the others in GitLab's queue.
+        let has_usual = self.present.shortage(usual).is_none();
         let is_aside = |job: &usize| {
             let size = self.given.waiting[*job].fit.size;
-            size != usual && shortages.iter().any(|(short, _)| *short == size)
+            has_usual && shortages.iter().any(|(short, _)| *short == size)
         };
         let unserved: Vec<_> = unserved.into_iter().filter(|job| !is_aside(job)).collect();
         let lacking = (unserved.len() as u32).saturating_sub(self.withdrawn * policy.new_slots());

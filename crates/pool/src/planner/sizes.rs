@@ -17,7 +17,8 @@ impl Planner<'_> {
         if !policy.sizes.has_choice() || self.idle.is_empty() {
             return None;
         }
-        let is_short = self.present.shortage(job.fit.size).is_some();
+        // Only an order shows that a shortage is over.
+        let is_short = self.present.shortage(job.fit.size).is_some() && self.present.next(job.fit.size).is_none();
         let worthwhile = self.idle.iter().enumerate().filter_map(|(place, &index)| {
             let (builder, size) = (&builders[index], policy.size_of(builders[index].placement)?);
             let is_able = policy.sizes.covers(size, job.fit.size)
@@ -52,8 +53,10 @@ impl Planner<'_> {
     }
 
     pub(super) fn room_in_other_sizes(&self) -> u32 {
-        let others =
-            (0..self.given.policy.sizes.all().len()).filter(|size| *size != self.given.policy.sizes.usual_size());
+        let usual = self.given.policy.sizes.usual_size();
+        // What fails one size's boots is seldom its own.
+        let is_hopeful = |size: &usize| *size != usual && self.present.fault(usual).is_none();
+        let others = (0..self.given.policy.sizes.all().len()).filter(is_hopeful);
         others.flat_map(|size| self.present.dependable(size)).max().unwrap_or(0).min(MOST_TAKEN_ON_CHANCE)
     }
 }

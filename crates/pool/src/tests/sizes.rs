@@ -84,6 +84,30 @@ fn while_the_usual_size_is_sold_out_a_few_jobs_are_taken_on_the_chance() {
 }
 
 #[test]
+fn jobs_of_any_size_use_up_the_chances_and_failing_boots_leave_none() {
+    let flexible = WaitingJob { fit: Fit { size: SMALL, is_flexible: true, expected: None }, ..wanting(0) };
+    let mut world = World { waiting: vec![flexible; 5], ..sized() };
+    [0, SMALL].into_iter().for_each(|size| world.sell_out(size));
+    world.run(6);
+    assert_eq!((world.waiting.len(), world.plan().room), (5, 0));
+
+    let mut world = sized();
+    (0..2).for_each(|_| world.supply.boot_failed("default", start(), "no image".into(), start()));
+    assert_eq!(world.plan().room, 0);
+}
+
+#[test]
+fn a_sold_out_size_is_tried_again_although_a_larger_builder_is_idle() {
+    let mut world = World { waiting: vec![wanting(SMALL)], ..sized() };
+    world.sell_out(SMALL);
+    world.run(2);
+    (world.sold_out, world.now) = (Vec::new(), world.now + TimeDelta::minutes(30));
+    world.vms.push(Vm { state: State::Idle { since: world.now }, ..idle(LARGE) });
+    world.act();
+    assert_eq!(world.sizes(), "large small");
+}
+
+#[test]
 fn a_size_whose_boots_fail_stops_no_other() {
     let mut world = World { waiting: [SMALL, 0].map(wanting).into(), ..sized() };
     (0..2).for_each(|_| world.supply.boot_failed("small", start(), "too small".into(), start()));

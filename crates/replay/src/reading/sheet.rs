@@ -55,8 +55,8 @@ struct Sheet {
     /// Whether the first job's arrival was dated.
     is_dated: Option<bool>,
     lacks_zone: bool,
-    /// Of the arrivals, and of the durations.
-    thousands: [Ambiguity; 2],
+    /// Of the arrivals, the durations and the memory.
+    thousands: [Ambiguity; 3],
     serial_dates: Ambiguity,
 }
 
@@ -183,8 +183,9 @@ impl Sheet {
             self.serial_dates.weigh(ambiguity::of_serial_date(arrival), arrival, &line);
         }
         // Between commas, a point is a decimal point.
-        for (ambiguity, cell) in self.thousands.iter_mut().zip([arrival, duration]) {
-            if self.notation.has_decimal_comma {
+        for (ambiguity, cell) in self.thousands.iter_mut().zip([arrival, duration, columns.memory_mib.map_or("", cell)])
+        {
+            if self.notation.has_decimal_comma && cell.contains(char::is_numeric) {
                 ambiguity.weigh(ambiguity::of_thousands(cell), cell, &line);
             }
         }
@@ -233,6 +234,8 @@ impl Sheet {
             Ok(amount) if amount > most => Err(blame(column, &format!("is more than any machine has; write {unit}"))),
             amount => amount.map_err(|cause| blame(column, cause)),
         };
+        // Such as `n/a` or `NULL`.
+        let filled = |column: Option<Column>| column.filter(|column| cell(*column).contains(char::is_numeric));
         let cores =
             filled(columns.cpu_cores).map(|column| amount(column, MOST_CORES, "cores, such as 1.5")).transpose()?;
         let memory =

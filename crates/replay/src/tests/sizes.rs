@@ -68,9 +68,13 @@ fn a_sheets_measures_are_read_as_a_spreadsheet_saves_them() {
     let trace = sheet("0;9;lint;1,5;200,2\r\n5;9;;;").unwrap();
     let found = trace.jobs().iter().map(|job| (job.name.as_deref(), job.millicores, job.memory_mib));
     assert_eq!(Vec::from_iter(found), [(Some("lint"), Some(1500), Some(201)), (None, None, None)]);
-    for (row, cause) in
-        [("0;9;a;-1;1", "negative"), ("0;9;a;1;2 GB", "without a unit"), ("0;9;a;1;8589934592", "write MiB")]
-    {
+    assert_eq!(sheet("0;9;a;n/a;NULL").unwrap().jobs()[0].memory_mib, None);
+    for (row, cause) in [
+        ("0;9;a;1;2.048\n1;9;a;;", "thousands separator"),
+        ("0;9;a;-1;1", "negative"),
+        ("0;9;a;1;2 GB", "without a unit"),
+        ("0;9;a;1;8589934592", "write MiB"),
+    ] {
         assert!(sheet(row).unwrap_err().0.contains(cause), "{row}");
     }
 }

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::log::LogWriter;
 
-const LAST_LINES: &str = "20";
+const LAST_LINES: usize = 20;
 /// For Docker to say whether each still runs, and to give its last lines.
 const LAST_LOOK: Duration = Duration::from_secs(5);
 

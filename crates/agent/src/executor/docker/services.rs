@@ -7,8 +7,12 @@ use std::{
 };
 
 use anyhow::Context as _;
-use bollard::{models::ImageInspect, query_parameters::LogsOptions};
-use futures::future::try_join_all;
+use bollard::{container::LogOutput, models::ImageInspect, query_parameters::LogsOptions};
+use futures::{
+    StreamExt,
+    future::{ready, try_join_all},
+    stream,
+};
 use spotrunner_job::{DockerSettings, ImageName, Job, Refusal};
 
 use super::{Admitted, Blueprint, Context, Engine, Helper, Role, admission::admit, engine::relay};
@@ -19,7 +23,7 @@ use crate::{
 };
 
 const MOST_PORTS: usize = 20;
-const LINES_OF_A_FAILED_SERVICE: &str = "200";
+const LINES_OF_A_FAILED_SERVICE: usize = 200;
 
 pub struct Service {
     pub admitted: Admitted,
@@ -178,13 +182,20 @@ impl Running {
     }
 
     /// Its last lines, or else all for as long as it runs.
-    pub async fn copy_log(&self, docker: &bollard::Docker, log: &Log, last_lines: Option<&str>) {
-        let (follow, tail) = (last_lines.is_none(), last_lines.unwrap_or("all").into());
+    pub async fn copy_log(&self, docker: &bollard::Docker, log: &Log, last_lines: Option<usize>) {
+        let tail = last_lines.map_or("all".into(), |count| (count + log.masks().lines_of_context()).to_string());
+        let follow = last_lines.is_none();
         let options = LogsOptions { follow, stdout: true, stderr: true, tail, ..Default::default() };
         let (chunks, mut output) = (docker.logs(&self.id, Some(options)), log.output(Source::Service));
         let label = format!("[service:{}] ", self.names.join("-"));
         output.out.label_lines(&label);
         output.err.label_lines(&label);
-        relay(chunks, output).await;
+        let Some(count) = last_lines else { return relay(chunks, output).await };
+        let mut lines: Vec<_> = chunks.take_while(|line| ready(line.is_ok())).collect().await;
+        for line in lines.drain(..lines.len().saturating_sub(count)).flatten() {
+            let stream = if let LogOutput::StdErr { .. } = line { &mut output.err } else { &mut output.out };
+            stream.skip(line.as_ref());
+        }
+        relay(stream::iter(lines), output).await;
     }
 }

@@ -186,9 +186,8 @@ impl Cgroup {
         self.folder.as_ref().map(|folder| File::options().write(true).open(folder.join("cgroup.procs"))).transpose()
     }
 
-    /// Its folder, if the kernel counts its memory.
-    pub fn counted_in(&self) -> Option<PathBuf> {
-        self.folder.clone().filter(|folder| folder.join("memory.current").exists())
+    pub fn folder(&self) -> Option<PathBuf> {
+        self.folder.clone()
     }
 
     /// The memory that the job is sure of among its neighbours.

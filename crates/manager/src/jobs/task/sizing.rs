@@ -17,7 +17,8 @@ impl Supervisor<'_> {
     /// Before each wait for a builder. False if that has failed the job.
     pub(super) async fn choose_size(&mut self) -> Result<bool, Over> {
         let (record, asked) = (&self.journal.record, self.job.ticket.size.trim());
-        let Some(runner) = self.journal.runner.filter(|_| record.host.is_none() && record.size.is_none()) else {
+        let runner = self.last_runner.as_ref().or(self.journal.runner);
+        let Some(runner) = runner.filter(|_| record.host.is_none() && record.size.is_none()) else {
             return Ok(true);
         };
         let Some(policy) = runner.pool.as_ref().map(|pool| &pool.policy) else {
@@ -48,6 +49,7 @@ impl Supervisor<'_> {
             name: size.name.clone(),
             is_auto,
             is_raised: is_auto && matches!(choice.reason, Reason::Raised { .. }),
+            is_flexible: is_auto && choice.fits_default,
             expected: choice.expected,
         };
         let asked_size = (!is_auto && !asked.is_empty()).then(|| size.name.clone());
@@ -77,6 +79,7 @@ impl Supervisor<'_> {
 
     /// Stored with the change that ends the attempt.
     pub(super) fn note_run(&mut self, ending: &Ending, host: &Host) {
+        self.last_runner.clone_from(&host.runner);
         let (usage, record) = (self.usage.take(), &mut self.journal.record);
         if let Some(limit) = usage.as_ref().and_then(|usage| usage.out_of_memory) {
             let labels = [self.job.receipt.runner.as_str(), &word(limit)];
@@ -104,5 +107,7 @@ impl Supervisor<'_> {
                 measures: usage.and_then(|usage| usage.measures),
             })
         });
+        // A rerun is sized anew.
+        record.size.take_if(|size| size.is_auto && end == RunEnd::Stalled);
     }
 }

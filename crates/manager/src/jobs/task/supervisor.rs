@@ -2,6 +2,7 @@
 
 use std::{future::pending, sync::Arc};
 
+use spotrunner_config::Runner;
 use spotrunner_job::{Failure, Outcome, Refusal, Tone};
 use spotrunner_link::Link;
 use spotrunner_sizing::Usage;
@@ -34,12 +35,14 @@ pub struct Supervisor<'a> {
     pub images: Vec<String>,
     /// Of the attempt that has just finished.
     pub usage: Option<Box<Usage>>,
+    /// As the last attempt's host came with it. That of a resumed job may not know its template's machine type.
+    pub last_runner: Option<Arc<Runner>>,
 }
 
 impl<'a> Supervisor<'a> {
     pub fn new(journal: Journal<'a>, events: &'a Events, job: &'a TakenJob) -> Self {
         let deadline = Instant::now() + journal.services.until(job.deadline()).min(job.ticket.timeout);
-        Self { journal, job, events, deadline, images: Vec::new(), usage: None }
+        Self { journal, job, events, deadline, images: Vec::new(), usage: None, last_runner: None }
     }
 
     pub async fn run(mut self, needs_saving: bool, refusal: Option<Refusal>) {

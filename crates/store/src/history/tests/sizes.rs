@@ -40,6 +40,15 @@ fn runs_give_way_only_to_their_own_kind_and_outlast_a_restart() {
 }
 
 #[test]
+fn a_write_that_is_repeated_stores_its_run_once() {
+    let folder = folder();
+    let store = start(folder.path(), &Accounting::default(), 0);
+    let record = JobRecord { entry: Some(entry("test")), outcome: Some(Outcome::Success), ..JobRecord::default() };
+    (0..3).for_each(|_| store.put_job_after(JobKey(1), &record, Some(&Run::default())).unwrap());
+    assert_eq!(store.runs_of(&entry("test")).unwrap().len(), 1);
+}
+
+#[test]
 fn the_report_proposes_sizes_where_there_are_none_and_prices_the_saving() {
     let folder = folder();
     let store = start(folder.path(), &pool(&[("default", "template")], false), 0);

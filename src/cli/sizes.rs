@@ -87,7 +87,10 @@ fn print(report: &SizeReport) -> io::Result<()> {
             out,
             "\nFor the pool {pool}, paste this at the end of its [[runners]], or into the table if it has one:\n"
         )?;
-        proposal.toml.lines().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
+        for line in proposal.toml.lines() {
+            let indent = line.len() - line.trim_start().len();
+            writeln!(out, "{:indent$}{}", "", printable(line))?;
+        }
     }
     Ok(())
 }

@@ -9,11 +9,12 @@ pub fn holding(mebibytes: u32) -> String {
     )
 }
 
-/// Uses that much CPU, however busy the machine is, and says how long that took.
+/// Uses about that much CPU, and says how much and in what time. The limit goes by sampled ticks, and so is no measure.
 pub fn known_use(cpu_seconds: u32, mebibytes: u32) -> FakeJob {
     let spin = format!("(ulimit -t {cpu_seconds}; while :; do :; done) || true");
-    let told = "read ended _ </proc/uptime; echo \"ran from $began to $ended\"; kill $!; rm held";
-    FakeJob::new(["read began _ </proc/uptime", &holding(mebibytes), &spin, told])
+    let end = "kill $!; wait; rm held; read ended _ </proc/uptime; read -r stat </proc/self/stat; set -- $stat";
+    let told = "echo \"ran from $began to $ended, and used $((${14} + ${15} + ${16} + ${17})) hundredths\"";
+    FakeJob::new(["read began _ </proc/uptime", &holding(mebibytes), &spin, end, told])
 }
 
 /// The number that follows the last of these words.
@@ -25,11 +26,11 @@ pub fn figure(log: &str, words: &str) -> f64 {
 
 /// Of a log of [`known_use`].
 #[track_caller]
-pub fn is_within_a_tenth(log: &str, cpu_seconds: u32, mebibytes: u32) {
+pub fn is_within_a_tenth(log: &str, mebibytes: u32) {
     let (_, times) = log.rsplit_once("ran from ").unwrap();
     let took = figure(times.lines().next().unwrap(), " to ") - figure(log, "ran from ");
     let (cores, memory) = (figure(log, "CPU: mean "), figure(log, "Memory: peak "));
-    let known_cores = f64::from(cpu_seconds) / took;
+    let known_cores = figure(times, ", and used ") / 100.0 / took;
     println!("{cores} cores for {known_cores:.2}, and {memory} MiB for {mebibytes}");
     assert!((cores / known_cores - 1.0).abs() < 0.1, "{cores} cores, not {known_cores}:\n{log}");
     assert!((memory / f64::from(mebibytes) - 1.0).abs() < 0.1, "{memory} MiB, not {mebibytes}:\n{log}");

@@ -26,7 +26,7 @@ fn history(runner: &Runner, rows: usize) -> Vec<Value> {
 fn a_known_use_is_measured_within_a_tenth_with_that_of_its_service() {
     let runner = Runner::docker("", "wait_for_services_timeout = -1");
     let log = runner.passes(with_service(known_use(6, 200), &format!("{}; sleep 999", holding(100)))).log();
-    is_within_a_tenth(&log, 6, 300);
+    is_within_a_tenth(&log, 300);
     assert!(log.trim_end().ends_with("Job succeeded") && !log.contains("The service"), "{log}");
     let row = &history(&runner, 1)[0];
     assert_eq!(
@@ -71,8 +71,9 @@ fn a_service_that_dies_in_mid_job_is_named_with_its_last_lines() {
 fn a_secret_that_begins_above_a_dead_services_last_lines_is_masked() {
     let runner = Runner::docker("", "wait_for_services_timeout = -1");
     let key = Vec::from_iter((0..30).map(|line| format!("line-{line}-of-the-key"))).join("\n");
-    let job = FakeJob::new(["sleep 999"]).variable_with("KEY", &key, &["masked"]);
-    let id = runner.enqueue(with_service(job, "printenv KEY; echo last words"));
+    let job = FakeJob::new(["echo \"$KEY\" >draft; mv draft key; sleep 999"]).variable_with("KEY", &key, &["masked"]);
+    let id = runner
+        .enqueue(with_service(job, "until cat $CI_PROJECT_DIR/key 2>/dev/null; do sleep 0.1; done; echo last words"));
     let log =
         wait_for("its last lines", || Some(runner.gitlab.job(id).log()).filter(|log| log.contains("] last words")));
     runner.gitlab.cancel(id);

@@ -24,8 +24,9 @@ fn sized(world: &World, machine_keys: &str, keys: &str) -> String {
     world.pool(&DEFAULT_TYPE, &format!("{machine_keys}\n[runners.spotrunner]\n{SIZES}\n{keys}"))
 }
 
+/// Named after its size, since a job that is known to be short is lent a larger builder.
 fn asking(size: &str) -> FakeJob {
-    FakeJob::new(["sleep 0.3"]).variable("SPOTRUNNER_SIZE", size)
+    FakeJob::new(["sleep 0.3"]).named(format!("job {}", size.len())).variable("SPOTRUNNER_SIZE", size)
 }
 
 impl World {
@@ -118,7 +119,7 @@ fn the_report_comes_first_and_its_settings_shrink_a_job_after_a_restart_but_not_
 fn a_shell_on_a_builder_is_measured_by_its_processes() {
     let world = World::new();
     let _manager = world.start(&world.pool(&[], ""));
-    is_within_a_tenth(&world.succeeded(world.enqueue(known_use(4, 200))).log(), 4, 200);
+    is_within_a_tenth(&world.succeeded(world.enqueue(known_use(4, 200))).log(), 200);
 }
 
 #[test]

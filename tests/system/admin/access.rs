@@ -49,7 +49,7 @@ fn every_documented_route_needs_the_token_and_none_shows_a_secret() {
             shown.extend((method == "GET").then(|| api.get(&path["/api/v1".len()..]).to_string()));
         }
     }
-    assert_eq!(shown.len(), 3 + 9);
+    assert_eq!(shown.len(), 3 + 10);
     assert_eq!(api.get("/status")["drain"]["state"], "serving");
     for text in shown {
         let secrets = [api.token.as_str(), TOKEN, &job_token, "Signature=", "PRIVATE KEY"];

@@ -23,7 +23,7 @@ fn emulated_jobs_are_measured_within_a_tenth() {
         world.write_config(&world.pool(&[], &format!("{keys}\n{docker}")));
         let _manager = world.restart_over_ssh();
         let log_of = |job| world.succeeded(world.enqueue(job)).log();
-        step("a known use", || is_within_a_tenth(&log_of(known_use(60, 400)), 60, 400));
+        step("a known use", || is_within_a_tenth(&log_of(known_use(60, 400)), 400));
 
         let log = step("large files", || {
             log_of(FakeJob::new(["head -c 600000000 /dev/zero >large; sync; sleep 1; rm large"]))

@@ -86,10 +86,10 @@ fn while_the_usual_size_is_sold_out_a_few_jobs_are_taken_on_the_chance() {
 #[test]
 fn jobs_of_any_size_use_up_the_chances_and_failing_boots_leave_none() {
     let flexible = WaitingJob { fit: Fit { size: SMALL, is_flexible: true, expected: None }, ..wanting(0) };
-    let mut world = World { waiting: vec![flexible; 5], ..sized() };
+    let mut world = World { waiting: vec![flexible; 9], ..sized() };
     [0, SMALL].into_iter().for_each(|size| world.sell_out(size));
     world.run(6);
-    assert_eq!((world.waiting.len(), world.plan().room), (5, 0));
+    assert_eq!((world.waiting.len(), world.plan().room), (9, 0));
 
     let mut world = sized();
     (0..2).for_each(|_| world.supply.boot_failed("default", start(), "no image".into(), start()));

@@ -20,6 +20,7 @@ use crate::{
 };
 
 const MOST_JOBS: usize = 30;
+const LONGEST_NAME: usize = 80;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -64,14 +65,14 @@ fn print(report: &SizeReport) -> io::Result<()> {
     }
     let rows = report.jobs.iter().take(MOST_JOBS).map(|job| {
         [
-            format!("{}: {}", job.project, job.name),
+            shortened(format!("{}: {}", job.project, job.name)),
             job.pool.clone(),
             job.runs.to_string(),
             report.amount(job.cost),
             job.cores_in_words(),
             job.memory_in_words(),
             job.size.clone(),
-            job.would_do.clone(),
+            job.would_do_in_words().into(),
             report.amount(job.saving),
         ]
     });
@@ -85,7 +86,8 @@ fn print(report: &SizeReport) -> io::Result<()> {
         let pool = printable(&proposal.pool);
         writeln!(
             out,
-            "\nFor the pool {pool}, paste this at the end of its [[runners]], or into the table if it has one:\n"
+            "\nFor the pool {pool}, paste this at the end of its [[runners]].\n\
+             If that has a [runners.spotrunner] already, leave out the first line, and paste the rest below its own keys:\n"
         )?;
         for line in proposal.toml.lines() {
             let indent = line.len() - line.trim_start().len();
@@ -93,4 +95,8 @@ fn print(report: &SizeReport) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+fn shortened(name: String) -> String {
+    name.char_indices().nth(LONGEST_NAME).map(|(end, _)| format!("{}…", &name[..end])).unwrap_or(name)
 }

@@ -75,6 +75,19 @@ fn a_sold_out_size_says_so_holds_up_no_other_and_falls_back_on_its_own_types() {
 }
 
 #[test]
+fn a_job_whose_size_is_removed_while_it_waits_is_told_so() {
+    let world = World::new();
+    let sold_out = vec!["n2-standard-16".into(), "n2d-standard-16".into()];
+    world.google.compute.change(|conditions| conditions.sold_out = sold_out);
+    let manager = world.start(&sized(&world, "", ""));
+    let (api, waiting) = (Api::of(&world, &manager), world.enqueue(asking("large")));
+    api.until("/status", |status| status["problems"].to_string().contains("wait for the size large"));
+    world.write_config(&world.pool(&DEFAULT_TYPE, ""));
+    api.ok("POST /reload", "");
+    assert_has(&world.succeeded(waiting).log(), &["of the size default, since large has left the runner's config"]);
+}
+
+#[test]
 fn sizes_vary_the_template_of_a_group() {
     let world = World::new();
     let _manager = world
@@ -105,7 +118,7 @@ fn the_report_comes_first_and_its_settings_shrink_a_job_after_a_restart_but_not_
     manager.stop(Signal::SIGTERM);
 
     let printed = world.output_of("sizes");
-    let pasted = &printed[printed.find("  [runners.spotrunner]").unwrap()..];
+    let pasted = &printed[printed.find("\n  [runners.spotrunner]").unwrap()..];
     let _manager = world.start(&(config("MaxBuilds = 1") + pasted));
     assert_eq!(world.type_for(shard(1)), "n2-highcpu-2");
     assert_has(

@@ -61,5 +61,7 @@ fn a_mistake_in_sizes_names_its_fix() {
     for (own, said) in [("size = 'auto'", "only `default`"), ("sizes.a = ['n2-standart-2']", "check its spelling")] {
         assert!(read(own).unwrap().warnings[0].to_string().contains(said), "{own}");
     }
+    let unmeasured = "size = 'auto'\nsizes.a = ['e2-small']\n[runners.docker]\nvolumes = ['/run/docker.sock:/a']";
+    assert!(read(unmeasured).unwrap().warnings.iter().any(|it| it.to_string().contains("shrinks no job")));
     assert!(read("[runners.docker]\ncpus = '64'").is_ok());
 }

@@ -85,8 +85,9 @@ pub struct Assignment {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sizing {
-    /// All that `SPOTRUNNER_SIZE` may be, if there is a choice.
-    pub names: Option<String>,
+    /// The names of the pool's sizes, either side of the builder's.
+    pub smaller: Vec<String>,
+    pub larger: Vec<String>,
     pub is_auto: bool,
     /// If the builder's memory runs out, the manager ends the log, since the next run gets more.
     pub may_grow: bool,

@@ -30,6 +30,7 @@ pub enum Reason {
     Unmeasured,
     /// Its last run was on a smaller size, and ended so.
     Setback(RunEnd),
+    KeepsFailing,
     NothingCheaper {
         runs: usize,
         memory_mib: u32,
@@ -116,10 +117,10 @@ impl Rule<'_> {
                 && machine.memory_mib >= needed
                 && self.slowdown(machine) <= MOST_SLOWDOWN
                 && !self.may_lack_cores(machine)
-                && !self.keeps_failing_on(size)
         };
-        match self.cheapest(will_do) {
+        match self.cheapest(|size, machine| will_do(size, machine) && !self.keeps_failing_on(size)) {
             Some((size, machine)) => (size, Reason::Fits { runs, memory_mib, slowdown: self.slowdown(machine) }),
+            None if self.cheapest(will_do).is_some() => (0, Reason::KeepsFailing),
             None => (0, Reason::NothingCheaper { runs, memory_mib }),
         }
     }
@@ -254,6 +255,15 @@ impl fmt::Display for Reason {
             Self::Unmeasured => write!(formatter, "some of the job's work could not be measured"),
             Self::Setback(RunEnd::Stalled) => write!(formatter, "the job's builder broke down on a smaller size"),
             Self::Setback(_) => write!(formatter, "the job has just run out of memory"),
+            Self::KeepsFailing => {
+                write!(formatter, "the job has failed twice in a row on the cheaper sizes that suit it")
+            }
+            Self::Fits { runs, memory_mib, slowdown: ..1.005 } => {
+                write!(
+                    formatter,
+                    "the job's last {runs} runs used at most {memory_mib} MiB, and would be as fast on it"
+                )
+            }
             Self::NothingCheaper { runs, memory_mib } => {
                 write!(
                     formatter,

@@ -103,6 +103,14 @@ impl Sizes {
         Vec::from_iter(names.chain(self.has_choice().then_some(AUTO))).join(", ")
     }
 
+    /// Of the sizes that have less than this one, and of those that have more of anything.
+    pub fn names_around(&self, size: usize) -> [Vec<String>; 2] {
+        let known = self.list.iter().filter_map(|other| Some((other, other.machine?, self.list[size].machine?)));
+        let differing = known.filter(|(other, its, own)| its != own && other.fittings() == self.list[size].fittings());
+        let (smaller, larger): (Vec<_>, Vec<_>) = differing.partition(|(_, its, own)| own.covers(*its));
+        [smaller, larger].map(|sizes| sizes.into_iter().map(|(other, ..)| other.name.clone()).collect())
+    }
+
     /// Whether all that runs on the second runs on the first.
     pub fn covers(&self, larger: usize, smaller: usize) -> bool {
         let (larger, smaller) = (&self.list[larger], &self.list[smaller]);
@@ -113,6 +121,10 @@ impl Sizes {
     pub(crate) fn choices(&self) -> impl Iterator<Item = (usize, Machine)> {
         let alike = self.list.iter().enumerate().filter(|(_, size)| size.fittings() == self.list[0].fittings());
         alike.filter_map(|(index, size)| Some((index, size.machine?)))
+    }
+
+    pub fn with_most_memory(&self) -> usize {
+        self.choices().max_by_key(|(_, machine)| machine.memory_mib).map_or(0, |(size, _)| size)
     }
 
     /// Whether `auto` has somewhere to go after a job has run out of memory on this size.

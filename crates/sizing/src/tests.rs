@@ -55,6 +55,11 @@ fn a_machine_type_is_read_from_its_name() {
 }
 
 #[test]
+fn sizes_are_smaller_or_larger_than_another() {
+    assert_eq!(sizes().names_around(3), [vec!["tiny", "small"], vec!["default", "large", "huge"]]);
+}
+
+#[test]
 fn only_the_number_of_a_parallel_job_is_dropped() {
     let names = ["rspec 12/40", "rspec", "build: [arm, 1/2]", "a/b", "1/4", "test a/4"];
     assert_eq!(names.map(job_name), ["rspec", "rspec", "build: [arm, 1/2]", "a/b", "1/4", "test a/4"]);
@@ -142,6 +147,8 @@ fn a_job_that_begins_to_fail_on_its_size_is_moved_and_tried_there_once_more() {
     let (there, roomy) = (|end, count| times(count, on("n2-highcpu-2", end, run(0.5, 200))), times(5, run(0.5, 200)));
     let [passed, twice, once] = [there(RunEnd::Passed, 9), there(RunEnd::Failed, 2), there(RunEnd::Failed, 1)];
     assert_eq!(chosen(&[twice.clone(), passed.clone()]), "small");
+    let only_tiny = of_types(&["n2-standard-8", "n2-highcpu-2"]);
+    assert_eq!(choose(&only_tiny, 1, &[twice.clone(), passed.clone()].concat(), false).reason, Reason::KeepsFailing);
     assert_eq!(chosen(&[roomy.clone(), twice.clone(), passed.clone()]), "tiny");
     assert_eq!(chosen(&[roomy.clone(), once, roomy, twice, passed]), "small");
 }

@@ -39,6 +39,8 @@ pub struct JobSize {
     pub given_memory_mib: Option<u32>,
     /// What `auto` would choose for an unprotected ref.
     pub would_do: String,
+    /// It has too few measured runs for `would_do` to go by.
+    pub lacks_runs: bool,
     pub reason: String,
     /// Negative for a job that needs more.
     pub saving: f64,
@@ -90,6 +92,10 @@ impl SizeReport {
 }
 
 impl JobSize {
+    pub fn would_do_in_words(&self) -> &str {
+        if self.lacks_runs { "not known" } else { &self.would_do }
+    }
+
     pub fn cores_in_words(&self) -> String {
         let given = self.given_cores.map(|given| format!(" of {}", (given * 100.0).round() / 100.0));
         self.cpu_cores.map_or("unmeasured".into(), |used| format!("{used:.2}{}", given.unwrap_or_default()))

@@ -117,7 +117,8 @@ impl Scenario {
         note(
             is_measured && policies().any(|policy| policy.sizes.all().iter().any(|size| size.machine.is_none())),
             "On a machine type that is not known here, such as a template's, no job is slowed or runs out of memory. \
-             `auto` needs to know that of default"
+             `auto` needs to know that of default. Name the type in a copy of the config, with google-machine-type, \
+             or with machine_types beside [runners.autoscaler]"
                 .into(),
         );
         note(

@@ -10,7 +10,7 @@ const HIDDEN: &str = "[HIDDEN]";
 const PLAIN_KEYS: &str = "name url clone_url executor shell log_level log_format listen_address manager_id time_zone currency \
     builds_dir cache_dir prepare_timeout get_sources_timeout upload_timeout response_header_timeout \
     rerun max_wait max_age reuse instance_template maintenance_periods maintenance_timezone jump_host \
-    zones machine_types plugin project zone os arch protocol username idle_time instance_acquire_timeout \
+    zones machine_types size plugin project zone os arch protocol username idle_time instance_acquire_timeout \
     machinedriver machinename periods timezone offpeakperiods offpeaktimezone \
     image helper_image helper_image_flavor pull_policy allowed_pull_policies allowed_images allowed_services allowed_users \
     allowed_privileged_images allowed_privileged_services volumes volume_driver volumes_from alias \
@@ -56,6 +56,9 @@ fn hide(key: &str, value: &mut Value, hidden: &mut Vec<String>) {
         Value::Array(items) => items.iter_mut().for_each(|item| hide(key, item, hidden)),
         Value::Table(table) if PLAIN_TABLES.split_whitespace().any(|plain| plain == key) => {
             table.iter_mut().for_each(|(key, value)| hide(&key.to_lowercase(), value, hidden));
+        }
+        Value::Table(table) if key == "sizes" => {
+            table.iter_mut().for_each(|(_, value)| hide("machine_types", value, hidden));
         }
         Value::Table(table) => table.iter_mut().for_each(|(_, value)| hide("secret", value, hidden)),
         Value::String(text) => {
@@ -136,6 +139,7 @@ mod tests {
             TOKEN = "s3cr3t"
             environment = ["PROXY=s3cr3t", "s3cr3t", "s3cr3t=="]
             pre_build_script = "name=s3cr3t"
+            spotrunner = { size = "auto", sizes = { small = ["e2-small"] } }
             docker = { privileged = true, volume_driver_ops = { user = "s3cr3t" }, services = [{ name = "redis", command = ["s3cr3t"] }] }
             cache.s3.SecretKey = 53
             machine.MachineOptions = ["google-zone=europe-north1-a", "google-metadata=startup-script=a=s3cr3t", "engine-env=s3cr3t", "google-auth-encoded=s3cr3t"]"#,
@@ -147,6 +151,8 @@ mod tests {
             "PROXY=[HIDDEN]",
             "privileged = true",
             "redis",
+            "auto",
+            "e2-small",
             "=europe-north1-a",
             "startup-script=[HIDDEN]",
         ] {

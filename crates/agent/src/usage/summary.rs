@@ -51,7 +51,8 @@ impl Summary<'_> {
             Some(used) => format!(
                 "CPU: mean {:.2} cores, busiest {:.2}, of {cores}. Memory: peak {} MiB of {memory_mib} MiB.",
                 used.mean_cores(),
-                used.busiest_cores(),
+                // A sample that was held up counts more than its time.
+                used.busiest_cores().min(self.had.machine.cores),
                 used.memory_mib
             ),
             None => format!("CPU and memory: unmeasured, since {}.", self.unseen),
@@ -79,7 +80,7 @@ impl Summary<'_> {
             }
             MemoryLimit::Machine => format!(
                 "The job ran out of memory on the whole machine, and the kernel killed a process. {}",
-                if self.sizing.may_grow { "Its next run gets more.".into() } else { self.way_to("larger") }
+                if self.sizing.may_grow { "Its next run gets more.".into() } else { self.way_up() }
             ),
         })
     }
@@ -91,7 +92,7 @@ impl Summary<'_> {
         let is_full = |used: &Measures, had: Amount| u64::from(used.memory_mib) * 10 >= had.memory_mib * 9;
         let more = |is_capped, is_machines, key| match is_capped {
             true => Some(format!("Have the runner's `{key}` raised.")),
-            false => bool::then(is_machines, || self.way_to("larger")),
+            false => bool::then(is_machines, || self.way_up()),
         };
         let fills_its_limit = script.memory_mib < machine.memory_mib && is_full(self.script, script);
         let is_throttled = script.cores < machine.cores && self.script.course.saturates(script.cores);
@@ -100,18 +101,26 @@ impl Summary<'_> {
         } else if let Some(way) = more(is_throttled, used.course.saturates(machine.cores), "cpus") {
             Some(format!("The job was starved of CPU: it used all its cores for most of its time. {way}"))
         } else if used.mean_cores() < cores / 4.0 && u64::from(used.memory_mib) < memory_mib / 4 {
-            let way = if self.sizing.is_auto { "Its size follows its use.".into() } else { self.way_to("smaller") };
+            let way = if self.sizing.is_auto {
+                "Its size follows its use.".into()
+            } else {
+                way_to("smaller", &self.sizing.smaller)
+            };
             Some(format!("The job used under a quarter of its cores and memory. {way}"))
         } else {
             None
         }
     }
 
-    fn way_to(&self, size: &str) -> String {
-        match &self.sizing.names {
-            Some(names) => format!("For a {size} machine, set SPOTRUNNER_SIZE to one of: {names}."),
-            None => format!("A {size} machine type would suit it."),
-        }
+    fn way_up(&self) -> String {
+        way_to("larger", &self.sizing.larger)
+    }
+}
+
+fn way_to(size: &str, names: &[String]) -> String {
+    match names {
+        [] => format!("A {size} machine type would suit it."),
+        _ => format!("For a {size} machine, set SPOTRUNNER_SIZE to {}.", names.join(" or ")),
     }
 }
 
@@ -155,12 +164,16 @@ mod tests {
             lines(used(1000, 100), priced),
             "CPU: mean 1.00 cores, busiest 1.00, of 4. Memory: peak 100 MiB of 1000 MiB. Disk: 7 MiB. Cost: 0.0013 EUR."
         );
-        let sized = || Sizing { names: Some("default, small".into()), ..Sizing::default() };
+        let sized = || Sizing {
+            smaller: vec!["small".into(), "tiny".into()],
+            larger: vec!["large".into()],
+            ..Sizing::default()
+        };
         let advice = |usage| lines(usage, sized()).lines().nth(1).unwrap_or_default().to_owned();
+        assert!(advice(used(900, 200)).ends_with("For a smaller machine, set SPOTRUNNER_SIZE to small or tiny."));
         assert!(
-            advice(used(900, 200)).ends_with("For a smaller machine, set SPOTRUNNER_SIZE to one of: default, small.")
+            advice(used(3900, 200)).ends_with("most of its time. For a larger machine, set SPOTRUNNER_SIZE to large.")
         );
-        assert!(advice(used(3900, 200)).contains("starved of CPU"));
         assert!(advice(used(900, 950)).ends_with("`memory` raised."));
         assert_eq!(advice(used(900, 300)), "");
     }

@@ -19,7 +19,8 @@ pub(crate) fn add_to(mut shape: Shape, own: &Table<'_>) -> Shape {
         let is_valid = |text: &String| is_resource_name(text) && text.contains('-');
         let types = value.one_or_more().into_iter().map(|item| Some(item.text()?.trim().to_lowercase()));
         let types = Some(types.collect::<Option<Vec<_>>>()?).filter(|it| !it.is_empty() && it.iter().all(is_valid));
-        let types = value.place.accept(types.ok_or(r#"write a list of machine types, such as ["e2-standard-2"]"#))?;
+        let fix = r#"write a list of machine types, such as ["e2-standard-2"]; any other key goes above this table"#;
+        let types = value.place.accept(types.ok_or(fix))?;
         Some((types, value.place.clone()))
     });
     let mut places = Vec::new();
@@ -72,6 +73,9 @@ pub(crate) fn read_usual(pool: &mut Pool, own: &Table<'_>, docker: Option<&Docke
     sizes.usual = own.parsed("size", read).unwrap_or(sizes.usual);
     if sizes.usual == Wish::Auto && !sizes.has_choice() {
         own.at("size").warn("auto has only `default` to choose from; `spotrunner sizes` prints the sizes to add");
+    }
+    if sizes.usual == Wish::Auto && docker.iter().flat_map(|it| &it.volumes).any(|it| it.contains("docker.sock")) {
+        own.at("size").warn("auto shrinks no job, since work through Docker's socket cannot be measured; use Docker-in-Docker, or have jobs set SPOTRUNNER_SIZE");
     }
     for size in sizes.all().iter().filter(|_| sizes.has_choice()) {
         let is_known = |name: &&String| Machine::of(name).is_some() || *name == Shape::TEMPLATES_TYPE;

@@ -36,7 +36,7 @@ fn dearest(report: &SizeReport) -> Markup {
             html! { (bar(cores(job), most_cores)) (job.cores_in_words()) },
             html! { (bar(memory(job), most_memory)) (job.memory_in_words()) },
             text(&job.size),
-            html! { span title=(job.reason) { (job.would_do) } },
+            html! { span title=(job.reason) { (job.would_do_in_words()) } },
             text(report.amount(job.saving)),
         ]
     });

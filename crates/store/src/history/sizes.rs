@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use spotrunner_sizing::{AUTO, DEFAULT, Machine, Run, Sizes, choose, job_name, propose};
+use spotrunner_sizing::{AUTO, DEFAULT, Machine, Reason, Run, Sizes, choose, job_name, propose};
 use spotrunner_status::{Accounting, JobSize, PoolSizes, Prices, Proposal, SizeFilter, SizeReport};
 
 use super::{Fact, History, JobEntry, JobMachine, rows, runs};
@@ -176,6 +176,7 @@ fn advise(
         let (now, then) =
             courses().fold((1e-9, 1e-9), |(now, then), it| (now + it.seconds(), then + it.seconds_on(cores)));
         (sum.shown.would_do, sum.shown.reason) = (size.name.clone(), choice.reason.to_string());
+        sum.shown.lacks_runs = matches!(choice.reason, Reason::Learning { .. } | Reason::Unmeasured);
         if sum.asks && !choice.reason.is_by_use() {
             sum.shown.would_do.clone_from(&sum.latest.size);
         } else if let Some(hourly) = hourly.filter(|_| size.name != sum.latest.size) {

@@ -61,6 +61,16 @@ impl Supervisor<'_> {
         self.journal.announce(Tone::Plain, &text, change).await.map(|()| true)
     }
 
+    /// Continues the line that names the builder.
+    pub(super) fn why_another_size(&self, given: &str, host: &Host) -> Option<String> {
+        let wanted = self.journal.record.size.as_ref().map(|size| &size.name).filter(|wanted| *wanted != given)?;
+        let why = match host.runner.as_ref()?.pool.as_ref()?.policy.sizes.find(wanted) {
+            Some(_) => "could not be had, or would have cost more",
+            None => "has left the runner's config",
+        };
+        Some(format!(". It is of the size {given}, since {wanted} {why}"))
+    }
+
     /// What the agent is told.
     pub(super) fn sizing(&self, runner: &Runner) -> Sizing {
         let record = &self.journal.record;
@@ -68,8 +78,10 @@ impl Supervisor<'_> {
         let Some((pool, machine)) = runner.pool.as_ref().zip(machine) else { return Sizing::default() };
         let (sizes, is_auto) = (&pool.policy.sizes, record.size.as_ref().is_some_and(|size| size.is_auto));
         let price = pool.prices.hourly(&machine.machine_type, machine.spot);
+        let [smaller, larger] = sizes.find(&machine.size).map(|size| sizes.names_around(size)).unwrap_or_default();
         Sizing {
-            names: sizes.has_choice().then(|| sizes.names()),
+            smaller,
+            larger,
             is_auto,
             may_grow: is_auto && sizes.find(&machine.size).is_some_and(|size| sizes.has_more_memory_than(size)),
             may_rerun: self.obstacle_to_a_rerun().is_none(),

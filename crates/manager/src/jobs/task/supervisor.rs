@@ -194,12 +194,7 @@ impl<'a> Supervisor<'a> {
             .map(|span| format!("{} s in GitLab's queue and ", span.as_secs()))
             .unwrap_or_default();
         let text = format!("Using {description}, after waiting {queued}{waited:.1} s here");
-        let wanted = self.journal.record.size.as_ref().map(|size| &size.name);
-        let other = machine.as_ref().map(|machine| &machine.size).filter(|size| wanted.is_some_and(|it| it != *size));
-        let text = text
-            + &other
-                .map(|size| format!(". It is of the size {size}, which was cheaper or sooner to have"))
-                .unwrap_or_default();
+        let text = text + &machine.as_ref().and_then(|it| self.why_another_size(&it.size, &host)).unwrap_or_default();
         let change = |record: &mut JobRecord| {
             record.host = Some(place);
             record.entry.iter_mut().for_each(|entry| entry.machine = machine.take());

@@ -132,7 +132,13 @@ impl Rule<'_> {
             _ => run.was_raised && self.memory_needed(run) > self.default.memory_mib,
         };
         let outgrown = self.own.iter().copied().filter(has_outgrown_default);
-        let needed = outgrown.map(|run| self.memory_needed(run)).max()?;
+        // Even if a job's share of `default` has grown since, its log has promised it a larger size.
+        let whole = |run: &Run| Machine::of(&run.machine_type).map(|it| it.share(self.slots).memory_mib);
+        let latest = self.own.iter().take_while(|run| run.end != RunEnd::Passed);
+        let mut killed = latest.filter(|run| run.end == RunEnd::OutOfMemory);
+        let promised =
+            killed.any(|run| whole(run) >= Some(self.default.memory_mib)).then_some(self.default.memory_mib + 1);
+        let needed = outgrown.map(|run| self.memory_needed(run)).chain(promised).max()?;
         let most = self.machines().map(|(_, machine)| machine.memory_mib).max()?;
         let has_memory = |machine: Machine| machine.memory_mib >= needed.min(most);
         let slowdown = |machine| Rule { others: &[], ..*self }.slowdown(machine);

@@ -131,6 +131,8 @@ fn it_goes_above_default_only_after_running_out_there_and_for_as_long_as_it_must
     assert_eq!(chosen(&[above(true, 40_000), killed("n2-standard-8")]), "large");
     assert_eq!(chosen(&[above(true, 9000), killed("n2-standard-8")]), "medium");
     assert_eq!(chosen(&[above(false, 40_000)]), "default");
+    let shared = times(1, Run { slots: 4, ..killed("n2-standard-8").remove(0) });
+    assert_eq!([chosen(std::slice::from_ref(&shared)), chosen(&[above(true, 9000), shared])], ["large", "medium"]);
 }
 
 #[test]

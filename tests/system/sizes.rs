@@ -26,7 +26,7 @@ fn sized(world: &World, machine_keys: &str, keys: &str) -> String {
 
 /// Named after its size, since a job that is known to be short is lent a larger builder.
 fn asking(size: &str) -> FakeJob {
-    FakeJob::new(["sleep 0.3"]).named(format!("job {}", size.len())).variable("SPOTRUNNER_SIZE", size)
+    FakeJob::new(["sleep 0.3"]).named(format!("job {:?}", size.trim().chars().next())).variable("SPOTRUNNER_SIZE", size)
 }
 
 impl World {

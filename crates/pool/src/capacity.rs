@@ -98,6 +98,10 @@ impl<'a> Capacity<'a> {
         self.placements.iter().any(|(placement, here)| here.booting > 0 && self.policy.size_of(placement) == Some(size))
     }
 
+    pub fn is_stalled(&self) -> bool {
+        self.stalled
+    }
+
     pub fn over_limit(&self) -> u32 {
         self.policy.limit.map_or(0, |limit| self.total.saturating_sub(limit))
     }

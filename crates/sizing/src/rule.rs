@@ -200,13 +200,17 @@ impl Rule<'_> {
     }
 
     /// Some programs size themselves by the machine, and then fail without the kernel's help.
-    /// Two failures in a row are more often the commit's, so the size is soon tried once more.
+    /// The first failures in a row are more often a commit's, so the size is soon tried once more.
     fn keeps_failing_on(&self, size: usize) -> bool {
-        let since = self.own.iter().take_while(|run| !self.is_on(size, run));
-        match self.runs_on(size).take_while(|run| run.end != RunEnd::Passed).count() {
-            0 | 1 => false,
-            2 => since.filter(|run| run.end == RunEnd::Passed).count() < RUNS_NEEDED,
-            _ => true,
+        let since = self.own.iter().take_while(|run| !(self.is_on(size, run) && run.end == RunEnd::Passed));
+        let (mut passes, mut passes_after_failures) = (0, Vec::new());
+        for run in since {
+            passes += usize::from(run.end == RunEnd::Passed);
+            passes_after_failures.extend(self.is_on(size, run).then_some(passes));
+        }
+        match passes_after_failures[..] {
+            [latest, .., first] => latest < RUNS_NEEDED || latest != first,
+            _ => false,
         }
     }
 

@@ -103,11 +103,12 @@ impl Sizes {
         Vec::from_iter(names.chain(self.has_choice().then_some(AUTO))).join(", ")
     }
 
-    /// Of the sizes that have less than this one, and of those that have more of anything.
+    /// Of the sizes that have less than this one, and of those that have more.
     pub fn names_around(&self, size: usize) -> [Vec<String>; 2] {
         let known = self.list.iter().filter_map(|other| Some((other, other.machine?, self.list[size].machine?)));
         let differing = known.filter(|(other, its, own)| its != own && other.fittings() == self.list[size].fittings());
-        let (smaller, larger): (Vec<_>, Vec<_>) = differing.partition(|(_, its, own)| own.covers(*its));
+        let ordered = differing.filter(|(_, its, own)| own.covers(*its) || its.covers(*own));
+        let (smaller, larger): (Vec<_>, Vec<_>) = ordered.partition(|(_, its, own)| own.covers(*its));
         [smaller, larger].map(|sizes| sizes.into_iter().map(|(other, ..)| other.name.clone()).collect())
     }
 

@@ -57,6 +57,7 @@ fn a_machine_type_is_read_from_its_name() {
 #[test]
 fn sizes_are_smaller_or_larger_than_another() {
     assert_eq!(sizes().names_around(3), [vec!["tiny", "small"], vec!["default", "large", "huge"]]);
+    assert_eq!(of_types(&["n2-standard-4", "n2-highcpu-8"]).names_around(0), [[""; 0]; 2]);
 }
 
 #[test]
@@ -151,7 +152,7 @@ fn a_job_that_begins_to_fail_on_its_size_is_moved_and_tried_there_once_more() {
     assert_eq!(chosen(&[twice.clone(), passed.clone()]), "small");
     let only_tiny = of_types(&["n2-standard-8", "n2-highcpu-2"]);
     assert_eq!(choose(&only_tiny, 1, &[twice.clone(), passed.clone()].concat(), false).reason, Reason::KeepsFailing);
-    assert_eq!(chosen(&[roomy.clone(), twice.clone(), passed.clone()]), "tiny");
+    assert_eq!(chosen(&[roomy.clone(), twice.clone(), twice.clone(), passed.clone()]), "tiny");
     assert_eq!(chosen(&[roomy.clone(), once, roomy, twice, passed]), "small");
 }
 

@@ -14,6 +14,8 @@ use tokio::time::sleep;
 use super::{Context, Executor, GRACE, Lifeline, Stop, TaskOutput};
 use crate::{
     fault::Fault,
+    host::has_a_socket,
+    kernel::{CGROUPS, is_v2},
     log::LogWriter,
     name_service::Account,
     process::{Printed, Process},
@@ -152,7 +154,9 @@ impl Executor for Shell {
         if stop.asked.is_cancelled() {
             group.signal(Signal::SIGKILL);
         }
-        if !self.0.explain_kill() && !stop.asked.is_cancelled() {
+        // Cgroup v2 tells by itself, and with Docker the kill may have been at a container's limit.
+        let may_tell = || !is_v2(CGROUPS) && !has_a_socket();
+        if !self.0.explain_kill() && !stop.asked.is_cancelled() && may_tell() {
             self.0.meter.note_exit("", code.into(), false, None);
         }
         Ok(code)

@@ -28,7 +28,7 @@ use crate::executor::docker::{KEPT_VOLUME_PREFIX, connect, runner_policies};
 const AMPLE_BYTES: u64 = 10 << 30;
 const CONTAINERD_ROOT: &str = "/var/lib/containerd";
 const UNTAGGED: &str = "<none>:<none>";
-pub const SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
+const SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
 pub(super) const STILL_FULL: &str = "it is still nearly full after pruning. If this recurs, raise google-disk-size";
 
 /// The ids and names of what Docker held before the first job. It may not be possible to get those again.
@@ -133,6 +133,11 @@ pub(super) fn is_filling(folders: &[String]) -> bool {
 pub fn mounts_the_socket(settings: &DockerSettings) -> bool {
     let mut sources = settings.volumes.iter().filter_map(|text| VolumeSpec::parse(text).source);
     sources.any(|source| SOCKETS.iter().any(|socket| within(&rooted(source), socket).is_some()))
+}
+
+/// Whether this host has Docker's, or its like.
+pub fn has_a_socket() -> bool {
+    SOCKETS.iter().any(|socket| std::path::Path::new(socket).exists())
 }
 
 async fn images(docker: &Docker) -> anyhow::Result<Vec<ImageSummary>> {

@@ -30,7 +30,7 @@ pub use cgroups::Cgroup;
 use cgroups::Cgroups;
 use claims::Claims;
 use disk::Baseline;
-pub use disk::{SOCKETS, mounts_the_socket};
+pub use disk::{has_a_socket, mounts_the_socket};
 use install::MIRROR_FLAG;
 use instance::Instance;
 pub use lease::Lease;

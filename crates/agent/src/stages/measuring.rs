@@ -9,7 +9,7 @@ use super::Stages;
 use crate::{
     executor::Context,
     fault::Fault,
-    host::{SOCKETS, mounts_the_socket},
+    host::{has_a_socket, mounts_the_socket},
     kernel,
     log::{Log, LogWriter},
     usage::{Allowance, Amount, Source, Summary},
@@ -46,7 +46,7 @@ impl Stages {
         let (mut usage, share_of_builder) = self.context.meter.read()?;
         let has_socket = match &self.context.job.settings.docker {
             Some(settings) => mounts_the_socket(settings),
-            None => self.context.lease.is_some() && SOCKETS.iter().any(|socket| Path::new(socket).exists()),
+            None => self.context.lease.is_some() && has_a_socket(),
         };
         usage.measures = usage.measures.filter(|_| !has_socket && self.script_began);
         let unseen = match has_socket {

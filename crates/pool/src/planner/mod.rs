@@ -215,12 +215,11 @@ impl<'a> Planner<'a> {
         let Situation { builders, policy, mode, .. } = self.given;
         let (usual, shortages) = (self.given.policy.sizes.usual_size(), self.shortages(&unserved));
         // Jobs that wait for a size that few ask for must not keep the others in GitLab's queue.
-        let has_usual = self.present.shortage(usual).is_none();
         let is_aside = |job: &usize| {
             let size = self.given.waiting[*job].fit.size;
-            has_usual && shortages.iter().any(|(short, _)| *short == size)
+            size != usual && shortages.iter().any(|(short, _)| *short == size)
         };
-        let unserved: Vec<_> = unserved.into_iter().filter(|job| !is_aside(job)).collect();
+        let (aside, unserved): (Vec<_>, Vec<_>) = unserved.into_iter().partition(is_aside);
         let lacking = (unserved.len() as u32).saturating_sub(self.withdrawn * policy.new_slots());
         let idle_target = if mode == Mode::Emptying { 0 } else { self.idle_target() };
         self.leave_to_empty(self.eventual.over_limit());
@@ -241,9 +240,10 @@ impl<'a> Planner<'a> {
         });
         let at_hand: u32 = ready.chain(under_way).chain(open.map(|it| it.vacancies(policy))).chain(just_ordered).sum();
         let dependable = self.present.dependable(usual);
-        let to_come = dependable
-            .as_ref()
-            .map_or_else(|_| self.room_in_other_sizes(), |vms| vms.saturating_mul(policy.new_slots()));
+        let to_come = dependable.as_ref().map_or_else(
+            |_| self.room_in_other_sizes().saturating_sub(aside.len() as u32),
+            |vms| vms.saturating_mul(policy.new_slots()),
+        );
         let room = at_hand.saturating_add(to_come);
         let room = if mode == Mode::Serving { room.saturating_sub(lacking) } else { 0 };
         let has_barred_slots = self.has_unfit_slots || !self.closed.is_empty() || self.withdrawn > 0;

@@ -18,7 +18,8 @@ impl Planner<'_> {
             return None;
         }
         // Only an order shows that a shortage is over.
-        let is_short = self.present.shortage(job.fit.size).is_some() && self.present.next(job.fit.size).is_none();
+        let is_short = self.present.is_stalled()
+            || self.present.shortage(job.fit.size).is_some() && self.present.next(job.fit.size).is_none();
         let worthwhile = self.idle.iter().enumerate().filter_map(|(place, &index)| {
             let (builder, size) = (&builders[index], policy.size_of(builders[index].placement)?);
             let is_able = policy.sizes.covers(size, job.fit.size)

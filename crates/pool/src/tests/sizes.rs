@@ -90,6 +90,11 @@ fn jobs_of_any_size_use_up_the_chances_and_failing_boots_leave_none() {
     [0, SMALL].into_iter().for_each(|size| world.sell_out(size));
     world.run(6);
     assert_eq!((world.waiting.len(), world.plan().room), (9, 0));
+    (world.waiting, world.vms) = (vec![wanting(LARGE); 9], vec![idle(0)]);
+    world.policy.min_builders = 1;
+    world.sell_out(LARGE);
+    world.run(6);
+    assert_eq!(world.plan().room, 1);
 
     let mut world = sized();
     (0..2).for_each(|_| world.supply.boot_failed("default", start(), "no image".into(), start()));
@@ -105,6 +110,13 @@ fn a_sold_out_size_is_tried_again_although_a_larger_builder_is_idle() {
     world.vms.push(Vm { state: State::Idle { since: world.now }, ..idle(LARGE) });
     world.act();
     assert_eq!(world.sizes(), "large small");
+}
+
+#[test]
+fn while_the_api_is_stalled_a_job_has_any_larger_builder() {
+    let vms = vec![idle(LARGE), vm(State::Ordered { stalled: true })];
+    let mut world = World { vms, waiting: vec![wanting(SMALL)], ..sized() };
+    assert!(world.act().steps.contains(&Step::Assign { job: 0, builder: 0 }));
 }
 
 #[test]

@@ -77,6 +77,8 @@ pub struct HostRequest {
     /// The builder on which its last attempt ended for want of memory.
     pub outgrown: Option<BuilderName>,
     pub size: Option<GivenSize>,
+    /// Its runner was out of the config when it resumed, so no size could be chosen.
+    pub lacks_runner: bool,
     pub reply: oneshot::Sender<Offered>,
     pub why_waiting: watch::Sender<Option<Wait>>,
 }
@@ -125,6 +127,7 @@ pub enum Offered {
     Local(Slot, Arc<Runner>),
     BuilderIsGone,
     RunnerIsGone,
+    RunnerIsBack(Arc<Runner>),
 }
 
 pub struct Lease {

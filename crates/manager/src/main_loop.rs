@@ -254,6 +254,7 @@ impl Manager {
         };
         let (concurrent, is_leaving) = (self.settings.concurrent, self.is_leaving());
         let Self { services, runners, jobs, builders, overrides, tasks, .. } = self;
+        jobs.return_runners(runners);
         let placeable =
             if is_leaving { Vec::new() } else { jobs.placeable(concurrent, |job| builders.may_be_running(job)) };
         jobs.place_locally(&placeable, runners);

@@ -161,11 +161,7 @@ impl Scaling<'_> {
 
 /// A job whose size has left the config gets `default`.
 fn fit(job: &TrackedJob, policy: &Policy) -> Fit {
-    let Some(given) = job.request().and_then(|request| request.size.as_ref()) else {
-        // No size could be chosen for a rerun while its runner was out of the config.
-        let lacked_memory = job.request().is_some_and(|request| request.outgrown.is_some());
-        return Fit { size: if lacked_memory { policy.sizes.with_most_memory() } else { 0 }, ..Fit::default() };
-    };
+    let Some(given) = job.request().and_then(|request| request.size.as_ref()) else { return Fit::default() };
     let size = policy.sizes.find(&given.name).unwrap_or(0);
     Fit { size, is_flexible: given.is_flexible && size > 0, expected: given.expected }
 }

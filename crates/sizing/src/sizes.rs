@@ -124,10 +124,6 @@ impl Sizes {
         alike.filter_map(|(index, size)| Some((index, size.machine?)))
     }
 
-    pub fn with_most_memory(&self) -> usize {
-        self.choices().max_by_key(|(_, machine)| machine.memory_mib).map_or(0, |(size, _)| size)
-    }
-
     /// Whether `auto` has somewhere to go after a job has run out of memory on this size.
     pub fn has_more_memory_than(&self, size: usize) -> bool {
         let own = self.list[0].machine.and(self.list[size].machine);

@@ -30,6 +30,16 @@ impl Jobs {
         keys
     }
 
+    /// Has the jobs whose runner has come back choose their size, and ask again.
+    pub fn return_runners(&mut self, runners: &Runners) {
+        for job in self.by_key.values_mut().filter(|job| job.request().is_some_and(|request| request.lacks_runner)) {
+            if let Some(runner) = runners.config(&job.runner_id) {
+                job.offer(Offered::RunnerIsBack(runner));
+                job.standing = Standing::Taken { has_host: false };
+            }
+        }
+    }
+
     pub fn place_on_builder(&mut self, key: JobKey, lease: Lease, runners: &Runners) {
         let Some(slot) = self.by_key.get(&key).map(|job| self.lowest_slot(job, runners)) else { return };
         self.by_key.entry(key).and_modify(|job| {

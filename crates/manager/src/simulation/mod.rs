@@ -145,6 +145,14 @@ fn no_job_is_lost_and_no_vm_leaks() {
     assert!(lines.is_empty(), "{}", lines.join("\n"));
 }
 
+/// A job's runner is out of the config at a restart, or its slots change, before it gets its size.
+#[test]
+fn rare_seeds_hold() {
+    for seed in [2722, 3404, 41_438, 98_643] {
+        assert_eq!(simulate(seed).violations, [""; 0], "seed {seed}");
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..10 {

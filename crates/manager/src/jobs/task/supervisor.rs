@@ -91,7 +91,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// `None` if the wait ended otherwise, with the record changed to say how.
+    /// `None` if the wait ended otherwise, with the record changed to say how, or must begin again.
     async fn find_host(&mut self) -> Result<Option<Host>, Over> {
         if let Some(JobHost::Local { .. }) = self.journal.record.host {
             return Ok(Some(Host {
@@ -118,6 +118,7 @@ impl<'a> Supervisor<'a> {
             avoids,
             outgrown: record.outgrown.clone(),
             size: record.size.clone(),
+            lacks_runner: self.last_runner.is_none() && self.journal.runner.is_none(),
             reply,
             why_waiting,
         };
@@ -172,6 +173,10 @@ impl<'a> Supervisor<'a> {
                     JobHost::Local { slot },
                     description,
                 )
+            }
+            Offered::RunnerIsBack(runner) => {
+                self.last_runner = Some(runner);
+                return Ok(None);
             }
             Offered::BuilderIsGone => return self.miss_builder().await.map(|()| None),
             Offered::RunnerIsGone => {

@@ -9,7 +9,7 @@ use std::{
 
 use async_trait::async_trait;
 use spotrunner_job::Assignment;
-use spotrunner_link::{Hosts, Link, LinkError, LocalLink, RealHosts, Stream};
+use spotrunner_link::{EarlyPulls, Hosts, Link, LinkError, LocalLink, RealHosts, Stream};
 use spotrunner_protocol::Access;
 
 /// The fake cloud writes it once the VM runs.
@@ -67,7 +67,7 @@ impl Hosts for FolderHosts {
 
 #[async_trait]
 impl Link for FolderLink {
-    async fn install(&self) -> Result<(), LinkError> {
+    async fn install(&self, _: &EarlyPulls) -> Result<(), LinkError> {
         let metadata = fs::read_to_string(self.vm.join(METADATA_HOST))?;
         self.agent.start(|command| command.arg("--watch-preemption").env("GCE_METADATA_HOST", metadata.trim())).await
     }

@@ -1,6 +1,9 @@
 //! The agent's side of one connection, with the real agent's messages and their timing.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures::{SinkExt, StreamExt};
 use spotrunner_job::{Outcome, roots_checksum};
@@ -24,6 +27,7 @@ struct Attachment<'a> {
     offset: u64,
     /// Of the next piece of log.
     due: Instant,
+    pause: Duration,
 }
 
 /// The script of job N is at N - 1. Returns when the connection ends.
@@ -39,7 +43,7 @@ pub async fn converse(
     loop {
         for frame in outbox.drain(..) {
             frames.send(frame).await.ok()?;
-            heartbeat = Instant::now() + HEARTBEAT * 2 / 3;
+            heartbeat = Instant::now() + HEARTBEAT;
         }
         let log_due = attached.as_ref().filter(|it| it.script.has_begun()).map(|it| it.due);
         if log_due.is_some_and(|due| due <= Instant::now()) {
@@ -76,8 +80,12 @@ fn obey<'a>(
         ToAgent::Release { .. } => Some(FromAgent::Ready),
         ToAgent::Attach { run, offset } => {
             let script = &scripts[run.job as usize - 1];
-            *attached = Some(Attachment { run, script, offset, due: Instant::now() });
+            *attached = Some(Attachment { run, script, offset, due: Instant::now(), pause: LOG_PAUSE });
             (!script.has_begun()).then_some(FromAgent::Ask { run, grant: Grant::Script })
+        }
+        ToAgent::Watched { is_watched } => {
+            attached.as_mut()?.pause = if is_watched { LOG_PAUSE } else { UNWATCHED_LOG_PAUSE };
+            None
         }
         ToAgent::Grant { .. } => {
             attached.as_ref()?.script.begin();
@@ -96,7 +104,7 @@ impl Attachment<'_> {
         let log = (end > first).then(|| Frame::Log { offset: self.offset, bytes: self.script.text(first..end).into() });
         self.offset = end * LINE_BYTES;
         if end >= printed && !is_flooding {
-            self.due = Instant::now() + LOG_PAUSE;
+            self.due = Instant::now() + self.pause;
         }
         let is_over = self.script.all_lines().is_some_and(|all| end >= all);
         (

@@ -17,7 +17,8 @@ use anyhow::{Context, anyhow, ensure};
 use builder::Baking;
 use contents::Contents;
 use images::{Images, repeating};
-use nix::unistd::{Uid, User, geteuid};
+use nix::unistd::{Uid, User, geteuid, setgid, setgroups, setuid};
+use spotrunner_agent::name_service::Account;
 use spotrunner_cloud::{Cloud, Survey};
 use spotrunner_config as config;
 use spotrunner_config::{LogFormat, Runner, Settings};
@@ -27,7 +28,7 @@ use spotrunner_manager::Identity;
 use crate::{
     flags::{ConfigPath, StateDir},
     logging::Logging,
-    lone_builder::{Interruptions, TrialServices},
+    lone_builder::{Interruptions, TrialServices, pool_named},
 };
 
 #[derive(clap::Args)]
@@ -45,10 +46,20 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// Set if that is another user's. Root's own registry logins may pull other images than the runner's do.
-    pub fn managers_home(&self) -> Option<PathBuf> {
-        let owner = Uid::from_raw(self.state.of_service().metadata().ok()?.uid());
-        User::from_uid(owner).ok()?.filter(|_| owner != geteuid()).map(|user| user.dir)
+    /// Root's logins may pull other images than the runner's do, and a credential helper writes to its user's home.
+    /// Returns the home of the state folder's owner, if root has become that user.
+    pub fn become_the_managers_user(&self) -> anyhow::Result<Option<PathBuf>> {
+        let folder = self.state.of_service();
+        let owner =
+            folder.metadata().map(|it| Uid::from_raw(it.uid())).ok().filter(|it| geteuid().is_root() && !it.is_root());
+        let Some(user) = owner.and_then(|owner| User::from_uid(owner).ok()?) else { return Ok(None) };
+        say(format!("Running as {}, who owns {}", user.name, folder.display()));
+        let groups = Account::named(&user.name)?.map(|account| account.groups).unwrap_or_default();
+        setgroups(&groups)
+            .and_then(|()| setgid(user.gid))
+            .and_then(|()| setuid(user.uid))
+            .with_context(|| format!("cannot become {}. Run this as that user", user.name))?;
+        Ok(Some(user.dir))
     }
 }
 
@@ -58,8 +69,8 @@ pub fn run(arguments: Arguments) -> ExitCode {
         let state = arguments.state.of_service();
         let settings = config::load_current(&arguments.config.path, &state)?.settings;
         let runners = chosen(&settings, &arguments.pool)?;
-        let manager_id =
-            Identity::of_manager(&arguments.config.path, settings.manager_id.as_deref(), &state).manager_id;
+        let manager_id = Identity::manager_id_of(&arguments.config.path, settings.manager_id.as_deref(), &state)
+            .context("this machine has no machine id, so images would be labelled for no manager. Start the manager once, or set manager_id in [spotrunner]")?;
         let mut interruptions = Interruptions::catch()?;
         // The builder's task logs a failed boot's console, and what it is stuck on.
         let _logging = Logging::start(tracing::Level::WARN, LogFormat::Runner);
@@ -83,13 +94,10 @@ fn chosen<'a>(settings: &'a Settings, wanted: &[String]) -> anyhow::Result<Vec<&
     let pools: Vec<_> = settings.runners.iter().filter(|runner| runner.pool.is_some()).collect();
     ensure!(!pools.is_empty(), "the config has no runner with builders");
     let ids = pools.iter().map(|runner| runner.id.as_str()).collect::<Vec<_>>().join(", ");
-    let is_named = |runner: &Runner, name: &String| runner.id.as_str() == name || runner.name == *name;
-    if let Some(unknown) = wanted.iter().find(|name| !pools.iter().any(|runner| is_named(runner, name))) {
-        anyhow::bail!("there is no pool {unknown:?}. The config has {ids}");
-    }
+    let named: Vec<_> = wanted.iter().map(|name| pool_named(settings, name)).collect::<Result<_, _>>()?;
     let is_chosen = |runner: &&Runner| match wanted {
         [] => runner.pool.as_ref().is_some_and(|pool| pool.shape.uses_baked_image),
-        names => names.iter().any(|name| is_named(runner, name)),
+        _ => named.iter().any(|other| other.id == runner.id),
     };
     let chosen: Vec<_> = pools.into_iter().filter(is_chosen).collect();
     ensure!(!chosen.is_empty(), "no pool has use_baked_image = true. Set that, or give --pool with one of {ids}");

@@ -97,11 +97,16 @@ pub fn main() -> ExitCode {
         // SAFETY: no thread has been started yet.
         unsafe { spotrunner_job::proxies::adapt_environment() };
     }
-    if let Command::Bake(arguments) = &command
-        && let Some(home) = arguments.managers_home()
-    {
-        // SAFETY: no thread has been started yet.
-        unsafe { std::env::set_var("HOME", home) };
+    if let Command::Bake(arguments) = &command {
+        match arguments.become_the_managers_user() {
+            // SAFETY: no thread has been started yet.
+            Ok(Some(home)) => unsafe { std::env::set_var("HOME", home) },
+            Ok(None) => {}
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                return ExitCode::FAILURE;
+            }
+        }
     }
     match command {
         Command::Run(arguments) => daemon::run(arguments, &log),

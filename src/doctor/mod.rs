@@ -38,7 +38,7 @@ use way::AGENT_FIX;
 use crate::{
     flags::{ConfigPath, StateDir},
     logging::Logging,
-    lone_builder::{Interruptions, TrialServices},
+    lone_builder::{Interruptions, TrialServices, pool_named},
 };
 
 /// Stands in where a manager has yet to make up its own, so that GitLab does not gain one more at each run.
@@ -167,13 +167,9 @@ async fn examine(arguments: &Arguments, state: PathBuf, loaded: &Loaded, report:
 }
 
 fn pool_to_boot<'a>(settings: &'a Settings, wanted: Option<&str>) -> anyhow::Result<&'a Runner> {
-    let pools = || settings.runners.iter().filter(|runner| runner.pool.is_some());
-    let first = pools().next().context("--boot needs a runner with a pool, and the config has none")?;
-    let Some(wanted) = wanted else { return Ok(first) };
-    pools().find(|runner| runner.id.as_str() == wanted || runner.name == wanted).with_context(|| {
-        let ids: Vec<_> = pools().map(|runner| runner.id.as_str()).collect();
-        format!("there is no pool {wanted:?}. The config has {}", ids.join(", "))
-    })
+    let first = settings.runners.iter().find(|runner| runner.pool.is_some());
+    let first = first.context("--boot needs a runner with a pool, and the config has none")?;
+    wanted.map_or(Ok(first), |wanted| pool_named(settings, wanted))
 }
 
 async fn boot(

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     artifacts::{CHECK_FILES, FILES_INTACT, MAKE_FILES},
-    harness::{FakeJob, docker},
+    harness::{Endpoint, FakeJob, GitLabFault, docker, wait_until},
     images,
     runner::{Checks, Runner, bare, in_image},
 };
@@ -174,4 +174,17 @@ fn a_large_cache_is_restored_from_parts() {
     let check = job(&["md5sum -c out/sum"], json!([{"key": "copy", "paths": ["out"], "policy": "pull"}]));
     runner.passes(check).shows(&["out/file: OK"]);
     assert_eq!(storage.answers().iter().filter(|answer| answer.contains("206")).count(), 2, "{:?}", storage.answers());
+}
+
+#[test]
+fn the_download_does_not_wait_for_the_checkout() {
+    let (runner, cache) = (with_bucket(true, ""), json!([{"key": "k", "paths": ["made"]}]));
+    runner.passes(job(&["echo kept >made"], cache.clone()));
+    let downloads = || runner.google.storage.answers().iter().filter(|answer| answer.starts_with("GET")).count();
+    let before = downloads();
+    runner.gitlab.fail(Endpoint::Git, GitLabFault::HoldAnswer, 1);
+    let id = runner.enqueue(FakeJob::new(["cat made README.md"]).with(json!({"cache": cache})));
+    wait_until("the bucket to be asked", || downloads() > before);
+    runner.gitlab.heal();
+    runner.succeeded(id).shows(&["kept"]);
 }

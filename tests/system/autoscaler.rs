@@ -310,6 +310,17 @@ fn scale_throttle_spaces_the_orders_after_its_burst() {
 }
 
 #[test]
+fn an_order_that_is_withdrawn_before_its_turn_costs_no_call() {
+    let world = World::new();
+    let keys = "scale_throttle = { limit = 1, burst = 1 }\npolicy = [{ idle_count = 60 }]";
+    let manager = world.start(&world.autoscaler("instance", &format!("max_instances = 60\n{keys}")));
+    let calls = |call| world.google.compute.calls(call);
+    wait_until("a queue of orders", || calls(Call::Insert) > 0 && manager.metric("builders", "booting") > 40.0);
+    assert_eq!(world.complete(&mut world.spotrunner(&["drain", "--wait"])).code, 0);
+    assert!(calls(Call::Delete) < 30 && world.google.compute.vms().is_empty(), "{}", calls(Call::Delete));
+}
+
+#[test]
 fn delete_instances_on_shutdown_empties_only_its_own_pool() {
     let world = World::new();
     let kept = world.runner_as("kept", TOKEN, "docker+machine") + &machine(&[], "IdleCount = 1");

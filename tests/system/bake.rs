@@ -1,6 +1,10 @@
 //! `spotrunner bake` on test hosts, and the pools that boot from what it makes.
 
-use std::process::Command;
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, chown},
+    process::Command,
+};
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -14,6 +18,7 @@ use crate::{
 };
 
 const USES_BAKE: &str = "[runners.spotrunner]\nuse_baked_image = true\n";
+const OPTIONS_SECRET: &str = "in-an-engine-option";
 
 impl World {
     fn bake(&self, arguments: &[&str]) -> Ran {
@@ -34,7 +39,8 @@ fn a_pool_rolls_onto_a_bake_of_its_most_used_images_and_back_when_that_is_gone()
     with_hosts(Image::BARE, |world| {
         let (registry, docker) = registry_with_helper(world);
         let image = publish(&registry, "job");
-        world.write_config(&world.pool(&[], &format!("{docker}{USES_BAKE}min_builders = 1")));
+        let option = format!("engine-opt=label=token={OPTIONS_SECRET}");
+        world.write_config(&world.pool(&[&option], &format!("{docker}{USES_BAKE}min_builders = 1")));
         world.grant_only(&world.listed_permissions(&["required", "optional", "bake"]));
         let manager = world.restart_over_ssh();
         world.pools_say("have not been baked");
@@ -72,7 +78,7 @@ fn holds_nothing_of_its_builder(world: &World, name: &str) {
     output_of(extract.args(["--extract", "--exclude=overlay2", "--file"]).arg(archive).current_dir(&disk));
     let basic = "cmVhZGVyOnJlZ2lzdHJ5LXBhc3N3b3Jk";
     let look = format!(
-        "grep -rlF -e {PASSWORD} -e {basic} -e {TOKEN} .; grep -rl 'ssh-ed25519.* spotrunner' .; ls etc/ssh | grep ssh_host
+        "grep -rlF -e {PASSWORD} -e {basic} -e {TOKEN} -e {OPTIONS_SECRET} .; grep -rl 'ssh-ed25519.* spotrunner' .; ls etc/ssh | grep ssh_host
         grep ^spotrunner etc/passwd etc/shadow etc/group; ls home; cat etc/machine-id; ls var/lib/docker/containers; :"
     );
     assert_eq!(output_of(Command::new("sh").args(["-c", &look]).current_dir(&disk)), "");
@@ -136,5 +142,22 @@ fn what_cannot_be_baked_is_refused_before_a_vm_is_made() {
     world.google.compute.change(|conditions| drop(conditions.templates.insert("t".into(), template)));
     world.write_config(&world.pool(&[], &format!("{USES_BAKE}instance_template = 't'")));
     refuses(&[], "boots from a snapshot");
+
+    let interface = json!({"networkIP": "10.0.0.5"});
+    let disk = json!({"boot": true, "autoDelete": true, "initializeParams": {"sourceImage": "projects/cos-cloud/global/images/family/cos-stable"}});
+    let template = json!({"machineType": "n2-standard-2", "disks": [disk], "networkInterfaces": [interface]});
+    world.google.compute.change(|conditions| drop(conditions.templates.insert("t".into(), template)));
+    refuses(&[], "has a fixed address");
     assert_eq!(world.google.compute.calls(Call::Insert), 0);
+}
+
+#[test]
+fn root_bakes_with_no_more_rights_than_the_state_folders_owner() {
+    let (world, nobody) = (World::new(), nix::unistd::User::from_name("nobody").unwrap().unwrap());
+    world.write_config(&world.pool(&[], USES_BAKE));
+    fs::set_permissions(world.path("config.toml"), PermissionsExt::from_mode(0o600)).unwrap();
+    fs::create_dir_all(world.path("state")).unwrap();
+    chown(world.path("state"), Some(nobody.uid.as_raw()), None).unwrap();
+    let ran = world.bake(&[]);
+    assert_has(&(ran.stdout + &ran.stderr), &["Running as nobody", "Permission denied"]);
 }

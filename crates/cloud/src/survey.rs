@@ -22,6 +22,8 @@ pub struct Survey {
     pub static_address: Option<String>,
     /// The project's `startup-script-url`, unless the manager may not read it.
     pub project_script_url: Option<String>,
+    /// The project has a start-up script of either kind, or the manager may not find out.
+    pub may_have_project_script: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,12 +44,11 @@ impl Survey {
         self.bake.as_ref()?.as_ref().ok()
     }
 
-    /// The project's inline one is not known.
-    pub fn has_start_up_script(&self, shape: &Shape) -> bool {
+    pub fn may_have_start_up_script(&self, shape: &Shape) -> bool {
         let items = self.template.iter().filter_map(|template| template.properties["metadata"]["items"].as_array());
         let mut keys =
             items.flatten().filter_map(|item| item["key"].as_str()).chain(shape.metadata.keys().map(String::as_str));
-        self.project_script_url.is_some()
+        self.may_have_project_script
             || keys.any(|key| ["startup-script", "startup-script-url", "user-data"].contains(&key))
     }
 

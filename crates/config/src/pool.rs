@@ -69,7 +69,8 @@ impl Pool {
         pool.policy.placements.clone_from(&survey.placements);
         pool.list_sizes();
         pool.setup.awaits_gpu_driver |= survey.template.as_ref().is_some_and(Template::has_accelerators);
-        pool.setup.awaits_start_up_scripts = survey.usable_bake().is_some() && survey.has_start_up_script(&pool.shape);
+        pool.setup.awaits_start_up_scripts =
+            survey.usable_bake().is_some() && survey.may_have_start_up_script(&pool.shape);
         let of_template = survey.template.as_ref().and_then(Template::preemption_notice);
         pool.setup.notice = pool.shape.preemption_notice.or(of_template).unwrap_or_default();
         if survey.template.as_ref().and_then(Template::exclusive_part).is_some() {

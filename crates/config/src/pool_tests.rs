@@ -259,6 +259,17 @@ fn a_recipe_changes_with_what_is_on_the_disk_and_not_with_where_it_runs() {
     }
 }
 
+#[test]
+fn a_runner_that_takes_over_a_pools_id_does_not_get_its_bakes() {
+    let recipe = |id: &str| {
+        let (text, image) = (file(&[], "").replace("limit = 3", id), Some("base".into()));
+        let loaded = parse_with(&text, Path::new("config.toml"), &|_| None).unwrap();
+        loaded.settings.runners[0].recipe(&spotrunner_cloud::Survey { image, ..Default::default() }).unwrap()
+    };
+    assert_ne!(recipe("id = 7"), recipe("id = 8"));
+    assert_eq!(recipe("id = 'seven'"), recipe(""));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -18,6 +18,9 @@ impl Runner {
         if template.is_some_and(Template::encrypts_boot_disk) {
             return Err("its template encrypts the boot disk with a key of yours, which the image would lack");
         }
+        if template.and_then(Template::exclusive_part).is_some() {
+            return Err("its template has a fixed address or a writable disk, which the pool's builder needs");
+        }
         let image = survey.image.as_ref().ok_or(
             "its base image cannot be read, so a newer one would go unnoticed. Grant compute.images.get and \
              compute.images.getFromFamily on that",
@@ -25,7 +28,7 @@ impl Runner {
         // A list, since the order of an object's keys is not fixed.
         let parts = json!([
             // Another runner's logins may pull what this one's cannot.
-            [self.server.url.as_str(), self.id.as_str()],
+            (&self.server.url, self.id.as_str(), self.gitlab_id),
             image,
             template.map(|template| template.id),
             survey.group.as_ref().map(|group| &group.metadata),

@@ -52,6 +52,8 @@ pub enum LogFormat {
 pub struct Runner {
     /// The name's slug, with `-2`, `-3` for repeats. Valid as a label's value, and only a label.
     pub id: RunnerId,
+    /// The key `id`: GitLab's number for it, which outlasts its tokens.
+    pub gitlab_id: Option<i64>,
     pub name: String,
     pub server: Server,
     pub token: Secret,

@@ -3,7 +3,10 @@
 //! It keeps nothing durable: after a restart GitLab's 416 says where to go on. The log and the keep-alives travel
 //! side by side, so that trouble with one never holds back the other.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use spotrunner_job::Outcome;
 use spotrunner_pacing::Backoff;
@@ -280,6 +283,7 @@ impl<'a> Uploader<'a> {
                 info!("GitLab takes the job's updates again");
             }
         });
+        self.handle.is_unwatched.store(self.contact().interval >= KEEP_ALIVE, Ordering::Relaxed);
         if canceling {
             self.handle.canceling.cancel();
         }

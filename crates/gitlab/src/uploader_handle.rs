@@ -17,6 +17,7 @@ pub struct UploaderHandle {
     /// Wakes the keep-alives.
     pub(crate) confirmation_wanted: Notify,
     is_asked: AtomicBool,
+    pub(crate) is_unwatched: AtomicBool,
     stands: CancellationToken,
     /// GitLab wants the job stopped gracefully.
     pub canceling: CancellationToken,
@@ -33,6 +34,11 @@ impl UploaderHandle {
     /// Sends the log now rather than at the next interval.
     pub fn flush(&self) {
         self.urgent.notify_one();
+    }
+
+    /// GitLab asks for the log every few seconds only while the job's page is open.
+    pub fn is_watched(&self) -> bool {
+        !self.is_unwatched.load(Ordering::Relaxed)
     }
 
     /// The log must be complete. It is not intact if lost bytes, which GitLab may have, were made up for.

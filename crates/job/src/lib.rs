@@ -47,7 +47,7 @@ pub use resolved::{GitStrategy, Job};
 pub use secret::Secret;
 pub use settings::*;
 pub use ticket::{Queue, SIZE_VARIABLE, Ticket};
-pub use tls::{SeenChain, local_roots, roots_checksum};
+pub use tls::{LocalRoots, SeenChain, local_roots, roots_checksum};
 pub use unheeded::unheeded;
 pub use variables::{LONGEST_VARIABLE, Variable, Variables, expand_with, parse_boolean};
 pub use volume_spec::VolumeSpec;

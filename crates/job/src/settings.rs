@@ -141,6 +141,8 @@ pub struct ConfiguredService {
     pub environment: Vec<(String, String)>,
 }
 
+pub const MIRROR_FLAG: &str = "--registry-mirror=";
+
 /// docker-machine's `engine-*` options.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use futures::StreamExt;
-use spotrunner_job::{Assignment, local_roots, roots_checksum};
+use spotrunner_job::{Assignment, Preparation, local_roots};
 use spotrunner_protocol::{Frame, FromAgent, HEARTBEAT, RunId, ToAgent, VERSION, Wire, WireError};
 use tokio::{
     io::AsyncWriteExt,
@@ -63,11 +63,18 @@ impl Connection {
         self.shares
     }
 
+    /// Adds this machine's roots only now, since hundreds of builders may be waiting to be prepared.
+    pub async fn prepare(&mut self, preparation: &Preparation, gitlab_url: &str) -> Result<(), LinkError> {
+        let manager_roots = local_roots(gitlab_url).map(|roots| roots.pem.clone()).unwrap_or_default();
+        self.send(ToAgent::Prepare { preparation: Box::new(Preparation { manager_roots, ..preparation.clone() }) })
+            .await
+    }
+
     /// Adds this machine's roots, unless the agent holds them.
     pub async fn start(&mut self, run: RunId, mut assignment: Box<Assignment>) -> Result<(), LinkError> {
         let roots = local_roots(&assignment.identity.gitlab_url);
-        let has_held_roots = !roots.is_empty() && self.roots == Some(roots_checksum(roots));
-        assignment.manager_roots = if has_held_roots { String::new() } else { roots.into() };
+        let has_held_roots = roots.is_some_and(|roots| self.roots == Some(roots.checksum));
+        assignment.manager_roots = roots.filter(|_| !has_held_roots).map(|roots| roots.pem.clone()).unwrap_or_default();
         self.send(ToAgent::Start { run, assignment, has_held_roots }).await
     }
 
@@ -132,7 +139,7 @@ mod tests {
 
     #[async_trait]
     impl Link for Greeter {
-        async fn install(&self) -> Result<(), LinkError> {
+        async fn install(&self, _: &crate::EarlyPulls) -> Result<(), LinkError> {
             Ok(())
         }
 

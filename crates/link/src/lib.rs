@@ -47,12 +47,8 @@ pub trait Hosts: Send + Sync {
 
 #[async_trait]
 pub trait Link: Send + Sync {
-    /// Puts the agent in place and starts it detached. Safe to repeat.
-    async fn install(&self) -> Result<(), LinkError>;
-    /// As [`Self::install`]. Where Docker runs already, it begins to pull these meanwhile.
-    async fn install_beside_pulls(&self, _: &EarlyPulls) -> Result<(), LinkError> {
-        self.install().await
-    }
+    /// Puts the agent in place and starts it detached. A VM whose Docker runs already pulls meanwhile. Safe to repeat.
+    async fn install(&self, pulls: &EarlyPulls) -> Result<(), LinkError>;
     /// A new stream to the running agent.
     async fn open(&self) -> Result<Box<dyn Stream>, LinkError>;
     /// Removes what the link left on the manager's host.

@@ -10,7 +10,7 @@ use std::{
 use async_trait::async_trait;
 use tokio::{net::UnixStream, process::Command, time::timeout};
 
-use crate::{Link, LinkError, Stream, printable};
+use crate::{EarlyPulls, Link, LinkError, Stream, printable};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -44,7 +44,7 @@ impl LocalLink {
 
 #[async_trait]
 impl Link for LocalLink {
-    async fn install(&self) -> Result<(), LinkError> {
+    async fn install(&self, _: &EarlyPulls) -> Result<(), LinkError> {
         self.start(|command| command.arg("--once")).await
     }
 

@@ -1,16 +1,25 @@
 //! Logs in to an SSH server whose host key is pinned, directly or through a jump host.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{
+    borrow::Cow,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use russh::{
-    Channel, ChannelOpenFailure, Preferred,
+    Channel, ChannelId, ChannelOpenFailure, Preferred,
     client::{self, Handle, Msg},
     keys::{PrivateKey, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate},
 };
 use spotrunner_protocol::{Access, Jump};
-use tokio::{io, net::TcpStream, sync::Semaphore, time::timeout};
+use tokio::{
+    io::{self, BufReader},
+    net::TcpStream,
+    sync::Semaphore,
+    time::timeout,
+};
 
-use crate::{LinkError, Stream, printable};
+use crate::{LinkError, Stream, channel::Readers, printable};
 
 pub const PORT: u16 = 22;
 /// Far below the 20 minutes after which Cloud NAT forgets an idle connection.
@@ -18,10 +27,16 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 const JUMP_TIMEOUT: Duration = Duration::from_secs(10);
 const PASSAGE_TIMEOUT: Duration = Duration::from_secs(5);
 const PASSAGE_BUFFER: usize = 128 * 1024;
+/// Holds a usual packet, which the library would otherwise take three system calls to read.
+const READ_BUFFER: usize = 2048;
 /// OpenSSH begins to drop connections when ten have yet to log in.
 const JUMP_LOGINS_AT_ONCE: usize = 8;
 
-pub type Session = Handle<PinnedHost>;
+pub struct Session {
+    pub handle: Handle<PinnedHost>,
+    /// They go when the connection does.
+    pub readers: Weak<Readers>,
+}
 
 pub struct Dialer {
     identity: Arc<PrivateKey>,
@@ -30,6 +45,7 @@ pub struct Dialer {
 
 pub struct PinnedHost {
     keys: Vec<PublicKey>,
+    readers: Arc<Readers>,
 }
 
 /// The library accepts whatever channel a server opens, which would let a builder claim memory without bound.
@@ -49,6 +65,20 @@ impl client::Handler for PinnedHost {
     async fn check_server_key(&mut self, offered: &PublicKeyOrCertificate) -> Result<bool, russh::Error> {
         let PublicKeyOrCertificate::PublicKey { key, .. } = offered else { return Ok(false) };
         Ok(self.keys.iter().any(|pinned| pinned.key_data() == key.key_data()))
+    }
+
+    async fn data(&mut self, channel: ChannelId, packet: &[u8], _: &mut client::Session) -> Result<(), russh::Error> {
+        self.readers.deliver(channel.number(), packet).await;
+        Ok(())
+    }
+
+    async fn channel_eof(&mut self, channel: ChannelId, _: &mut client::Session) -> Result<(), russh::Error> {
+        self.readers.end(channel.number());
+        Ok(())
+    }
+
+    async fn channel_close(&mut self, channel: ChannelId, session: &mut client::Session) -> Result<(), russh::Error> {
+        self.channel_eof(channel, session).await
     }
 
     refuse_channels! {
@@ -79,7 +109,7 @@ impl Dialer {
     /// A stream to port 22 of `address`. Each has a session of its own, so that a stalled builder holds up no other.
     pub async fn pass(&self, jump: &Jump, address: &str) -> Result<Box<dyn Stream>, LinkError> {
         let session = self.log_in_to(jump).await?;
-        let passage = session.channel_open_direct_tcpip(address, PORT.into(), "127.0.0.1", 0);
+        let passage = session.handle.channel_open_direct_tcpip(address, PORT.into(), "127.0.0.1", 0);
         let cause = match timeout(PASSAGE_TIMEOUT, passage).await {
             Ok(Ok(channel)) => return Ok(buffered(channel, session)),
             Ok(Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited))) => {
@@ -139,10 +169,12 @@ impl Dialer {
             keepalive_interval: Some(KEEPALIVE_INTERVAL),
             ..Default::default()
         };
-        let mut session = client::connect_stream(Arc::new(config), stream, PinnedHost { keys }).await?;
+        let host = PinnedHost { keys, readers: Arc::default() };
+        let readers = Arc::downgrade(&host.readers);
+        let mut handle = client::connect_stream(Arc::new(config), stream, host).await?;
         let key = PrivateKeyWithHashAlg::new(self.identity.clone(), None);
-        match session.authenticate_publickey(username, key).await?.success() {
-            true => Ok(session),
+        match handle.authenticate_publickey(username, key).await?.success() {
+            true => Ok(Session { handle, readers }),
             false => Err(LinkError::LoginRefused),
         }
     }
@@ -167,7 +199,7 @@ fn buffered(channel: Channel<Msg>, session: Session) -> Box<dyn Stream> {
 async fn connect(host: &str, port: u16) -> Result<Box<dyn Stream>, LinkError> {
     let stream = TcpStream::connect((host, port)).await?;
     stream.set_nodelay(true)?;
-    Ok(Box::new(stream))
+    Ok(Box::new(BufReader::with_capacity(READ_BUFFER, stream)))
 }
 
 impl From<russh::Error> for LinkError {

@@ -39,6 +39,15 @@ impl Carrier {
     fn channels(&self) -> usize {
         Arc::strong_count(&self.places) - 1
     }
+
+    async fn stream(&self, script: &str) -> Result<Box<dyn Stream>, russh::Error> {
+        let Session { handle, readers } = &self.session;
+        in_time(async {
+            channel::run(handle.channel_open_session().await?, as_root(script), readers.clone(), self.places.clone())
+                .await
+        })
+        .await
+    }
 }
 
 impl Sessions {
@@ -69,11 +78,11 @@ impl State {
         log_in: impl Future<Output = Result<Session, LinkError>>,
     ) -> Result<Box<dyn Stream>, LinkError> {
         let mut places = 0..;
-        self.open.retain(|it| !it.session.is_closed() && (places.next() == Some(0) || it.channels() > 0));
+        self.open.retain(|it| !it.session.handle.is_closed() && (places.next() == Some(0) || it.channels() > 0));
         while let Some(place) = self.open.iter().position(|it| it.channels() < it.most_channels) {
             let carrier = &mut self.open[place];
-            match run(&carrier.session, script).await {
-                Ok(channel) => return Ok(channel::into_stream(channel, carrier.places.clone())),
+            match carrier.stream(script).await {
+                Ok(stream) => return Ok(stream),
                 Err(russh::Error::ChannelOpenFailure(_)) => carrier.most_channels = carrier.channels(),
                 // The others are likely dead too. Channels that live keep their sessions.
                 Err(error) => {
@@ -84,17 +93,25 @@ impl State {
         }
         self.open.retain(|it| it.most_channels > 0);
         let carrier = Carrier::new(log_in.await?);
-        let stream = channel::into_stream(run(&carrier.session, script).await?, carrier.places.clone());
+        let stream = carrier.stream(script).await?;
         self.open.push(carrier);
         Ok(stream)
     }
 }
 
-/// Runs a script as root.
+/// Runs a script whose exit status is wanted.
 pub async fn run(session: &Session, script: &str) -> Result<Channel<Msg>, russh::Error> {
-    let start = async {
-        let channel = session.channel_open_session().await?;
-        channel.exec(false, format!("sudo -n sh -c '{script}'")).await.map(|()| channel)
-    };
+    in_time(async {
+        let channel = session.handle.channel_open_session().await?;
+        channel.exec(false, as_root(script)).await.map(|()| channel)
+    })
+    .await
+}
+
+fn as_root(script: &str) -> String {
+    format!("sudo -n sh -c '{script}'")
+}
+
+async fn in_time<T>(start: impl Future<Output = Result<T, russh::Error>>) -> Result<T, russh::Error> {
     timeout(CHANNEL_TIMEOUT, start).await.map_err(|_| russh::Error::ConnectionTimeout)?
 }

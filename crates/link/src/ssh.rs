@@ -39,11 +39,7 @@ impl Link for SshLink {
         vec![format!("{HOME}/spotrunner-agent")]
     }
 
-    async fn install(&self) -> Result<(), LinkError> {
-        self.install_beside_pulls(&EarlyPulls::default()).await
-    }
-
-    async fn install_beside_pulls(&self, pulls: &EarlyPulls) -> Result<(), LinkError> {
+    async fn install(&self, pulls: &EarlyPulls) -> Result<(), LinkError> {
         let (pull, list) = (early_pulls::script(&format!("{HOME}/state")), early_pulls::list(pulls));
         let missing =
             || LinkError::InstallFailed("the agent for its processor was not beside the manager at its start".into());

@@ -24,9 +24,11 @@ impl Identity {
     }
 
     /// That of the manager with this config and state folder, which may be running or never have run.
-    pub fn of_manager(config: &Path, configured_id: Option<&str>, folder: &Path) -> Self {
+    /// `None` if it will only make one up at its first start.
+    pub fn manager_id_of(config: &Path, configured_id: Option<&str>, folder: &Path) -> Option<String> {
         let folder = folder.canonicalize().unwrap_or(folder.into());
-        Self::of(system_id(config, &folder).unwrap_or_default(), configured_id, &folder)
+        let derived = || Some(Self::of(system_id(config, &folder)?, None, &folder).manager_id);
+        configured_id.map(String::from).or_else(derived)
     }
 
     fn of(system_id: String, configured_id: Option<&str>, folder: &Path) -> Self {

@@ -15,6 +15,8 @@ pub const VERSION: u32 = 1;
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
 /// How long the agent gathers a talkative job's lines. Each frame wakes the manager, whatever its size.
 pub const LOG_PAUSE: Duration = Duration::from_secs(1);
+/// The same while nobody watches the log. Its frames then come just in time to stand in for heartbeats.
+pub const UNWATCHED_LOG_PAUSE: Duration = Duration::from_millis(2800);
 
 /// One attempt at one job. An agent holds at most one, unless it was prepared with more slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -61,6 +63,10 @@ pub enum ToAgent {
     Attach {
         run: RunId,
         offset: u64,
+    },
+    /// Whether someone watches the log that this connection follows, as is taken for granted at first. Has no answer.
+    Watched {
+        is_watched: bool,
     },
     Grant {
         run: RunId,

@@ -5,7 +5,8 @@ use std::{path::Path, sync::Arc, time::Duration};
 use futures::{SinkExt, StreamExt};
 use spotrunner_job::roots_checksum;
 use spotrunner_protocol::{
-    Frame, FromAgent, HEARTBEAT, HostStep, LARGEST_LOG_FRAME, LOG_PAUSE, RunId, ToAgent, VERSION, Wire, WireError,
+    Frame, FromAgent, HEARTBEAT, HostStep, LARGEST_LOG_FRAME, LOG_PAUSE, RunId, ToAgent, UNWATCHED_LOG_PAUSE, VERSION,
+    Wire, WireError,
 };
 use tokio::{
     net::{UnixStream, unix::OwnedWriteHalf},
@@ -40,10 +41,11 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     say(&outbox, FromAgent::Hello { protocol: VERSION, shares: true, roots }).await;
     let listen = async {
         let (mut frames, mut _following) = (FramedRead::new(reader, Wire::for_agent()), None);
+        let watched = watch::Sender::new(true);
         while let Some(frame) = frames.next().await {
             match frame {
                 Ok(Frame::Message(message)) => {
-                    if let Some(following) = obey(&agent, message, &outbox).await {
+                    if let Some(following) = obey(&agent, message, &outbox, &watched).await {
                         _following = Some(following);
                     }
                 }
@@ -74,7 +76,12 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
 }
 
 /// Returns the task that follows a run's log, if the message starts one.
-async fn obey(agent: &Arc<Agent>, message: ToAgent, outbox: &Outbox) -> Option<AbortOnDropHandle<()>> {
+async fn obey(
+    agent: &Arc<Agent>,
+    message: ToAgent,
+    outbox: &Outbox,
+    watched: &watch::Sender<bool>,
+) -> Option<AbortOnDropHandle<()>> {
     match message {
         ToAgent::Start { run, mut assignment, has_held_roots } => {
             match has_held_roots {
@@ -85,11 +92,12 @@ async fn obey(agent: &Arc<Agent>, message: ToAgent, outbox: &Outbox) -> Option<A
         }
         ToAgent::Attach { run, offset } => match agent.held(run) {
             Some(run) => {
-                let following = follow(agent.clone(), run, offset, outbox.clone());
+                let following = follow(agent.clone(), run, offset, outbox.clone(), watched.subscribe());
                 return Some(AbortOnDropHandle::new(tokio::spawn(following)));
             }
             None => say(outbox, FromAgent::NoSuchRun { run }).await,
         },
+        ToAgent::Watched { is_watched } => drop(watched.send_replace(is_watched)),
         ToAgent::Grant { run, grant } => agent.held(run)?.orders.grant(grant),
         ToAgent::Cancel { run, how } => agent.held(run)?.orders.cancel(how),
         // These outlive the connection: an installation must not stop half-way.
@@ -133,7 +141,7 @@ fn verdict(result: Result<(), Unfit>) -> FromAgent {
     result.map_or_else(|Unfit { step, cause }| FromAgent::NotReady { step, cause }, |()| FromAgent::Ready)
 }
 
-async fn follow(agent: Arc<Agent>, run: Arc<Run>, mut offset: u64, outbox: Outbox) {
+async fn follow(agent: Arc<Agent>, run: Arc<Run>, mut offset: u64, outbox: Outbox, mut watched: watch::Receiver<bool>) {
     let (mut length, mut asked, mut outcome) =
         (run.spool.length(), run.orders.asked.subscribe(), run.outcome.subscribe());
     let (mut last_asked, mut last_progress, mut going_down) = (None, None, agent.notice.subscribe());
@@ -164,7 +172,7 @@ async fn follow(agent: Arc<Agent>, run: Arc<Run>, mut offset: u64, outbox: Outbo
         last_asked = ask;
         let more_log = async {
             tokio::select! {
-                () = sleep(LOG_PAUSE) => {}
+                () = pause(&mut watched) => {}
                 _ = length.wait_for(|length| *length >= offset + LARGEST_LOG_FRAME as u64) => {}
                 // What is held back now may never be sent.
                 _ = going_down.wait_for(Option::is_some) => {}
@@ -177,6 +185,11 @@ async fn follow(agent: Arc<Agent>, run: Arc<Run>, mut offset: u64, outbox: Outbo
             _ = outcome.changed() => {}
         }
     }
+}
+
+async fn pause(watched: &mut watch::Receiver<bool>) {
+    sleep(LOG_PAUSE).await;
+    let _ = timeout(UNWATCHED_LOG_PAUSE - LOG_PAUSE, watched.wait_for(|is_watched| *is_watched)).await;
 }
 
 /// As long as what was lost, so that the rest of the log and the result can follow.
@@ -208,7 +221,7 @@ async fn say(outbox: &Outbox, message: FromAgent) {
 async fn write(writer: OwnedWriteHalf, mut queue: mpsc::Receiver<Outgoing>, home: &Path) -> anyhow::Result<()> {
     let mut frames = FramedWrite::new(writer, Wire::for_agent());
     loop {
-        let frame = match timeout(HEARTBEAT * 2 / 3, queue.recv()).await {
+        let frame = match timeout(HEARTBEAT, queue.recv()).await {
             Ok(Some(Outgoing::Frame(frame))) => frame,
             Ok(Some(Outgoing::Exit) | None) => return Ok(()),
             Err(_) => Frame::Message(FromAgent::Heartbeat),
@@ -218,5 +231,30 @@ async fn write(writer: OwnedWriteHalf, mut queue: mpsc::Receiver<Outgoing>, home
             return Ok(());
         }
         timeout(WRITE_DEADLINE, frames.send(frame)).await??;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn lines_gather_for_longer_until_someone_watches() {
+        let (sender, mut watched) = watch::channel(true);
+        let mut length = async || {
+            let began = Instant::now();
+            pause(&mut watched).await;
+            began.elapsed()
+        };
+        assert_eq!(length().await, LOG_PAUSE);
+        sender.send_replace(false);
+        assert_eq!(length().await, UNWATCHED_LOG_PAUSE);
+        let look = async {
+            sleep(LOG_PAUSE * 2).await;
+            sender.send_replace(true);
+        };
+        assert_eq!(tokio::join!(length(), look).0, LOG_PAUSE * 2);
     }
 }

@@ -3,13 +3,12 @@
 use std::{fs, path::Path};
 
 use anyhow::Context;
-use spotrunner_job::EngineSettings;
+use spotrunner_job::{EngineSettings, MIRROR_FLAG};
 
 use super::{OwnHost, shell, shell_with};
 
 pub(super) const DROP_IN: &str = "/etc/systemd/system/docker.service.d/spotrunner.conf";
 pub(super) const DAEMON_JSON: &str = "/etc/docker/daemon.json";
-pub(super) const MIRROR_FLAG: &str = "--registry-mirror=";
 
 const RESTART_DOCKER: &str = "systemctl daemon-reload
 systemctl restart docker.service 2>/dev/null || { journalctl --sync; journalctl -t dockerd -n 2 -o cat; exit 1; }";

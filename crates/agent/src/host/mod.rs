@@ -32,14 +32,13 @@ use cgroups::Cgroups;
 use claims::Claims;
 use disk::Baseline;
 pub use disk::{has_a_socket, mounts_the_socket};
-use install::MIRROR_FLAG;
 use instance::Instance;
 pub use lease::Lease;
 use metadata::Metadata;
 use networks::Networks;
 pub use notice::Notice;
 pub use readiness::fetch;
-use spotrunner_job::{DockerSettings, EngineSettings, Preparation};
+use spotrunner_job::{DockerSettings, EngineSettings, MIRROR_FLAG, Preparation};
 use spotrunner_protocol::HostStep;
 use tokio::{
     process::Command,

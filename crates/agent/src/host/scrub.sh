@@ -59,8 +59,10 @@ if [ -d /var/lib/cloud ]; then
     find /var/lib/cloud -type f -newermt "@$booted_at" | while IFS= read -r file; do destroy "$file"; done
     rm -rf /var/lib/cloud/instance /var/lib/cloud/instances
 fi
-# A proxy's or a mirror's address may hold a password. The agent writes the file again.
-! grep -qs '^Environment=\|@' "$docker_drop_in" || destroy "$docker_drop_in"
+# Any option but a plain mirror may hold a secret. The agent quotes each, and writes the file again.
+if sed 's/"--registry-mirror=[^"@]*"//g' "$docker_drop_in" 2>/dev/null | grep -q '"'; then
+    destroy "$docker_drop_in"
+fi
 
 journalctl --relinquish-var 2>/dev/null || :
 rm -rf /var/log/journal/*

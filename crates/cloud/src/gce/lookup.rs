@@ -59,19 +59,31 @@ impl Clients {
         if placements.is_empty() {
             return Err(CloudError::Rejected("google-location-zone denies every zone. Allow one".into()));
         }
-        let (static_address, project_script_url) =
-            (self.static_address(shape).await?, self.project_script_url(&shape.project).await?);
-        Ok(Survey { placements, image, bake: None, template, group: None, static_address, project_script_url })
+        let (static_address, metadata) =
+            (self.static_address(shape).await?, self.project_metadata(&shape.project).await?);
+        let project_script_url = metadata.as_ref().and_then(|items| items.get("startup-script-url").cloned());
+        let may_have_project_script =
+            project_script_url.is_some() || metadata.is_none_or(|items| items.contains_key("startup-script"));
+        Ok(Survey {
+            placements,
+            image,
+            bake: None,
+            template,
+            group: None,
+            static_address,
+            project_script_url,
+            may_have_project_script,
+        })
     }
 
-    async fn project_script_url(&self, project: &str) -> Result<Option<String>, CloudError> {
+    /// `None` without the permission, which is optional.
+    async fn project_metadata(&self, project: &str) -> Result<Option<BTreeMap<String, String>>, CloudError> {
         let items = match self.projects.get().set_project(project).send().await.map_err(refused) {
             Ok(found) => found.common_instance_metadata.unwrap_or_default().items,
-            // The permission is optional.
             Err(CloudError::Rejected(_)) => return Ok(None),
             Err(error) => return Err(error),
         };
-        Ok(items.into_iter().find(|item| item.key.as_deref() == Some("startup-script-url")).and_then(|item| item.value))
+        Ok(Some(items.into_iter().filter_map(|item| item.key.zip(item.value)).collect()))
     }
 
     async fn template(&self, path: &str, fix: &str) -> Result<Template, CloudError> {

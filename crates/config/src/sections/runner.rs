@@ -41,7 +41,6 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
     if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         table.at("token").error("has a space or a character that no token has; paste it again");
     }
-    table.tolerate(&["id"]);
     table.without_effect(&OTHER_EXECUTORS, FOREIGN);
     table.without_effect(
         &["unhealthy_requests_limit", "unhealthy_interval", "job_status_final_update_retry_limit"],
@@ -127,6 +126,7 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
         labels: labels::read(&table, &shared.labels),
         secret_servers: shared.secret_servers.clone(),
         first_slot: 0,
+        gitlab_id: table.place.reading.apart(|| table.integer("id")).0.filter(|id| *id > 0),
     })
 }
 

@@ -81,10 +81,18 @@ impl TlsPem {
     }
 }
 
-/// The roots that this machine trusts and a builder would not, as PEM, for a GitLab at this address.
-pub fn local_roots(gitlab_url: &str) -> &'static str {
-    static PEM: LazyLock<String> = LazyLock::new(|| LOCAL_ROOTS.iter().map(as_pem).collect());
-    if gitlab_url.starts_with("https:") { &PEM } else { "" }
+pub struct LocalRoots {
+    pub pem: String,
+    pub checksum: u32,
+}
+
+/// The roots that this machine trusts and a builder would not, if a GitLab at this address has use for any.
+pub fn local_roots(gitlab_url: &str) -> Option<&'static LocalRoots> {
+    static ROOTS: LazyLock<LocalRoots> = LazyLock::new(|| {
+        let pem: String = LOCAL_ROOTS.iter().map(as_pem).collect();
+        LocalRoots { checksum: roots_checksum(&pem), pem }
+    });
+    gitlab_url.starts_with("https:").then(|| &*ROOTS).filter(|roots| !roots.pem.is_empty())
 }
 
 /// By which an agent says which roots it holds.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use spotrunner_pool::RunnerId;
 use spotrunner_store::JobKey;
 
-use super::{Standing, TrackedJob};
+use super::{Standing, TrackedJob, slots::Slots};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counts {
@@ -23,6 +23,7 @@ pub struct Census {
     by_runner: BTreeMap<RunnerId, Counts>,
     /// Those that wait for a host, or need one standing by.
     pub wanting: BTreeSet<JobKey>,
+    pub(super) slots: Slots,
 }
 
 impl Census {
@@ -36,6 +37,7 @@ impl Census {
 
     pub(super) fn add(&mut self, job: &TrackedJob) {
         self.count(job, 1);
+        self.slots.add(job);
         if job.needs_standby || job.request().is_some() {
             self.wanting.insert(job.taken.key);
         }
@@ -43,6 +45,7 @@ impl Census {
 
     pub(super) fn remove(&mut self, job: &TrackedJob) {
         self.count(job, -1);
+        self.slots.remove(job);
         self.wanting.remove(&job.taken.key);
         if self.of(&job.runner_id).total == 0 {
             self.by_runner.remove(&job.runner_id);

@@ -3,6 +3,7 @@
 mod census;
 mod placing;
 mod resuming;
+mod slots;
 mod task;
 mod tracked;
 

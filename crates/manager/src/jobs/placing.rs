@@ -86,29 +86,9 @@ impl Jobs {
     /// Folders and volumes are named by the short token and the slot, and several runners may have one short token.
     fn lowest_slot(&self, job: &TrackedJob, runners: &Runners) -> Slot {
         let config = runners.config(&job.runner_id);
-        let has_its_token =
-            |id| runners.get(id).zip(config.as_ref()).is_none_or(|(it, own)| it.config.short_token == own.short_token);
-        let (mut in_runner, mut in_project) = (Vec::new(), Vec::new());
-        for (other, slot) in self.by_key.values().filter_map(|other| Some((other, other.slot?))) {
-            if other.runner_id == job.runner_id || has_its_token(&other.runner_id) {
-                in_runner.push(slot.in_runner);
-                if other.needs.project == job.needs.project
-                    || other.taken.ticket.project_path == job.taken.ticket.project_path
-                {
-                    in_project.push(slot.in_project);
-                }
-            }
-        }
-        let first = config.map_or(0, |config| config.first_slot);
-        Slot { in_runner: lowest_free(first, &in_runner), in_project: lowest_free(first, &in_project) }
+        let has_its_token = |id: &RunnerId| {
+            runners.get(id).zip(config.as_ref()).is_none_or(|(it, own)| it.config.short_token == own.short_token)
+        };
+        self.census.slots.lowest_free(job, config.as_ref().map_or(0, |config| config.first_slot), has_its_token)
     }
-}
-
-/// Without sorting, since a burst asks this of thousands.
-fn lowest_free(first: u32, taken: &[u32]) -> u32 {
-    let mut is_taken = vec![false; taken.len()];
-    for offset in taken.iter().filter_map(|id| id.checked_sub(first)) {
-        is_taken.get_mut(offset as usize).into_iter().for_each(|it| *it = true);
-    }
-    first + is_taken.iter().take_while(|it| **it).count() as u32
 }

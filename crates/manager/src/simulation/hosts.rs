@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use spotrunner_link::{Hosts, Link, LinkError, Stream};
+use spotrunner_link::{EarlyPulls, Hosts, Link, LinkError, Stream};
 use spotrunner_protocol::{Access, Jump, RunId};
 use tokio::{
     sync::Notify,
@@ -176,7 +176,7 @@ impl Path {
 
 #[async_trait]
 impl Link for Path {
-    async fn install(&self) -> Result<(), LinkError> {
+    async fn install(&self, _: &EarlyPulls) -> Result<(), LinkError> {
         self.log_in().await?;
         let local = || Host { is_local: true, ..Host::new(Duration::ZERO, None) };
         self.reach.world.lock().hosts.entry(self.name.clone()).or_insert_with(local).has_agent = true;

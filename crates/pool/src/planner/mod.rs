@@ -65,7 +65,7 @@ pub fn plan(situation: Situation<'_>) -> Plan {
 /// so planning takes the same share of the time in a pool of any size.
 pub fn rest(looked_at: usize) -> Duration {
     const LARGE_POOL: usize = 100;
-    if looked_at < LARGE_POOL { Duration::ZERO } else { Duration::from_micros(20) * looked_at as u32 }
+    if looked_at < LARGE_POOL { Duration::ZERO } else { Duration::from_micros(50) * looked_at as u32 }
 }
 
 struct Planner<'a> {

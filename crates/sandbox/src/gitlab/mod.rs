@@ -202,9 +202,12 @@ impl GitLab {
 
     /// Runners see all of them at once.
     pub fn enqueue_all(&self, jobs: impl IntoIterator<Item = FakeJob>) -> io::Result<Vec<u64>> {
-        let mut resolved = Vec::new();
+        let mut resolved: Vec<(FakeJob, String)> = Vec::new();
         for job in jobs {
-            let sha = self.repository(&job.project)?.git(&["rev-parse", &format!("{}^{{commit}}", job.reference)])?;
+            let sha = match resolved.last() {
+                Some((last, sha)) if (&last.project, &last.reference) == (&job.project, &job.reference) => sha.clone(),
+                _ => self.repository(&job.project)?.git(&["rev-parse", &format!("{}^{{commit}}", job.reference)])?,
+            };
             resolved.push((job, sha));
         }
         let mut ledger = self.shared.ledger();

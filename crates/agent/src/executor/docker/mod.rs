@@ -55,6 +55,8 @@ pub struct Containers {
     engine: Option<Arc<Engine>>,
     has_failed_providing: CancellationToken,
     providing: Option<AbortOnDropHandle<Result<Provided, Fault>>>,
+    /// Written to before the images were known. Docker seeds only an empty volume, so these go unless no image would.
+    unproven_volumes: Vec<volumes::NewVolume>,
     helper: Option<Helper>,
     job: Option<JobContainer>,
     files_owner: Option<(u32, u32)>,
@@ -74,6 +76,7 @@ impl Containers {
             engine: None,
             has_failed_providing: CancellationToken::new(),
             providing: None,
+            unproven_volumes: Vec::new(),
             helper: None,
             job: None,
             files_owner: None,
@@ -125,6 +128,7 @@ impl Executor for Containers {
             |path: &PathBuf| [job.folders.builds.as_str(), "/cache"].map(Path::new).contains(&path.as_path());
         let has_only_runners_own = volumes.provided.iter().all(is_runners_own);
         let (overlaps, helper_is_set_up) = (overlaps && has_only_runners_own, CancellationToken::new());
+        self.unproven_volumes = if overlaps { volumes.new } else { Vec::new() };
         let provision = Provision {
             engine: engine.clone(),
             context: context.clone(),
@@ -132,7 +136,7 @@ impl Executor for Containers {
             binds: volumes.binds.clone(),
             may_precede_helper: services.is_empty() && has_only_runners_own,
             helper_is_set_up: helper_is_set_up.clone(),
-            new_volumes: if overlaps { volumes.new } else { Vec::new() },
+            new_volumes: self.unproven_volumes.clone(),
             image,
             services,
         };
@@ -164,13 +168,13 @@ impl Executor for Containers {
 
     async fn finish_preparing(&mut self) -> Result<bool, Fault> {
         let Some(providing) = self.providing.take() else { return Ok(true) };
-        let Provided { container, image, running, unseeded } =
+        let Provided { container, image, running, is_unseeded } =
             providing.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?;
         let engine = self.engine.clone().context("the job has no Docker")?;
-        if !unseeded.is_empty() {
-            self.tear_down().await?;
-            return Ok(volumes::remove(&engine, &unseeded).await.map(|()| false)?);
+        if is_unseeded {
+            return Ok(self.tear_down().await.map(|()| false)?);
         }
+        self.unproven_volumes.clear();
         let (context, settings) = (&self.context, &self.settings);
         if context.job.debugs("CI_DEBUG_SERVICES") {
             running.iter().for_each(|it| drop(self.service_logs.spawn(it.follow_log(&engine, &context.log))));
@@ -248,6 +252,8 @@ impl Executor for Containers {
         (self.helper, self.providing) = (None, None);
         if let Some(engine) = &self.engine {
             engine.remove_all().await?;
+            volumes::remove(engine, &self.unproven_volumes).await?;
+            self.unproven_volumes.clear();
         }
         self.lifeline.take().into_iter().for_each(Lifeline::dismiss);
         Ok(())

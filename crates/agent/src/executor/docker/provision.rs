@@ -33,8 +33,8 @@ pub struct Provided {
     pub container: JobContainer,
     pub image: ImageInspect,
     pub running: Vec<Running>,
-    /// The `new_volumes`, if an image has files that Docker would have copied into one of them, had it been empty.
-    pub unseeded: Vec<NewVolume>,
+    /// An image has files that Docker would have copied into one of the `new_volumes`, had it been empty.
+    pub is_unseeded: bool,
 }
 
 impl Provision {
@@ -60,8 +60,7 @@ impl Provision {
             JobContainer::create(engine, &context.job, spec, &inspected, image.image.docker_option("platform")),
             overlap::has_files_for(engine, &pulled, &self.new_volumes)
         )?;
-        let unseeded = if has_files || service_has_files { self.new_volumes.clone() } else { Vec::new() };
-        Ok(Provided { container, image: inspected, running, unseeded })
+        Ok(Provided { container, image: inspected, running, is_unseeded: has_files || service_has_files })
     }
 
     /// One image for each of `wanted`, pulled side by side.

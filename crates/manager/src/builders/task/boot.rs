@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::FutureExt;
 use spotrunner_cloud::{Cloud, Urgency, Vm};
 use spotrunner_config::{Pool, Runner};
-use spotrunner_job::{JobSettings, NodeSetup, Preparation, PullPolicy, WantedImage, local_roots};
+use spotrunner_job::{JobSettings, MIRROR_FLAG, NodeSetup, Preparation, PullPolicy, WantedImage};
 use spotrunner_job_setup as job_setup;
 use spotrunner_link::{Connection, EarlyPulls, Link, LinkError, printable};
 use spotrunner_protocol::{Access, Frame, FromAgent, HostStep, ToAgent};
@@ -41,12 +41,11 @@ impl BuilderTask {
             let (mut preparation, ()) = tokio::try_join!(biased; preparing, self.await_port(vm, &access))
                 .map_err(|diagnosis| Failure::Step { step: "reaching SSH".into(), diagnosis })?;
             preparation.setup = NodeSetup { slots: self.record.slots, ..pool.setup.clone() };
-            preparation.manager_roots = local_roots(&runner.server.url).into();
             self.passed(BootPhase::Port, &mut began).await;
             let (access, link) = self.install(access, &runner.job, &preparation).await?;
             self.passed(BootPhase::Agent, &mut began).await;
             preparation.docker.take_if(|_| !link.has_docker());
-            let connection = self.prepare(&*link, &runner.job, preparation).await?;
+            let connection = self.prepare(&*link, runner, preparation).await?;
             self.passed(BootPhase::Prepare, &mut began).await;
             Ok((access, link, connection))
         };
@@ -91,7 +90,7 @@ impl BuilderTask {
     /// What Docker may pull before the agent runs: nothing, if it is yet to be given options or something is waited for.
     pub(super) async fn early_pulls(&self, job: &JobSettings, preparation: &Preparation) -> EarlyPulls {
         let Preparation { docker, engine, setup, helper_login, .. } = preparation;
-        let mirror = engine.flags.first().and_then(|flag| flag.strip_prefix("--registry-mirror=")).map(String::from);
+        let mirror = engine.flags.first().and_then(|flag| flag.strip_prefix(MIRROR_FLAG)).map(String::from);
         let is_as_it_will_be =
             engine.flags.len() == usize::from(mirror.is_some()) && engine.environment.is_empty() && setup.waits() == 0;
         let docker = docker.as_ref().filter(|it| it.host.is_none() && it.pull_policy != [PullPolicy::Never]);
@@ -107,7 +106,7 @@ impl BuilderTask {
     async fn prepare(
         &self,
         link: &dyn Link,
-        job: &JobSettings,
+        Runner { job, server, .. }: &Runner,
         preparation: Preparation,
     ) -> Result<Connection, Failure> {
         let setup = &preparation.setup;
@@ -115,7 +114,7 @@ impl BuilderTask {
         let deadline = Instant::now() + patience;
         let try_once = || async {
             let mut connection = Connection::open(link).await?;
-            connection.send(ToAgent::Prepare { preparation: Box::new(preparation.clone()) }).await?;
+            connection.prepare(&preparation, &server.url).await?;
             let mut expected = self.handle.expected_images.subscribe();
             expected.mark_changed();
             let answer = loop {

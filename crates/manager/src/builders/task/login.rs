@@ -69,7 +69,7 @@ impl BuilderTask {
             } else {
                 let link = self.services.hosts.vm(&self.record.name, &access);
                 let pulls = self.early_pulls(job, preparation).await;
-                let Err(error) = link.install_beside_pulls(&pulls).await else { return Ok((access, link)) };
+                let Err(error) = link.install(&pulls).await else { return Ok((access, link)) };
                 let penalty = if matches!(error, LinkError::LoginRefused) { REFUSAL_PENALTY } else { HANG_UP_PENALTY };
                 (paid_at, needs_keys) =
                     (paid_at.max(Instant::now()) + penalty, matches!(error, LinkError::WrongHostKey));

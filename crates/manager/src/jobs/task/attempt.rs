@@ -185,7 +185,7 @@ impl Supervisor<'_> {
         let _room = outside.guard(services.reader.room_for(services.store.payload_bytes(self.job.key))).await?;
         let assignment = Box::new(outside.guard(self.assignment(host)).await?.map_err(refused)?);
         if is_local {
-            outside.guard(host.link.install()).await??;
+            outside.guard(host.link.install(&Default::default())).await??;
         }
         let (mut connection, run) = (outside.guard(Connection::open(&*host.link)).await??, self.run_id());
         let sending = async move { connection.start(run, assignment).await.map(|()| connection) };
@@ -202,7 +202,12 @@ impl Supervisor<'_> {
         let (run, uploader, services) = (self.run_id(), self.journal.uploader, self.journal.services);
         outside.guard(connection.send(ToAgent::Attach { run, offset: self.journal.agent_offset() })).await??;
         let (mut has_sent_cancel, mut has_heard_notice, mut asked) = (false, false, None);
+        let mut is_watched = true;
         loop {
+            if uploader.is_watched() != is_watched {
+                is_watched = !is_watched;
+                outside.guard(connection.send(ToAgent::Watched { is_watched })).await??;
+            }
             if has_heard_notice {
                 self.keep_standby().await;
             }

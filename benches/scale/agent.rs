@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::{SinkExt, StreamExt};
-use spotrunner_job::{Outcome, roots_checksum};
+use spotrunner_job::Outcome;
 use spotrunner_protocol::*;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -69,7 +69,6 @@ fn obey<'a>(
 ) -> Option<FromAgent> {
     match message {
         ToAgent::Prepare { preparation } => {
-            tally.roots.get_or_init(|| roots_checksum(&preparation.manager_roots));
             tally.is_shared.store(preparation.setup.slots > 1, Relaxed);
             tally.prepared.fetch_add(1, Relaxed);
             Some(FromAgent::Ready)

@@ -17,6 +17,7 @@ use russh::{
     keys::{PrivateKey, ssh_key::private::Ed25519Keypair},
     server::{self, Auth, ChannelOpenHandle, Msg, Session, VerifiedPublicKey},
 };
+use spotrunner_job::roots_checksum;
 use spotrunner_sandbox::compute::{Guest, Machines};
 use tokio::{net::TcpListener, runtime::Runtime};
 
@@ -126,17 +127,30 @@ impl Drop for Connection {
 
 /// The manager has two commands: one attaches to the agent, and the other uploads and starts it.
 async fn execute(mut channel: Channel<Msg>, scripts: Arc<[Script]>, tally: Arc<Tally>) -> Option<()> {
+    let mut upload = Vec::new();
     loop {
         match channel.wait().await? {
             ChannelMsg::Exec { command, .. } if String::from_utf8_lossy(&command).contains(" attach ") => {
                 return agent::converse(channel.into_stream(), scripts, &tally).await;
             }
-            ChannelMsg::Data { data } => drop(tally.uploaded_bytes.fetch_add(data.len() as u64, Relaxed)),
+            ChannelMsg::Data { data } => {
+                tally.uploaded_bytes.fetch_add(data.len() as u64, Relaxed);
+                if tally.roots.get().is_none() {
+                    upload.extend_from_slice(&data);
+                }
+            }
             ChannelMsg::Eof => {
+                tally.roots.get_or_init(|| roots_in(&upload));
                 channel.exit_status(0).await.ok()?;
                 return channel.close().await.ok();
             }
             _ => {}
         }
     }
+}
+
+/// They are one line of what comes before the agent.
+fn roots_in(upload: &[u8]) -> u32 {
+    let line = upload.split(|byte| *byte == b'\n').find(|line| line.starts_with(b"-----BEGIN")).unwrap_or_default();
+    roots_checksum(&String::from_utf8_lossy(line).replace(r"\n", "\n"))
 }

@@ -48,8 +48,8 @@ pub struct Arguments {
 impl Arguments {
     /// Root's logins may pull other images than the runner's do, and a credential helper writes to its user's home.
     /// Returns the home of the state folder's owner, if root has become that user.
-    pub fn become_the_managers_user(&self) -> anyhow::Result<Option<PathBuf>> {
-        let folder = self.state.of_service();
+    pub fn become_the_managers_user(&mut self) -> anyhow::Result<Option<PathBuf>> {
+        let folder = self.state.settle();
         let owner =
             folder.metadata().map(|it| Uid::from_raw(it.uid())).ok().filter(|it| geteuid().is_root() && !it.is_root());
         let Some(user) = owner.and_then(|owner| User::from_uid(owner).ok()?) else { return Ok(None) };

@@ -92,12 +92,12 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let CommandLine { log, command } = CommandLine::parse();
+    let CommandLine { log, mut command } = CommandLine::parse();
     if matches!(command, Command::Run(_) | Command::Doctor(_) | Command::Bake(_) | Command::Machine(_)) {
         // SAFETY: no thread has been started yet.
         unsafe { spotrunner_job::proxies::adapt_environment() };
     }
-    if let Command::Bake(arguments) = &command {
+    if let Command::Bake(arguments) = &mut command {
         match arguments.become_the_managers_user() {
             // SAFETY: no thread has been started yet.
             Ok(Some(home)) => unsafe { std::env::set_var("HOME", home) },

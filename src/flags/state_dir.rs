@@ -31,4 +31,9 @@ impl StateDir {
     pub fn of_service(&self) -> PathBuf {
         self.path().ok().filter(|own| self.state_dir.is_some() || own.exists()).unwrap_or_else(|| OF_ROOT.into())
     }
+
+    /// As [`Self::of_service`], which keeps giving this answer when the process becomes another user.
+    pub fn settle(&mut self) -> PathBuf {
+        self.state_dir.insert(self.of_service()).clone()
+    }
 }

@@ -11,6 +11,7 @@ use nix::{
     unistd::Pid,
 };
 use serde_json::json;
+use spotrunner_job::roots_checksum;
 use spotrunner_sandbox::Server;
 
 use crate::{
@@ -37,6 +38,14 @@ pub fn pid_in(file: &Path) -> Pid {
 
 pub fn is_alive(pid: Pid) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+#[test]
+fn an_agent_greets_with_the_checksum_of_the_roots_that_came_with_its_upload() {
+    let (folder, roots) = (tempfile::tempdir().unwrap(), "-----BEGIN CERTIFICATE-----\n");
+    fs::create_dir(folder.path().join("agent")).unwrap();
+    fs::write(folder.path().join("agent/manager-roots"), roots).unwrap();
+    assert_eq!(Agent::start(folder.path(), &[], NO_METADATA).hello()["roots"], roots_checksum(roots));
 }
 
 #[test]

@@ -83,6 +83,19 @@ impl Agent {
         self.send(json!({"type": "attach", "run": run, "offset": 0}));
     }
 
+    /// The first message of a connection.
+    pub fn hello(&mut self) -> Value {
+        serde_json::from_slice(&self.frame().expect("the agent is there")[1..]).unwrap()
+    }
+
+    fn frame(&mut self) -> Option<Vec<u8>> {
+        let (output, mut length) = (self.bridge.stdout.as_mut().unwrap(), [0; 4]);
+        output.read_exact(&mut length).ok()?;
+        let mut frame = vec![0; u32::from_be_bytes(length) as usize];
+        output.read_exact(&mut frame).unwrap();
+        Some(frame)
+    }
+
     /// The next message but for heartbeats and progress, of which too many fail the test. `None` once the agent has gone.
     pub fn next(&mut self) -> Option<Value> {
         self.next_unless(|_| false)
@@ -90,15 +103,12 @@ impl Agent {
 
     /// As [`Self::next`], but gives `null` as soon as the log is `enough`.
     pub fn next_unless(&mut self, enough: impl Fn(&str) -> bool) -> Option<Value> {
-        let (output, mut heartbeats) = (self.bridge.stdout.as_mut().unwrap(), 0);
+        let mut heartbeats = 0;
         loop {
             if enough(&self.log) {
                 return Some(Value::Null);
             }
-            let mut length = [0; 4];
-            output.read_exact(&mut length).ok()?;
-            let mut frame = vec![0; u32::from_be_bytes(length) as usize];
-            output.read_exact(&mut frame).unwrap();
+            let frame = self.frame()?;
             if frame[0] == 1 {
                 self.log += std::str::from_utf8(&frame[9..]).unwrap();
                 continue;

@@ -12,7 +12,7 @@ use crate::{
         registry::{PASSWORD, Registry},
         wait_until,
     },
-    host::{GATEWAY, Image, with_hosts},
+    host::{AGENT_HOME, GATEWAY, Image, with_hosts},
     scene::assert_has,
 };
 
@@ -136,8 +136,10 @@ fn an_images_own_files_in_the_builds_folder_reach_the_job() {
 fn a_builder_keeps_the_roots_that_only_the_managers_machine_trusts() {
     with_hosts(Image::PLAIN, |world| {
         let authority = world.use_https();
-        world.write_config(&world.pool(&[], &docker::table_without_loading()));
-        let _manager = world.spawn(world.command(Path::new(PROGRAM)).env("SSL_CERT_FILE", authority));
+        world.write_config(&world.pool(&[], &format!("IdleTime = 600\n{}", docker::table_without_loading())));
+        let _manager = world.spawn(world.command(Path::new(PROGRAM)).env("SSL_CERT_FILE", &authority));
         world.succeeded(world.enqueue(FakeJob::new(["touch made"]).artifacts(&["made"])));
+        let held = world.on_host(&world.has_vms(1)[0], &format!("cat {AGENT_HOME}/state/manager-roots"));
+        assert_eq!(held, fs::read_to_string(authority).unwrap().trim());
     });
 }

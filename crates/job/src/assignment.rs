@@ -14,8 +14,6 @@ pub struct Preparation {
     pub engine: EngineSettings,
     pub helper_login: Option<RegistryLogin>,
     pub setup: NodeSetup,
-    /// The agent keeps them, so that no job has to bring them.
-    pub manager_roots: String,
 }
 
 /// What is done on a builder, in this order, before it is ready.

@@ -25,8 +25,7 @@ use crate::Stream;
 const READER_PATIENCE: Duration = Duration::from_secs(2);
 const PACKETS_AHEAD: usize = 8;
 
-/// Hands a session's packets straight to their readers. The library's own queue would cost 40 kB for each channel,
-/// and a task to empty it.
+/// Hands a session's packets straight to their readers. With the library's own queue, each would wake one more task.
 #[derive(Default)]
 pub struct Readers(Mutex<BTreeMap<u32, Reader>>);
 

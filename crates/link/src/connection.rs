@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use futures::StreamExt;
-use spotrunner_job::{Assignment, Preparation, local_roots};
+use spotrunner_job::{Assignment, local_roots};
 use spotrunner_protocol::{Frame, FromAgent, HEARTBEAT, RunId, ToAgent, VERSION, Wire, WireError};
 use tokio::{
     io::AsyncWriteExt,
@@ -24,7 +24,7 @@ const MESSAGES_A_SECOND: u64 = 10;
 /// Most connections carry little but heartbeats.
 const FIRST_BUFFER_BYTES: usize = 256;
 /// An SSH session keeps a buffer as large as the most that it was ever given at once.
-const PIECE_BYTES: usize = 8000;
+const PIECE_BYTES: usize = 2000;
 
 pub struct Connection {
     frames: FramedRead<Box<dyn Stream>, Wire<FromAgent>>,
@@ -63,17 +63,10 @@ impl Connection {
         self.shares
     }
 
-    /// Adds this machine's roots only now, since hundreds of builders may be waiting to be prepared.
-    pub async fn prepare(&mut self, preparation: &Preparation, gitlab_url: &str) -> Result<(), LinkError> {
-        let manager_roots = local_roots(gitlab_url).map(|roots| roots.pem.clone()).unwrap_or_default();
-        self.send(ToAgent::Prepare { preparation: Box::new(Preparation { manager_roots, ..preparation.clone() }) })
-            .await
-    }
-
     /// Adds this machine's roots, unless the agent holds them.
     pub async fn start(&mut self, run: RunId, mut assignment: Box<Assignment>) -> Result<(), LinkError> {
-        let roots = local_roots(&assignment.identity.gitlab_url);
-        let has_held_roots = roots.is_some_and(|roots| self.roots == Some(roots.checksum));
+        let roots = assignment.identity.gitlab_url.starts_with("https:").then(local_roots);
+        let has_held_roots = roots.is_some_and(|roots| !roots.pem.is_empty() && self.roots == Some(roots.checksum));
         assignment.manager_roots = roots.filter(|_| !has_held_roots).map(|roots| roots.pem.clone()).unwrap_or_default();
         self.send(ToAgent::Start { run, assignment, has_held_roots }).await
     }

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use spotrunner_protocol::Access;
+use spotrunner_job::local_roots;
+use spotrunner_protocol::{Access, MANAGER_ROOTS};
 use tokio::time::timeout;
 
 use crate::{
@@ -46,13 +47,16 @@ impl Link for SshLink {
         let (program, id) = (self.program.as_ref().ok_or_else(missing)?, self.access.instance_id);
         let script = format!(
             "set -e; mkdir -p {HOME}/state; cd {HOME}; {pull}; \
+             read -r roots; printf %b \"$roots\" >state/{MANAGER_ROOTS}; \
              gzip -d >upload.$$; chmod 755 upload.$$; mv upload.$$ spotrunner-agent; \
              exec {HOME}/spotrunner-agent start --dir {HOME}/state --watch-preemption --own-host {id}"
         );
         // A session keeps the largest buffers that it ever had, so the upload gets one that is thrown away.
         let install = async {
             let session = self.log_in().await?;
-            let upload = async { self.uploads.send(list, program, run(&session, &script).await?).await };
+            // They come along with the agent, so that no job has to bring them and no lasting session to carry them.
+            let preface = format!("{list}{}\n", local_roots().pem.replace('\n', r"\n"));
+            let upload = async { self.uploads.send(preface, program, run(&session, &script).await?).await };
             let (uploaded, lasting) = tokio::join!(upload, self.log_in());
             self.sessions.begin_with(lasting.ok()).await;
             uploaded

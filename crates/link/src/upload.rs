@@ -52,7 +52,11 @@ impl Uploads {
 /// Fails only if the file cannot be read. For the rest, the exit status tells how it went.
 async fn feed(preface: String, file: &File, writer: &ChannelWriteHalf<Msg>) -> io::Result<()> {
     let length = file.metadata()?.len();
-    let _ = writer.data_bytes(preface.into_bytes()).await;
+    for packet in preface.as_bytes().chunks(PACKET_BYTES) {
+        let _ = writer.data_bytes(packet.to_vec()).await;
+        yield_now().await;
+    }
+    drop(preface);
     for offset in (0..length).step_by(PACKET_BYTES) {
         let mut packet = vec![0; PACKET_BYTES.min((length - offset) as usize)];
         file.read_exact_at(&mut packet, offset)?;

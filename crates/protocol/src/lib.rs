@@ -19,3 +19,5 @@ pub use wire::{Frame, LARGEST_LOG_FRAME, Wire, WireError, fits_a_frame};
 
 /// A file in the agent's folder. It names the images whose pull began before the agent did, one to a line.
 pub const EARLY_PULLS: &str = "early-pulls";
+/// Another, which is uploaded with the agent: an assignment's `manager_roots`.
+pub const MANAGER_ROOTS: &str = "manager-roots";

@@ -24,7 +24,7 @@ use run::Run;
 use socket::Home;
 pub use socket::attach;
 use spotrunner_job::{Assignment, DockerSettings, Preparation};
-use spotrunner_protocol::{HostStep, RunId};
+use spotrunner_protocol::{HostStep, MANAGER_ROOTS, RunId};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
@@ -114,13 +114,14 @@ pub async fn serve(options: Options, program: Program) -> anyhow::Result<()> {
         None => None,
     };
     let listener = home.listen()?;
+    let manager_roots = std::fs::read_to_string(options.dir.join(MANAGER_ROOTS)).unwrap_or_default();
     let agent = Arc::new(Agent {
         notice: Notice::new(options.watch_preemption),
         options,
         program,
         own_host,
         sick: watch::Sender::new(None),
-        manager_roots: Mutex::default(),
+        manager_roots: Mutex::new(manager_roots),
         is_scrubbed: AtomicBool::new(false),
         slots: AtomicU32::new(1),
         runs: Mutex::default(),
@@ -195,7 +196,6 @@ impl Agent {
             eprintln!("preparing without changing this machine, which is not confirmed to be the manager's VM");
         }
         *self.masks.lock().expect("never poisoned") = host::masks_for(preparation);
-        self.manager_roots().clone_from(&preparation.manager_roots);
         let prepared = host::prepare(self.own_host.as_ref(), preparation, |docker| self.pull_expected(docker));
         prepared.await.map_err(|unfit| self.masked(unfit))?;
         self.notice.set_length(preparation.setup.notice);

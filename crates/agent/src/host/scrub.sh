@@ -67,7 +67,7 @@ fi
 journalctl --relinquish-var 2>/dev/null || :
 rm -rf /var/log/journal/*
 find /var/log -type f -size +0 -newermt "@$booted_at" -exec truncate -s 0 {} +
-rm -f "$agent_folder"/../spotrunner-agent "$agent_folder"/early-pulls
+rm -f "$agent_folder"/../spotrunner-agent "$agent_folder"/early-pulls "$agent_folder"/manager-roots
 destroy "$agent_folder/agent.log"
 
 sync

@@ -86,13 +86,13 @@ pub struct LocalRoots {
     pub checksum: u32,
 }
 
-/// The roots that this machine trusts and a builder would not, if a GitLab at this address has use for any.
-pub fn local_roots(gitlab_url: &str) -> Option<&'static LocalRoots> {
+/// The roots that this machine trusts and a builder would not.
+pub fn local_roots() -> &'static LocalRoots {
     static ROOTS: LazyLock<LocalRoots> = LazyLock::new(|| {
         let pem: String = LOCAL_ROOTS.iter().map(as_pem).collect();
         LocalRoots { checksum: roots_checksum(&pem), pem }
     });
-    gitlab_url.starts_with("https:").then(|| &*ROOTS).filter(|roots| !roots.pem.is_empty())
+    &ROOTS
 }
 
 /// By which an agent says which roots it holds.

@@ -286,6 +286,6 @@ impl Cloud for Reach {
 
     async fn survey(&self, shape: &Shape) -> Result<Survey, CloudError> {
         let survey = Survey::offline(shape);
-        self.ask(|state, _| Ok(Survey { image: Some(state.setup.image.to_string()), ..survey })).await
+        self.ask(move |state, _| Ok(Survey { image: Some(state.setup.image.to_string()), ..survey })).await
     }
 }

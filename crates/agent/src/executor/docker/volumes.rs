@@ -11,7 +11,10 @@ use spotrunner_job::{
     lexical_path::{absolute, within},
 };
 
-use super::{Context, Engine, engine::unless_missing};
+use super::{
+    Context, Engine,
+    engine::{is_missing, unless_missing},
+};
 use crate::fault::Fault;
 
 pub const KEPT_VOLUME_PREFIX: &str = "spotrunner-project-";
@@ -63,7 +66,7 @@ pub async fn create(
                     }
                     None => {
                         context.claim(&name).await;
-                        if notes_new && engine.docker.inspect_volume(&name).await.is_err() {
+                        if notes_new && engine.docker.inspect_volume(&name).await.is_err_and(|it| is_missing(&it)) {
                             volumes.new.push(NewVolume { name: name.clone(), path: destination.clone() });
                         }
                         creations.push(engine.create_volume(request(job, settings, &name), !kept));

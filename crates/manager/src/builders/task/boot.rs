@@ -45,7 +45,7 @@ impl BuilderTask {
             let (access, link) = self.install(access, &runner.job, &preparation).await?;
             self.passed(BootPhase::Agent, &mut began).await;
             preparation.docker.take_if(|_| !link.has_docker());
-            let connection = self.prepare(&*link, runner, preparation).await?;
+            let connection = self.prepare(&*link, &runner.job, preparation).await?;
             self.passed(BootPhase::Prepare, &mut began).await;
             Ok((access, link, connection))
         };
@@ -106,7 +106,7 @@ impl BuilderTask {
     async fn prepare(
         &self,
         link: &dyn Link,
-        Runner { job, server, .. }: &Runner,
+        job: &JobSettings,
         preparation: Preparation,
     ) -> Result<Connection, Failure> {
         let setup = &preparation.setup;
@@ -114,7 +114,7 @@ impl BuilderTask {
         let deadline = Instant::now() + patience;
         let try_once = || async {
             let mut connection = Connection::open(link).await?;
-            connection.prepare(&preparation, &server.url).await?;
+            connection.send(ToAgent::Prepare { preparation: Box::new(preparation.clone()) }).await?;
             let mut expected = self.handle.expected_images.subscribe();
             expected.mark_changed();
             let answer = loop {

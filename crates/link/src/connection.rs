@@ -26,6 +26,8 @@ const FIRST_BUFFER_BYTES: usize = 256;
 /// An SSH session keeps a buffer as large as the most that it was ever given at once.
 const PIECE_BYTES: usize = 2000;
 
+pub struct Encoded(BytesMut);
+
 pub struct Connection {
     frames: FramedRead<Box<dyn Stream>, Wire<FromAgent>>,
     opened: Instant,
@@ -63,18 +65,28 @@ impl Connection {
         self.shares
     }
 
-    /// Adds this machine's roots, unless the agent holds them.
-    pub async fn start(&mut self, run: RunId, mut assignment: Box<Assignment>) -> Result<(), LinkError> {
+    /// The message that starts a job. It has this machine's roots, unless the agent holds them.
+    pub fn encode_start(&mut self, run: RunId, mut assignment: Box<Assignment>) -> Result<Encoded, LinkError> {
         let roots = assignment.identity.gitlab_url.starts_with("https:").then(local_roots);
         let has_held_roots = roots.is_some_and(|roots| !roots.pem.is_empty() && self.roots == Some(roots.checksum));
         assignment.manager_roots = roots.filter(|_| !has_held_roots).map(|roots| roots.pem.clone()).unwrap_or_default();
-        self.send(ToAgent::Start { run, assignment, has_held_roots }).await
+        self.encode(ToAgent::Start { run, assignment, has_held_roots })
+    }
+
+    fn encode(&mut self, message: ToAgent) -> Result<Encoded, LinkError> {
+        let mut bytes = BytesMut::new();
+        self.frames.decoder_mut().encode(Frame::Message(message), &mut bytes)?;
+        Ok(Encoded(bytes))
     }
 
     /// If it is canceled, nothing more may be sent.
     pub async fn send(&mut self, message: ToAgent) -> Result<(), LinkError> {
-        let mut bytes = BytesMut::new();
-        self.frames.decoder_mut().encode(Frame::Message(message), &mut bytes)?;
+        let message = self.encode(message)?;
+        self.write(message).await
+    }
+
+    /// As [`Self::send`]. Call it on the session's own runtime, where each piece goes out before the next is given.
+    pub async fn write(&mut self, Encoded(bytes): Encoded) -> Result<(), LinkError> {
         let write = async {
             let stream = self.frames.get_mut();
             for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {

@@ -14,7 +14,7 @@ mod upload;
 use std::{net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
-pub use connection::Connection;
+pub use connection::{Connection, Encoded};
 pub use early_pulls::EarlyPulls;
 pub use local::LocalLink;
 pub use real_hosts::RealHosts;

@@ -8,8 +8,9 @@ tokio::task_local! {
     static IN_A_JOB: ();
 }
 
-pub async fn contain<T>(work: impl Future<Output = T>) -> thread::Result<T> {
-    IN_A_JOB.scope((), AssertUnwindSafe(work).catch_unwind()).await
+/// An `async fn` would hold room for the work twice.
+pub fn contain<T>(work: impl Future<Output = T>) -> impl Future<Output = thread::Result<T>> {
+    IN_A_JOB.scope((), AssertUnwindSafe(work).catch_unwind())
 }
 
 /// For a panic hook: whether this panic will cost one job and no more.

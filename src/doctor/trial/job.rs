@@ -160,7 +160,8 @@ impl Jobs<'_> {
     /// Leaves the builder ready for the next.
     async fn follow(&self, assignment: Assignment, log: &mut Vec<u8>) -> anyhow::Result<Outcome> {
         let (run, mut connection) = (RunId { job: self.count, attempt: 1 }, Connection::open(self.link).await?);
-        connection.start(run, Box::new(assignment)).await?;
+        let start = connection.encode_start(run, Box::new(assignment))?;
+        connection.write(start).await?;
         connection.send(ToAgent::Attach { run, offset: 0 }).await?;
         let mut ended = None;
         loop {

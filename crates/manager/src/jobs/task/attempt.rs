@@ -188,8 +188,10 @@ impl Supervisor<'_> {
             outside.guard(host.link.install(&Default::default())).await??;
         }
         let (mut connection, run) = (outside.guard(Connection::open(&*host.link)).await??, self.run_id());
-        let sending = async move { connection.start(run, assignment).await.map(|()| connection) };
-        Ok(outside.guard(services.reader.read(self.job.key, sending)).await??)
+        let encoding = async move { connection.encode_start(run, assignment).map(|start| (connection, start)) };
+        let (mut connection, start) = outside.guard(services.reader.read(self.job.key, encoding)).await??;
+        outside.guard(connection.write(start)).await??;
+        Ok(connection)
     }
 
     async fn converse(

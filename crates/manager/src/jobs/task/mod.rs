@@ -124,9 +124,9 @@ async fn see_through(
     };
     let uploader = uploader(record.style.unwrap_or_default().debug_trace);
     let journal = Journal { services, key: job.key, record, log: &log, uploader: &handle, runner, ended_run: None };
-    let stored_log = StoredLog(&log);
+    let (mut supervisor, stored_log) = (Supervisor::new(journal, events, job, images), StoredLog(&log));
     futures::join!(
-        Supervisor::new(journal, events, job, images).run(needs_saving, refusal),
+        supervisor.run(needs_saving, refusal),
         uploader.run(&stored_log, &job.ticket.failure_reasons, services.random())
     );
 }

@@ -59,7 +59,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    pub async fn run(mut self, needs_saving: bool, refusal: Option<Refusal>) {
+    pub async fn run(&mut self, needs_saving: bool, refusal: Option<Refusal>) {
         let outcome = self.conclude(needs_saving, refusal).await.unwrap_or(Outcome::failed(Failure::Canceled));
         self.tally_outcome(&outcome);
         self.journal.uploader.finish(outcome, !self.journal.record.is_log_mended);

@@ -1,6 +1,6 @@
 //! The container images that go into a bake, and what the builder is told to do to its disk.
 
-use std::{path::Path, time::Duration};
+use std::{collections::HashSet, path::Path, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use spotrunner_config::Runner;
@@ -39,7 +39,9 @@ pub fn check_count(names: &[String]) -> anyhow::Result<()> {
 impl Contents {
     pub fn choose(runner: &Runner, named: &[String], state: &Path) -> anyhow::Result<Self> {
         if !named.is_empty() {
-            return Ok(Self { names: named.into(), are_required: true });
+            let mut seen = HashSet::new();
+            let names = named.iter().filter(|name| seen.insert(*name)).cloned().collect();
+            return Ok(Self { names, are_required: true });
         }
         let mut names = most_used_images(state, &runner.id).with_context(|| {
             format!(
@@ -67,7 +69,8 @@ impl Contents {
                     say(format!("  {} in {} s", in_gibibytes(bytes), began.elapsed().as_secs()));
                     pulled.push(name);
                 }
-                FromAgent::Pulled { result: Err(why), .. } if self.are_required => {
+                // A bake without it would take the place of one that has it.
+                FromAgent::Pulled { result: Err(why), may_pass, .. } if self.are_required || may_pass => {
                     bail!("{name} cannot be baked: {why}")
                 }
                 FromAgent::Pulled { result: Err(why), .. } => say(format!("  left out: {why}")),

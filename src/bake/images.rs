@@ -45,7 +45,11 @@ impl<'a> Images<'a> {
             "on the project {project}, the manager lacks {lacking}. Grant that, as roles/compute.instanceAdmin.v1 does, \
              or set the pool's `bake = true` in Terraform"
         );
-        Ok(())
+        self.list().await.map(drop).context("its images cannot be listed, so no manager would find a bake")
+    }
+
+    async fn list(&self) -> Result<Vec<Bake>, CloudError> {
+        repeating(|| self.cloud.own_bakes(&self.shape.project, self.manager_id, self.pool)).await
     }
 
     /// Of the VM's boot disk. Returns its name.
@@ -61,7 +65,10 @@ impl<'a> Images<'a> {
             recipe: recipe.into(),
             description: format!("{description:.LONGEST_DESCRIPTION$}"),
         };
-        say(format!("Making the image {}, which takes some minutes", order.name));
+        say(format!(
+            "Making the image {}, which takes some minutes and may finish even if this is interrupted",
+            order.name
+        ));
         let began = Instant::now();
         let made = async { self.follow(&repeating(|| self.cloud.begin_bake(&order)).await?).await };
         made.await.context("Compute Engine made no image")?;
@@ -71,7 +78,7 @@ impl<'a> Images<'a> {
 
     /// Says what is kept, and what that is billed by.
     pub async fn tidy(&self, newest: &str) -> anyhow::Result<()> {
-        let bakes = repeating(|| self.cloud.own_bakes(&self.shape.project, self.manager_id, self.pool)).await?;
+        let bakes = self.list().await?;
         let (surplus, kept) = sort_out(&bakes, newest);
         for bake in surplus {
             if let Some(operation) = repeating(|| self.cloud.delete_bake(bake)).await? {

@@ -67,7 +67,15 @@ pub fn run(arguments: Arguments) -> ExitCode {
     crate::terminal::online::run(async {
         contents::check_count(&arguments.image)?;
         let state = arguments.state.of_service();
-        let settings = config::load_current(&arguments.config.path, &state)?.settings;
+        let config::Loaded { settings, warnings, .. } = config::load_current(&arguments.config.path, &state)?;
+        warnings.iter().for_each(warn);
+        if !state.join("ssh_key").exists() {
+            warn(format!(
+                "no manager has kept its state in {}, so its images and earlier bakes may go unnoticed. If it has another \
+                 folder, give --state-dir",
+                state.display()
+            ));
+        }
         let runners = chosen(&settings, &arguments.pool)?;
         let manager_id = Identity::manager_id_of(&arguments.config.path, settings.manager_id.as_deref(), &state)
             .context("this machine has no machine id, so images would be labelled for no manager. Start the manager once, or set manager_id in [spotrunner]")?;
@@ -141,6 +149,10 @@ async fn bake(
 /// A terminal that is gone must not keep a VM from being deleted.
 fn say(line: impl Display) {
     let _ = writeln!(io::stdout(), "{}", printable(&line.to_string()));
+}
+
+fn warn(line: impl Display) {
+    let _ = writeln!(io::stderr(), "warning: {}", printable(&line.to_string()));
 }
 
 fn in_gibibytes(bytes: u64) -> String {

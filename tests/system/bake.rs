@@ -13,7 +13,7 @@ use spotrunner_sandbox::compute::{Call, CloudFault};
 use crate::{
     cold_jobs::{publish, registry_with_helper},
     harness::{FakeJob, Ran, TOKEN, World, docker::output_of, registry::PASSWORD, wait_until},
-    host::{Image, with_hosts},
+    host::{GATEWAY, Image, with_hosts},
     scene::assert_has,
 };
 
@@ -124,14 +124,35 @@ fn a_bake_that_fails_or_is_interrupted_leaves_nothing_and_only_its_own_older_ima
 }
 
 #[test]
+fn a_registry_that_is_away_fails_the_bake_and_a_vm_that_cannot_be_deleted_keeps_its_run_limit() {
+    with_hosts(Image::BARE, |world| {
+        let ((_registry, docker), compute) = (registry_with_helper(world), &world.google.compute);
+        let config = world.pool(&[], &format!("{docker}{USES_BAKE}"));
+        let away = format!("image = '{GATEWAY}:9/job'");
+        let config: Vec<_> =
+            config.lines().map(|line| if line.starts_with("image =") { &away } else { line }).collect();
+        world.write_config(&config.join("\n"));
+        compute.fail(Call::Delete, CloudFault::MissingPermission, 3);
+        let ran = world.bake(&[]);
+        assert_has(&ran.stderr, &["/job cannot be baked", "can reach the registry"]);
+        assert_eq!((ran.code, world.image_names().len(), compute.vms().len()), (1, 0, 0));
+        assert_eq!((compute.calls(Call::Delete), compute.calls(Call::Stop)), (4, 0));
+    });
+}
+
+#[test]
 fn what_cannot_be_baked_is_refused_before_a_vm_is_made() {
     let world = World::new();
     let refuses = |arguments: &[&str], cause: &str| {
         let ran = world.bake(arguments);
         assert!(ran.code != 0 && ran.stderr.contains(cause), "{}", ran.stderr);
     };
-    world.write_config(&world.pool(&[], ""));
+    world.write_config(&world.pool(&[], "[runners.spotrunner]\nuse_baked_images = true"));
     refuses(&[], "no pool has use_baked_image");
+    refuses(&[], "use_baked_images");
+    refuses(&[], "no manager has kept its state in");
+    world.google.compute.fail(Call::ListImages, CloudFault::MissingPermission, 1);
+    refuses(&["--pool", "test"], "its images cannot be listed");
     refuses(&["--pool", "other"], "The config has test");
     refuses(&["--pool", "test", "--image", "a b"], "repeat --image");
     world.google.account.rights.change(|terms| terms.revoked = vec!["compute.images.create".into()]);

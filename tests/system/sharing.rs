@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, time::Duration};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use spotrunner_link::{Connection, Hosts, RealHosts};
-use spotrunner_protocol::{Frame, RunId, ToAgent};
+use spotrunner_protocol::{Frame, FromAgent, RunId, ToAgent};
 use spotrunner_sandbox::compute::Vm;
 
 use crate::{
@@ -160,7 +160,7 @@ fn a_log_that_nobody_reads_holds_up_no_other_on_its_ssh_session() {
         let config = world.pool(&[], &format!("{THREE_SLOTS}{}", docker::table_without_loading()));
         world.write_config(&config.replacen("executor", "output_limit = 20000\nexecutor", 1));
         let manager = world.restart_over_ssh();
-        let flood = format!("yes {} | head -c {BYTES}", "x".repeat(999));
+        let flood = format!("yes {} | head -c {BYTES} || true", "x".repeat(999));
         let job = world.begin(FakeJob::new(["echo started", &flood, "sleep 600"]));
         manager.stop(Signal::SIGKILL);
 
@@ -175,8 +175,10 @@ fn a_log_that_nobody_reads_holds_up_no_other_on_its_ssh_session() {
             };
             let (_unread, mut other, mut read) = (attach().await, attach().await, 0);
             while read < BYTES {
-                if let Frame::Log { bytes, .. } = other.next().await.unwrap() {
-                    read += bytes.len();
+                match tokio::time::timeout(Duration::from_secs(90), other.next()).await.unwrap().unwrap() {
+                    Frame::Log { bytes, .. } => read += bytes.len(),
+                    Frame::Message(FromAgent::Progress { .. }) => {}
+                    Frame::Message(message) => panic!("after {read} bytes: {message:?}"),
                 }
             }
         });

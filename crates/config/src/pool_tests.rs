@@ -81,8 +81,9 @@ fn settings_that_contradict_each_other_are_refused_with_both_named() {
 
 #[test]
 fn a_bad_value_is_refused_with_its_fix() {
-    let cases: [(&[&str], &str, &str); 9] = [
+    let cases: [(&[&str], &str, &str); 10] = [
         (&["google-preemptible"], "preemption_notice = '60s'", "offers only \"120s\""),
+        (&["google-preemptible"], "preemption_notice = '120'", "write \"120s\", the only notice"),
         (&[], "instance_template = 'zones/z/instanceTemplates/t'", "write a global template's name"),
         (&[], "sysctls = { '../../etc/passwd' = 'x' }", "write a kernel setting's name"),
         (&[], "sysctls.vm.swappiness = true", "sysctls.vm.swappiness"),

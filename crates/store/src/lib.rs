@@ -228,6 +228,8 @@ fn open_database(folder: &Path) -> Result<Connection, StoreError> {
     let database = Connection::open(folder.join(DATABASE))?;
     format::read(&database)?;
     database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 250")?;
+    // In KiB. The history only grows at its end, and would fill any cache with pages that are not read again.
+    database.pragma_update(None, "cache_size", -512)?;
     database.execute_batch(SCHEMA)?;
     [Table::Builders, Table::Jobs, Table::Facts].into_iter().try_for_each(|table| damage::check(&database, table))?;
     format::fit_to_records(&database)?;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, anyhow, bail};
-use spotrunner_job::{PullPolicy, WantedImage};
+use spotrunner_job::{Failure, PullPolicy, WantedImage};
 use spotrunner_protocol::{FromAgent, HostStep};
 
 use super::Agent;
@@ -14,12 +14,16 @@ use crate::{
 
 impl Agent {
     pub(super) async fn pull_for_image(&self, WantedImage { name, login }: WantedImage) -> FromAgent {
+        let mut may_pass = false;
         let pull = async {
             let settings = self.docker.borrow().clone().context("the builder has no Docker")?;
             let pull = Pull { name: &name, policies: &[PullPolicy::Always], platform: None, login: login.as_ref() };
             let (host, docker) = (self.own_host.as_ref().context(UNCONFIRMED)?, connect(&settings).await?);
             let is_new = docker.inspect_image(&name).await.is_err();
-            let image = pull.run(&docker, &|line| eprintln!("{line}")).await.map_err(|fault| anyhow!(fault.message))?;
+            let image = pull.run(&docker, &|line| eprintln!("{line}")).await.map_err(|fault| {
+                may_pass = matches!(fault.reason, Failure::ExternalDependency | Failure::ImagePull);
+                anyhow!(fault.message)
+            })?;
             // What a builder boots with is never pruned.
             if is_new && !host.has_room_to_spare(&docker).await? {
                 host.give_back(&docker, &name).await?;
@@ -28,7 +32,7 @@ impl Agent {
             Ok(image.size.unwrap_or(0).unsigned_abs())
         };
         let result = pull.await.map_err(|error| self.masked(Unfit::new(HostStep::Scrub, error)).cause);
-        FromAgent::Pulled { name, result }
+        FromAgent::Pulled { name, result, may_pass }
     }
 
     pub(super) async fn scrub(&self, has_more_disks: bool) -> Result<(), Unfit> {

@@ -135,6 +135,11 @@ impl<'a> Table<'a> {
 
     /// A Go duration, or a number of nanoseconds. Zero means "not set".
     pub fn duration(&self, key: &str) -> Option<Duration> {
+        self.duration_like(key, r#"a duration from 0 to 10 years, such as "90s" or "1h30m""#)
+    }
+
+    /// `wanted` says what to write in place of something that is no duration.
+    pub fn duration_like(&self, key: &str, wanted: &str) -> Option<Duration> {
         let value = self.get(key)?;
         let span = match value.value {
             DeValue::String(text) if text.is_empty() => return None,
@@ -142,10 +147,7 @@ impl<'a> Table<'a> {
             DeValue::Integer(_) => value.integer()?.try_into().ok().map(Duration::from_nanos),
             _ => None,
         };
-        let span = value.expect(
-            span.filter(|span| *span <= LONGEST),
-            r#"a duration from 0 to 10 years, such as "90s" or "1h30m""#,
-        )?;
+        let span = value.expect(span.filter(|span| *span <= LONGEST), wanted)?;
         if value.value.is_integer() && !span.is_zero() && span < Duration::from_millis(1) {
             value.place.warn(format!(r#"a bare number counts nanoseconds; for seconds, write "{}s""#, span.as_nanos()));
         }

@@ -38,7 +38,8 @@ pub(crate) fn read(options: &Options<'_>, own: &Table<'_>) -> Shape {
 
 /// Those that hold for every pool, whatever its executor.
 pub(crate) fn add_own_keys(shape: Shape, own: &Table<'_>) -> Shape {
-    let preemption_notice = own.duration("preemption_notice");
+    let preemption_notice =
+        own.duration_like("preemption_notice", r#""120s", the only notice that Compute Engine offers"#);
     if preemption_notice.is_some_and(|notice| notice != Shape::LONG_NOTICE) {
         own.at("preemption_notice").error(r#"Compute Engine offers only "120s"; write that, or remove this"#);
     }

@@ -34,7 +34,7 @@ impl Trial {
         let record = BuilderRecord { slots: 1, ..services.new_builder(runner, &pool, placement, life) };
         let (name, handle) = (record.name.clone(), Arc::new(BuilderHandle::of_stored(&record)));
         let (sender, events) = mpsc::channel(64);
-        let task = BuilderTask::new(services.clone(), Events(sender), record, handle.clone(), false);
+        let task = BuilderTask::new(services.clone(), Events(sender), record, handle.clone(), false).never_stopping();
         tokio::spawn(task.run(None, Some(Arc::new(Runner { pool: Some(pool), ..runner.clone() }))));
         Self { name, services, handle, events }
     }

@@ -38,6 +38,8 @@ pub struct BuilderTask {
     vm: VmName,
     handle: Arc<BuilderHandle>,
     existence: Existence,
+    /// A stop clears the VM's run limit, so it is only for a manager that goes on trying to delete it.
+    may_stop: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,7 +69,12 @@ impl BuilderTask {
             (None, false) => Existence::No,
         };
         let own_time = Arc::default();
-        Self { cloud: services.cloud.stopping(&own_time), own_time, services, events, record, vm, handle, existence }
+        let cloud = services.cloud.stopping(&own_time);
+        Self { cloud, own_time, services, events, record, vm, handle, existence, may_stop: true }
+    }
+
+    pub fn never_stopping(self) -> Self {
+        Self { may_stop: false, ..self }
     }
 
     /// `link` is given for a builder that was ready before a restart.

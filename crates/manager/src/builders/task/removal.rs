@@ -36,7 +36,9 @@ impl BuilderTask {
                             error!(%error, failures, "Cannot delete the machine; trying again until it is gone");
                         }
                         self.tell(BuilderNews::DeleteFailing).await;
-                        self.halt().await;
+                        if self.may_stop {
+                            self.halt().await;
+                        }
                     }
                     backoff.wait().await;
                 }

@@ -4,14 +4,14 @@ use std::{collections::HashSet, path::Path, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use spotrunner_config::Runner;
-use spotrunner_job::{ImageName, PullPolicy};
-use spotrunner_job_setup::wanted_images;
+use spotrunner_job::{ImageName, PullPolicy, WantedImage};
+use spotrunner_job_setup::runners_login;
 use spotrunner_link::{Connection, Link};
 use spotrunner_manager::most_used_images;
 use spotrunner_protocol::{Frame, FromAgent, ToAgent};
 use tokio::time::{Instant, timeout};
 
-use super::{in_gibibytes, say};
+use super::{in_gibibytes, say, warn};
 
 const MOST_IMAGES: usize = 50;
 const PULL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -60,17 +60,21 @@ impl Contents {
     /// Pulls the images, and then takes all that is the VM's own off its disk. Returns those that it has.
     pub async fn put_on(&self, link: &dyn Link, runner: &Runner, has_more_disks: bool) -> anyhow::Result<Vec<String>> {
         let (mut connection, mut pulled) = (Connection::open(link).await?, Vec::new());
-        for image in wanted_images(&runner.job, &self.names).await {
-            let (name, began) = (image.name.clone(), Instant::now());
+        for name in &self.names {
+            let (login, troubles) = runners_login(&runner.job, name).await;
+            troubles.iter().for_each(warn);
+            let (image, began) = (WantedImage { name: name.clone(), login }, Instant::now());
             say(format!("Pulling {name}"));
             let answer = ask(&mut connection, ToAgent::Pull { image }, PULL_TIMEOUT).await;
             match answer.with_context(|| format!("pulling {name}"))? {
                 FromAgent::Pulled { result: Ok(bytes), .. } => {
                     say(format!("  {} in {} s", in_gibibytes(bytes), began.elapsed().as_secs()));
-                    pulled.push(name);
+                    pulled.push(name.clone());
                 }
                 // A bake without it would take the place of one that has it.
-                FromAgent::Pulled { result: Err(why), may_pass, .. } if self.are_required || may_pass => {
+                FromAgent::Pulled { result: Err(why), may_pass, .. }
+                    if self.are_required || may_pass || !troubles.is_empty() =>
+                {
                     bail!("{name} cannot be baked: {why}")
                 }
                 FromAgent::Pulled { result: Err(why), .. } => say(format!("  left out: {why}")),

@@ -124,19 +124,23 @@ fn a_bake_that_fails_or_is_interrupted_leaves_nothing_and_only_its_own_older_ima
 }
 
 #[test]
-fn a_registry_that_is_away_fails_the_bake_and_a_vm_that_cannot_be_deleted_keeps_its_run_limit() {
+fn a_passing_failure_ends_the_bake_and_a_vm_that_cannot_be_deleted_keeps_its_run_limit() {
     with_hosts(Image::BARE, |world| {
-        let ((_registry, docker), compute) = (registry_with_helper(world), &world.google.compute);
-        let config = world.pool(&[], &format!("{docker}{USES_BAKE}"));
-        let away = format!("image = '{GATEWAY}:9/job'");
-        let config: Vec<_> =
-            config.lines().map(|line| if line.starts_with("image =") { &away } else { line }).collect();
-        world.write_config(&config.join("\n"));
+        let ((registry, docker), compute) = (registry_with_helper(world), &world.google.compute);
+        let fails = |image: &str, environment: &str, cause: &str| {
+            let docker = docker.replacen("\nimage =", &format!("\nimage = '{image}' #"), 1);
+            let config = world.pool(&[], &format!("{docker}{USES_BAKE}"));
+            world.write_config(&config.replacen("executor", &format!("environment = [{environment}]\nexecutor"), 1));
+            let ran = world.bake(&[]);
+            assert_has(&ran.stderr, &[&format!("{image} cannot be baked"), cause]);
+            assert_eq!((ran.code, world.image_names().len(), compute.vms().len()), (1, 0, 0));
+        };
         compute.fail(Call::Delete, CloudFault::MissingPermission, 3);
-        let ran = world.bake(&[]);
-        assert_has(&ran.stderr, &["/job cannot be baked", "can reach the registry"]);
-        assert_eq!((ran.code, world.image_names().len(), compute.vms().len()), (1, 0, 0));
+        fails(&format!("{GATEWAY}:9/job"), "", "can reach the registry");
         assert_eq!((compute.calls(Call::Delete), compute.calls(Call::Stop)), (4, 0));
+
+        let broken = format!("'DOCKER_AUTH_CONFIG={}'", json!({"credHelpers": {&registry.host: "absent"}}));
+        fails(&format!("{}/missing", registry.host), &broken, "Not using the credential helper");
     });
 }
 

@@ -13,7 +13,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-pub use logins::{helpers_named_in, runners_helpers};
+pub use logins::{helpers_named_in, runners_helpers, runners_login};
 pub use screening::{REFUSED_SECRET_PROVIDERS, is_known_option};
 pub use secrets::{ReadSecrets, SecretServer, names_the_managers_own};
 use serde_json::Value;

@@ -71,12 +71,17 @@ pub async fn for_job(
 
 /// The login that the runner has without any job.
 pub async fn of_runner(settings: &JobSettings, image: &str) -> Option<RegistryLogin> {
+    let (login, warnings) = runners_login(settings, image).await;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    login
+}
+
+/// The same, with a line for each source that failed.
+pub async fn runners_login(settings: &JobSettings, image: &str) -> (Option<RegistryLogin>, Vec<String>) {
     let mut warnings = Vec::new();
     let mut sources = Sources::new(runners_variable(settings), DockerConfig::of_this_user(), &[], &mut warnings);
     sources.trusted_helpers.extend(runners_helpers(settings));
-    let login = sources.login(image, &mut warnings).await;
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    login.ok().flatten()
+    (sources.login(image, &mut warnings).await.ok().flatten(), warnings)
 }
 
 pub fn is_the_runners(login: &RegistryLogin, job: &Job) -> bool {

@@ -172,7 +172,7 @@ pub enum FromAgent {
         name: String,
         /// Its size in bytes, or why it cannot be had.
         result: Result<u64, String>,
-        /// The registry failed, and has not said that the image is missing or closed.
+        /// False if the image is missing, closed to the login, or too large.
         may_pass: bool,
     },
     /// The builder should get no more jobs. Sent like `GoingDown`.

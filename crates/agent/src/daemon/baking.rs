@@ -14,19 +14,20 @@ use crate::{
 
 impl Agent {
     pub(super) async fn pull_for_image(&self, WantedImage { name, login }: WantedImage) -> FromAgent {
-        let mut may_pass = false;
+        let mut may_pass = true;
         let pull = async {
             let settings = self.docker.borrow().clone().context("the builder has no Docker")?;
             let pull = Pull { name: &name, policies: &[PullPolicy::Always], platform: None, login: login.as_ref() };
             let (host, docker) = (self.own_host.as_ref().context(UNCONFIRMED)?, connect(&settings).await?);
             let is_new = docker.inspect_image(&name).await.is_err();
             let image = pull.run(&docker, &|line| eprintln!("{line}")).await.map_err(|fault| {
-                may_pass = matches!(fault.reason, Failure::ExternalDependency | Failure::ImagePull);
+                may_pass = !matches!(fault.reason, Failure::Configuration | Failure::System);
                 anyhow!(fault.message)
             })?;
             // What a builder boots with is never pruned.
             if is_new && !host.has_room_to_spare(&docker).await? {
                 host.give_back(&docker, &name).await?;
+                may_pass = false;
                 bail!("it would leave jobs less than half of the disk. Raise google-disk-size");
             }
             Ok(image.size.unwrap_or(0).unsigned_abs())

@@ -154,7 +154,10 @@ impl Pull<'_> {
              temporary failure|bad gateway|service unavailable|internal server error",
         ) {
             (Failure::ExternalDependency, "Check that builders can reach the registry.")
-        } else if says("denied|unauthorized|no basic auth|authentication required|forbidden|authorization failed") {
+        } else if says(
+            "denied|unauthorized|unauthenticated|not have permission|no basic auth|authentication required|forbidden|\
+             authorization failed",
+        ) {
             (Failure::Configuration, "Check the image's name, and give its registry credentials in DOCKER_AUTH_CONFIG.")
         } else if says("not found|manifest unknown|no matching manifest|invalid reference|does not match the specified")
         {
@@ -214,6 +217,9 @@ mod tests {
             explain("r.example/timeout", "Head https://r.example/v2/timeout/manifests/1: no basic auth credentials");
         assert_eq!(fault.reason, Failure::Configuration);
         assert!(fault.message.contains("DOCKER_AUTH_CONFIG"));
+        // Artifact Registry, through containerd's image store.
+        let fault = explain("europe-docker.pkg.dev/p/r/i", "error from registry: Unauthenticated request.");
+        assert_eq!(fault.reason, Failure::Configuration);
     }
 
     #[test]

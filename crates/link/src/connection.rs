@@ -23,7 +23,7 @@ const MESSAGES_AT_ONCE: u64 = 1000;
 const MESSAGES_A_SECOND: u64 = 10;
 /// Most connections carry little but heartbeats.
 const FIRST_BUFFER_BYTES: usize = 256;
-/// An SSH session keeps a buffer as large as the most that it was ever given at once. Its key exchange needs this much.
+/// An SSH session keeps a buffer as large as the most that it was ever given at once.
 const PIECE_BYTES: usize = 1800;
 
 pub struct Encoded(BytesMut);

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use clap::Args;
 pub use reqwest::Method;
 use reqwest::{ClientBuilder, RequestBuilder, redirect};
@@ -26,18 +26,20 @@ const TOKEN_VARIABLE: &str = "SPOTRUNNER_ADMIN_TOKEN";
 pub struct Destination {
     #[command(flatten)]
     folder: StateDir,
-    /// Another manager's listen_address, such as http://10.0.0.5:9252
+    /// Another manager's listen_address, such as http://10.0.0.5:9252. `cost` takes several
     #[arg(long, env = "SPOTRUNNER_URL", hide_env_values = true)]
-    url: Option<String>,
-    /// The file with its admin token, unless that is in $SPOTRUNNER_ADMIN_TOKEN
+    url: Vec<String>,
+    /// The file with its admin or read-only token, unless that is in $SPOTRUNNER_ADMIN_TOKEN. Give one, or one for each --url
     #[arg(long, value_name = "FILE")]
-    token_file: Option<PathBuf>,
+    token_file: Vec<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("no manager answers at {0}. If one runs elsewhere, give its --state-dir or --url")]
     NotRunning(String),
+    #[error("{0} is open only to root and the manager's own user; try sudo")]
+    Closed(String),
     #[error("{detail}")]
     Refused { status: u16, detail: String },
     #[error(transparent)]
@@ -49,39 +51,63 @@ pub struct Client {
     base: Url,
     token: Option<Secret>,
     /// For messages.
-    place: String,
+    pub place: String,
     _socket: Option<socket::ShortPath>,
 }
 
 impl Destination {
     /// `None` if it is another host's manager.
     pub fn local_folder(&self) -> Option<PathBuf> {
-        self.url.is_none().then(|| self.folder.of_service())
+        self.url.is_empty().then(|| self.folder.of_service())
     }
 
     /// One GET, for a command that has no runtime.
     pub fn ask<T: DeserializeOwned>(&self, route: &str, query: &impl Serialize) -> anyhow::Result<T> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async { read(self.client()?.send(Method::GET, &[route], |it| it.query(query)).await?) })
+        self.client()?.ask(route, query)
     }
 
     pub fn client(&self) -> Result<Client, Failure> {
-        let Some(url) = &self.url else { return Client::at(&self.folder.of_service()) };
-        let url = if url.contains("://") { url.clone() } else { format!("http://{url}") };
+        let Ok([only]) = <[Client; 1]>::try_from(self.clients()?) else {
+            return Err(anyhow!("only `cost` takes several --url; run this once for each manager").into());
+        };
+        Ok(only)
+    }
+
+    pub fn clients(&self) -> Result<Vec<Client>, Failure> {
+        if self.url.is_empty() {
+            return Ok(vec![Client::at(&self.folder.of_service())?]);
+        }
+        if ![0, 1, self.url.len()].contains(&self.token_file.len()) {
+            return Err(
+                anyhow!("give one --token-file for all the managers, or one for each --url in their order").into()
+            );
+        }
+        let mut files = self.token_file.iter().cycle();
+        self.url.iter().map(|url| Client::to(url, files.next())).collect()
+    }
+}
+
+impl Client {
+    fn to(url: &str, token_file: Option<&PathBuf>) -> Result<Self, Failure> {
+        let url = if url.contains("://") { url.into() } else { format!("http://{url}") };
         let base = Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let base = base.context("--url must be like http://10.0.0.5:9252")?;
-        let token = match &self.token_file {
+        let token = match token_file {
             Some(path) => AdminToken::read(path)?,
             None => std::env::var(TOKEN_VARIABLE).map(|token| token.trim().into()).ok().with_context(|| {
-                format!("--url needs that manager's admin token; give --token-file or set {TOKEN_VARIABLE}")
+                format!("--url needs a token of that manager; give --token-file or set {TOKEN_VARIABLE}")
             })?,
         };
         let place = base.origin().ascii_serialization();
         Ok(Client { http: build(|builder| builder)?, base, token: Some(token), place, _socket: None })
     }
-}
 
-impl Client {
+    /// As [`Destination::ask`].
+    pub fn ask<T: DeserializeOwned>(&self, route: &str, query: &impl Serialize) -> anyhow::Result<T> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(async { read(self.send(Method::GET, &[route], |it| it.query(query)).await?) })
+    }
+
     /// The manager whose state is in `folder`.
     pub fn at(folder: &Path) -> Result<Self, Failure> {
         let place = folder.join(socket::NAME).display().to_string();
@@ -116,7 +142,10 @@ impl Client {
         }
         let lines = [&answer["detail"]].into_iter().chain(answer["mistakes"].as_array().into_iter().flatten());
         let detail = match status.as_u16() {
-            401 => format!("{} rejects this token. Its own is in its admin_token_file, or admin.token", self.place),
+            401 => format!(
+                "{} rejects this token. Its own are admin.token and read-only.token, unless its config names other files",
+                self.place
+            ),
             _ => lines.filter_map(Value::as_str).map(printable).collect::<Vec<_>>().join("\n  "),
         };
         Err(Failure::Refused { status: status.as_u16(), detail })
@@ -134,9 +163,7 @@ fn build(adjust: impl FnOnce(ClientBuilder) -> ClientBuilder) -> anyhow::Result<
 fn unreached(place: &str, error: anyhow::Error) -> Failure {
     match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
         Some(io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => Failure::NotRunning(place.into()),
-        Some(io::ErrorKind::PermissionDenied) => {
-            anyhow::anyhow!("{place} is open only to root and the manager's own user; try sudo").into()
-        }
+        Some(io::ErrorKind::PermissionDenied) => Failure::Closed(place.into()),
         _ => error.context(format!("cannot reach the manager at {place}")).into(),
     }
 }

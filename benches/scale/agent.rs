@@ -113,6 +113,7 @@ impl Attachment<'_> {
                 outcome: Outcome::Success,
                 setback: None,
                 is_outgrown: false,
+                is_held: false,
                 usage: None,
             }),
         )

@@ -24,6 +24,9 @@ pub struct Arguments {
     /// The moment to describe, such as 2027-01-13T10:00:00+02:00 [default: now]
     #[arg(long, value_name = "RFC3339", value_parser = moment)]
     at: Option<DateTime<Utc>>,
+    /// Exit with 1 for a warning too, as a config repository's CI would want
+    #[arg(long)]
+    strict: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -45,7 +48,11 @@ pub fn run(arguments: Arguments) -> ExitCode {
         eprintln!("error: {error}");
     }
     let printed = std::io::stdout().write_all(report.as_bytes());
-    if loaded.is_ok() && printed.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let fails_strictly = arguments.strict && loaded.as_ref().is_ok_and(|loaded| !loaded.warnings.is_empty());
+    if fails_strictly {
+        eprintln!("error: under --strict, a warning fails the check");
+    }
+    if loaded.is_ok() && !fails_strictly && printed.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn moment(text: &str) -> Result<DateTime<Utc>, String> {

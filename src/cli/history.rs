@@ -15,10 +15,7 @@ use serde_json::Value;
 use spotrunner_status::word;
 use spotrunner_store::{BuilderEntry, History, JobEntry, StoreError};
 
-use crate::flags::StateDir;
-
-/// A spreadsheet runs a cell that begins with one of these.
-const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+use crate::{flags::StateDir, terminal::sheet};
 
 type Column<T> = (&'static str, fn(&T) -> Value);
 
@@ -130,37 +127,8 @@ fn export<T>(
         writeln!(out, "\n]")?;
         return Ok(out.flush()?);
     }
-    let mut sheet = csv::Writer::from_writer(out);
-    sheet.write_record(columns.iter().map(|(name, _)| name)).map_err(cause)?;
-    for entry in entries {
-        let entry = entry?;
-        sheet.write_record(columns.iter().map(|(_, value)| cell(value(&entry)))).map_err(cause)?;
-    }
-    Ok(sheet.flush()?)
-}
-
-/// Keeps a closed pipe recognisable.
-fn cause(error: csv::Error) -> io::Error {
-    match error.kind() {
-        csv::ErrorKind::Io(inner) => io::Error::new(inner.kind(), error),
-        _ => error.into(),
-    }
-}
-
-fn cell(value: Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => as_text(&text),
-        other => other.to_string(),
-    }
-}
-
-/// Where the comma is the decimal sign, a spreadsheet begins a cell at each semicolon too.
-fn as_text(name: &str) -> String {
-    let name = name.replace(char::is_control, " ");
-    let is_formula =
-        |part: &str| part.trim_start_matches(|c: char| c.is_whitespace() || c == '"').starts_with(FORMULA_STARTS);
-    name.split_inclusive(';').flat_map(|part| [if is_formula(part) { "'" } else { "" }, part]).collect()
+    let rows = entries.map(|entry| entry.map(|entry| columns.iter().map(|(_, value)| value(&entry)).collect()));
+    sheet::write(out, columns.iter().map(|(name, _)| *name), rows)
 }
 
 fn moment(moment: impl Into<Option<DateTime<Utc>>>) -> Value {

@@ -19,10 +19,11 @@ const SIGNALS: [(&str, &str); 3] = [
     ("QUIT", "Take no more jobs, wait for the running ones, and exit."),
     ("TERM, INT", "Exit. Jobs run on, and the next start picks them up."),
 ];
-const FILES: [(&str, &str); 3] = [
+const FILES: [(&str, &str); 4] = [
     ("/etc/gitlab-runner/config.toml", "The config, in gitlab-runner's format."),
     ("/var/lib/spotrunner/admin.sock", "The admin API, which the commands use."),
     ("/var/lib/spotrunner/admin.token", "The token for the API and the status page on listen_address."),
+    ("/var/lib/spotrunner/read-only.token", "The same for looking, without the right to change anything."),
 ];
 
 pub fn completions(shell: Shell) -> ExitCode {
@@ -51,9 +52,9 @@ fn write_page(out: &mut dyn Write) -> io::Result<()> {
     let mut page = Roff::new();
     page.control("SH", ["COMMANDS"]);
     describe_commands(&mut page, &program);
-    for (title, entries) in [("SIGNALS", SIGNALS), ("FILES", FILES)] {
+    for (title, entries) in [("SIGNALS", &SIGNALS[..]), ("FILES", &FILES)] {
         page.control("SH", [title]);
-        entries.into_iter().for_each(|(term, meaning)| define(&mut page, term, meaning));
+        entries.iter().for_each(|(term, meaning)| define(&mut page, term, meaning));
     }
     page.to_writer(out)
 }

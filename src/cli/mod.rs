@@ -3,8 +3,10 @@
 mod admin;
 mod check;
 mod cost;
+mod help;
 mod history;
 mod manual;
+mod prices;
 #[cfg(test)]
 mod reference;
 mod replaying;
@@ -15,7 +17,7 @@ mod tune;
 
 use std::{ffi::OsString, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 #[cfg(feature = "sandbox")]
 use crate::demo;
@@ -46,8 +48,10 @@ enum Command {
     Scan(scan::Arguments),
     #[command(flatten)]
     Admin(admin::Command),
-    /// Show VM-hours and money by day, project and pool
+    /// Show VM-hours and money by project, group, job, pool or day
     Cost(cost::Arguments),
+    /// Ask Google for the prices of the config's machine types, and print them as TOML
+    Prices(prices::Arguments),
     /// Show what jobs use of their machines, and what the right sizes would save
     Sizes(sizes::Arguments),
     /// Export the jobs or builders of the past, as CSV or JSON
@@ -92,8 +96,13 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let CommandLine { log, mut command } = CommandLine::parse();
-    if matches!(command, Command::Run(_) | Command::Doctor(_) | Command::Bake(_) | Command::Machine(_)) {
+    let mut matches = help::grouped(CommandLine::command()).get_matches();
+    let CommandLine { log, mut command } =
+        CommandLine::from_arg_matches_mut(&mut matches).unwrap_or_else(|error| error.exit());
+    if matches!(
+        command,
+        Command::Run(_) | Command::Doctor(_) | Command::Bake(_) | Command::Machine(_) | Command::Prices(_)
+    ) {
         // SAFETY: no thread has been started yet.
         unsafe { spotrunner_job::proxies::adapt_environment() };
     }
@@ -112,6 +121,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => daemon::run(arguments, &log),
         Command::Admin(command) => admin::run(command),
         Command::Cost(arguments) => admin::conclude(cost::run(arguments)),
+        Command::Prices(arguments) => prices::run(arguments),
         Command::Sizes(arguments) => admin::conclude(sizes::run(arguments)),
         Command::History(arguments) => admin::conclude(history::run(arguments)),
         Command::Completions { shell } => manual::completions(shell),

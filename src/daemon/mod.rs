@@ -23,7 +23,7 @@ use spotrunner_config as config;
 use spotrunner_config::Loaded;
 use spotrunner_gitlab as gitlab;
 use spotrunner_http as http;
-use spotrunner_http::AdminToken;
+use spotrunner_http::Tokens;
 use spotrunner_manager as manager;
 use spotrunner_manager::{Control, Health, Identity, Services};
 use spotrunner_metrics::Metrics;
@@ -128,9 +128,10 @@ async fn serve(
         Identity::find(&arguments.config.path, settings.manager_id.as_deref(), &store).with_context(in_folder)?;
     let needs_agent = settings.runners.iter().any(|runner| runner.job.docker.is_some() || runner.pool.is_some());
     let hosts = crate::folder_hosts::or_real(arguments.rehearse, store.folder(), needs_agent)?;
-    let token = AdminToken::find(settings.admin_token_file.as_deref(), store.folder())?;
+    let tokens =
+        Tokens::find(settings.admin_token_file.as_deref(), settings.read_only_token_file.as_deref(), store.folder())?;
 
-    let (metrics, health) = (Metrics::default().with_process(), Arc::new(Health::default()));
+    let (metrics, health) = (Metrics::default().with_process(), Arc::new(Health::new(logging.events())));
     logging.count_in(metrics.gitlab_runner.errors.clone());
     let (sender, commands) = mpsc::channel(8);
     let reloader = Arc::new(Reloader {
@@ -140,7 +141,7 @@ async fn serve(
         state_folder: store.folder().into(),
         rotation: Rotation::new(&arguments.config.path, store.folder()),
         logging,
-        token: Arc::new(AdminToken::new(&token)),
+        tokens: Arc::new(tokens),
         gitlab: Arc::new(gitlab::Client::new(metrics.clone())),
         control: Arc::new(Control::new(sender)),
         health: health.clone(),
@@ -182,9 +183,8 @@ fn listen(reloader: &Arc<Reloader>) -> anyhow::Result<()> {
         control: reloader.control.clone(),
         health: reloader.health.clone(),
         metrics: reloader.metrics.clone(),
-        events: reloader.logging.events(),
         ledger: http::Ledger::new(folder.clone()),
-        token: reloader.token.clone(),
+        tokens: reloader.tokens.clone(),
         config_file: reloader.clone(),
     };
     Ok(http::serve(backend, socket, port)?)

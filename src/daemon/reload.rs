@@ -13,7 +13,7 @@ use chrono::Utc;
 use spotrunner_config as config;
 use spotrunner_config::{ConfigError, Loaded, Settings};
 use spotrunner_gitlab as gitlab;
-use spotrunner_http::{AdminToken, ConfigFile};
+use spotrunner_http::{ConfigFile, Tokens};
 use spotrunner_manager::{Command, Control, Health};
 use spotrunner_metrics::Metrics;
 use spotrunner_status::{Configuration, ProblemKind};
@@ -68,7 +68,7 @@ pub struct Reloader {
     pub state_folder: PathBuf,
     pub rotation: Rotation,
     pub logging: Logging,
-    pub token: Arc<AdminToken>,
+    pub tokens: Arc<Tokens>,
     pub gitlab: Arc<gitlab::Client>,
     pub control: Arc<Control>,
     pub health: Arc<Health>,
@@ -96,7 +96,8 @@ impl Reloader {
         handover.into_iter().for_each(|handover| handover.adapt(settings));
         self.port_is_lent.send_replace(handover == Some(Handover::ToGitLabRunner));
         self.rotation.adopt(settings);
-        warnings.iter().for_each(|warning| warn!("{warning}"));
+        let known = self.health.configuration().warnings;
+        warnings.iter().filter(|warning| !known.contains(&warning.to_string())).for_each(|warning| warn!("{warning}"));
         let configuration = Configuration {
             path: absolute(&self.source.path),
             loaded_at: Utc::now(),
@@ -123,8 +124,9 @@ impl Reloader {
         if let Some((_, mistakes)) = loaded.settings.faulty.iter().find(|(id, _)| is_lost(id.as_str())) {
             return Err(mistakes.clone());
         }
-        let token = AdminToken::find(loaded.settings.admin_token_file.as_deref(), &self.state_folder);
-        self.token.replace(&token.map_err(|error| vec![format!("{error:#}")])?);
+        let Settings { admin_token_file, read_only_token_file, .. } = &loaded.settings;
+        let tokens = Tokens::find(admin_token_file.as_deref(), read_only_token_file.as_deref(), &self.state_folder);
+        self.tokens.replace(tokens.map_err(|error| vec![format!("{error:#}")])?);
         Ok(loaded)
     }
 

@@ -1,5 +1,6 @@
 //! `spotrunner machine`: docker-machine's daily commands, with its arguments and output.
 
+mod container;
 mod fleet;
 mod inspection;
 mod labelled;
@@ -18,7 +19,7 @@ use fleet::{Fleet, Source, State};
 pub enum Command {
     /// List this manager's builders, every manager's, or the VMs that docker-machine left behind
     Ls(listing::Arguments),
-    /// Log in to a builder, or run a command there
+    /// Log in to a builder or a job's container, or run a command there
     Ssh(ssh::Arguments),
     /// Print each machine's address
     Ip {

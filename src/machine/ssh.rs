@@ -13,7 +13,10 @@ use spotrunner_cloud::HostKeys;
 use spotrunner_protocol::Access;
 use tokio::time::timeout;
 
-use super::fleet::{Fleet, Machine, PATIENCE, Source};
+use super::{
+    container,
+    fleet::{Fleet, Machine, PATIENCE, Source},
+};
 
 const OPTIONS: [&str; 9] = [
     "StrictHostKeyChecking=yes",
@@ -31,14 +34,21 @@ const OPTIONS: [&str; 9] = [
 pub struct Arguments {
     #[command(flatten)]
     source: Source,
+    /// Enter the container of this job, which runs or is held. Give no builder then, only any command
+    #[arg(long, value_name = "ID")]
+    job: Option<u64>,
     /// The builder, then any of ssh's own options and a command
-    #[arg(required = true, trailing_var_arg = true, value_names = ["NAME", "COMMAND"], num_args = 1..)]
+    #[arg(required_unless_present = "job", trailing_var_arg = true, value_names = ["NAME", "COMMAND"], num_args = 1..)]
     words: Vec<String>,
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let fleet = Fleet::new(arguments.source);
-    let access = access_to(&fleet, &fleet.observed(&arguments.words[0]).await?).await?;
+    let words = match arguments.job {
+        Some(job) => container::way_into(&fleet, job, &arguments.words)?,
+        None => arguments.words,
+    };
+    let access = access_to(&fleet, &fleet.observed(&words[0]).await?).await?;
     let own_key = fleet.folder.join("ssh_key");
     let mut ssh = process::Command::new("ssh");
     let known_hosts = KnownHosts::new(&access.host_keys)?;
@@ -56,7 +66,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         let proxy = shlex::try_join(words.iter().map(String::as_str))?.replace('%', "%%");
         ssh.arg(format!("-oProxyCommand=ssh {proxy}"));
     }
-    let status = ssh.arg(&access.address).args(&arguments.words[1..]).status();
+    let status = ssh.arg(&access.address).args(&words[1..]).status();
     let status = status.context("cannot run ssh. Install OpenSSH's client (openssh-client)")?;
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255) as u8))
 }

@@ -1,6 +1,7 @@
 //! How commands run and print.
 
 pub mod online;
+pub mod sheet;
 pub mod table;
 
 pub fn counted(count: impl Into<u64>, noun: &str) -> String {

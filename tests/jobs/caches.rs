@@ -96,7 +96,7 @@ fn only_a_changed_cache_of_an_allowed_size_is_uploaded() {
     assert_eq!(uploads_after("echo one >file; touch -d yesterday file"), 1);
     assert_eq!(uploads_after("grep one file"), 1);
     assert_eq!(uploads_after("grep one file"), 1);
-    runner.gitlab.job(3).shows(&["This builder's copy is up to date", "The cache is up to date"]);
+    runner.gitlab.job(3).says(&["This builder's copy is up to date (", "The cache is up to date"]);
     assert_eq!(uploads_after("echo two >file; touch -d tomorrow file"), 2);
     assert_eq!(uploads_after("grep two file; head -c 20000 /dev/urandom >file; touch -d tomorrow file"), 2);
     uploads_after("grep two file");

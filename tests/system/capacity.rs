@@ -59,10 +59,11 @@ fn in_a_stock_out_taken_jobs_are_told_why_and_others_stay_queued_until_it_ends()
 fn a_job_fails_as_a_system_failure_after_max_wait() {
     let world = World::new();
     sell_out(&world, &[ZONE]);
-    let _manager = world.start(&world.pool(&[], "[runners.spotrunner]\nmax_wait = \"5s\""));
+    let manager = world.start(&world.pool(&[], "[runners.spotrunner]\nmax_wait = \"5s\""));
     let job = world.run(FakeJob::new(["true"]));
     assert_eq!(job.failure_reason.as_deref(), Some("runner_system_failure"));
     assert_has(&job.log(), &["max_wait"]);
+    assert_eq!(manager.metric("jobs_failed_before_script_total", ""), 1.0);
 }
 
 #[test]
@@ -85,6 +86,7 @@ fn a_quota_is_named_and_its_vms_work_through_the_queue() {
     let second = world.enqueue(FakeJob::new(["true"]));
     assert_has(&manager.logs("Quota 'CPUS'"), &["Limit: 2.0"]);
     wait_until("the job to be told", || world.gitlab.job(second).log().contains("CPUS"));
+    assert_eq!(manager.get("/readyz").0, 200, "a pool that works at its quota is able to work");
     let later = world.gitlab.enqueue_all(vec![FakeJob::new(["true"]); 6]).unwrap();
     world.release("first");
     [first, second].into_iter().chain(later).for_each(|id| drop(world.succeeded(id)));

@@ -104,3 +104,27 @@ fn who_can_see_whom_on_a_shared_builder_is_said() {
     let report = check(world.path("config.toml"), &[]).1;
     assert!(report.contains("one to a builder") && !report.contains("Sharing"), "{report}");
 }
+
+#[test]
+fn what_will_fail_jobs_is_a_warning_and_fails_a_strict_check() {
+    let world = World::new();
+    world.write_config(&world.pool(&["google-no-service-account"], ""));
+    assert_eq!(check(world.path("config.toml"), &["--strict"]).0, 0);
+    let small = ["google-machine-type=n2-standard-2"];
+    for (config, warning) in [
+        (
+            world.pool(&[], "[runners.spotrunner]\nmax_wait = 600"),
+            r#"has no unit, so it counts as seconds; write "600s""#,
+        ),
+        (world.pool(&[], "[runners.spotrunner]\nmax_wait = '2s'"), "no VM boots that fast"),
+        (world.pool(&["google-machine-type=n2-standrd-2"], ""), "did you mean `standard`?"),
+        (world.pool(&[], "[spotrunner.prices.regions.us-east1.spot]\nn2-standard2 = 1"), "this price is never used"),
+        (world.pool(&[], "[runners.docker]\nallowed_image = ['a']"), "the restriction is not in force"),
+        (world.pool(&small, "[runners.docker]\ncpus = '8'"), "Docker refuses the job's container"),
+    ] {
+        world.write_config(&config);
+        let [(code, report), (strict, _)] =
+            [&[][..], &["--strict"]].map(|flags| check(world.path("config.toml"), flags));
+        assert!((code, strict) == (0, 1) && report.contains(warning), "{report}");
+    }
+}

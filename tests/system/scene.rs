@@ -43,6 +43,12 @@ impl World {
         FakeJob::new([&format!("echo $CI_JOB_ID >>{starts:?}"), "echo started", &wait, "echo released"])
     }
 
+    /// A job that passes, of a project that is made for it.
+    pub fn job_of(&self, project: &str) -> FakeJob {
+        self.gitlab.repository(project).unwrap().commit(&[("name", project)]).unwrap();
+        FakeJob { project: project.into(), ..FakeJob::new(["true"]) }
+    }
+
     pub fn release(&self, name: &str) {
         fs::remove_file(self.path(format!("hold-{name}"))).unwrap();
     }

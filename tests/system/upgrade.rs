@@ -42,4 +42,6 @@ fn a_folder_of_format_1_opens_whole() {
     assert!(!manager.log().contains("damaged") && !manager.log().contains("has lost"));
     assert_eq!(Api::of(&world, &manager).get("/pools/test")["override"]["idle_count"], 0);
     assert_has(&world.complete(&mut world.spotrunner(&["history"])).stdout, &["first-job"]);
+    assert_has(&world.output_of("jobs 1"), &["(first-job)", "Attempt 1 placed on"]);
+    assert_has(&world.output_of("cost --by job --days 3650"), &["(unknown job)"]);
 }

@@ -1,4 +1,4 @@
-//! Read-only questions to Google's APIs, for `doctor`. Unlike the manager's calls, they keep the cause of a refusal.
+//! Read-only questions to Google's APIs, for `doctor` and `prices`. Unlike the manager's calls, they keep the cause of a refusal.
 
 use std::{
     collections::BTreeMap,
@@ -29,6 +29,7 @@ pub enum Api {
     Iam,
     OrgPolicy,
     Quotas,
+    Billing,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -87,6 +88,7 @@ impl Api {
             Self::Iam => "iam",
             Self::OrgPolicy => "orgpolicy",
             Self::Quotas => "cloudquotas",
+            Self::Billing => "cloudbilling",
         }
     }
 
@@ -129,6 +131,11 @@ impl Inquiry {
 
     pub async fn get(&self, api: Api, path: &str) -> Answer {
         self.ask(api, path, None).await
+    }
+
+    /// For an answer that is too large to keep.
+    pub async fn get_afresh(&self, api: Api, path: &str) -> Answer {
+        self.persist(api, &format!("{}/{path}", api.base()?), &None).await
     }
 
     /// Those of `permissions` that the caller lacks on the resource.
@@ -183,17 +190,18 @@ impl Inquiry {
             let mut answers = self.answers.lock().expect("nothing panics under this lock");
             answers.entry(format!("{url} {body:?}")).or_default().clone()
         };
-        let ask = async || {
-            let _turn = self.turns.acquire().await;
-            let mut pauses = RETRY_PAUSES.into_iter();
-            loop {
-                match (self.ask_once(api, &url, &body).await, pauses.next()) {
-                    (Err(InquiryError::Unanswered(_)), Some(pause)) => sleep(pause).await,
-                    (answer, _) => return answer,
-                }
+        answer.get_or_init(|| self.persist(api, &url, &body)).await.clone()
+    }
+
+    async fn persist(&self, api: Api, url: &str, body: &Option<Value>) -> Answer {
+        let _turn = self.turns.acquire().await;
+        let mut pauses = RETRY_PAUSES.into_iter();
+        loop {
+            match (self.ask_once(api, url, body).await, pauses.next()) {
+                (Err(InquiryError::Unanswered(_)), Some(pause)) => sleep(pause).await,
+                (answer, _) => return answer,
             }
-        };
-        answer.get_or_init(ask).await.clone()
+        }
     }
 
     async fn ask_once(&self, api: Api, url: &str, body: &Option<Value>) -> Answer {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, env, sync::Arc};
 
 use sha2::{Digest, Sha256};
-use spotrunner_cloud::{Shape, Survey, Template, Vm, architecture};
+use spotrunner_cloud::{Shape, Survey, Template, Vm, architecture, region_of};
 use spotrunner_job::{EngineSettings, NodeSetup};
 use spotrunner_pool::Policy;
 use spotrunner_protocol::{Access, Jump};
@@ -87,8 +87,9 @@ impl Pool {
             known.extend((!known.contains(&placement.machine_type)).then(|| placement.machine_type.clone()));
         }
         let (usual, spot) = (policy.sizes.usual, policy.placements.first().is_some_and(|first| first.spot));
-        policy.sizes =
-            Sizes::new(types.remove(DEFAULT).unwrap_or_default(), types, |name| self.prices.hourly(name, spot));
+        let region = policy.placements.first().map_or("", |first| region_of(&first.zone));
+        let price = |name: &str| self.prices.hourly_in(region, name, spot);
+        policy.sizes = Sizes::new(types.remove(DEFAULT).unwrap_or_default(), types, price);
         policy.sizes.usual = usual;
     }
 

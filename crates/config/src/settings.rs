@@ -30,6 +30,10 @@ pub struct Settings {
     pub admin_token_file: Option<PathBuf>,
     /// `[spotrunner] rotate_tokens`.
     pub rotate_tokens: bool,
+    /// `[spotrunner] read_only_token_file`.
+    pub read_only_token_file: Option<PathBuf>,
+    /// `[spotrunner] queue_warning`.
+    pub queue_warning: Duration,
     pub accounting: Accounting,
     /// Never empty.
     pub runners: Vec<Runner>,
@@ -74,6 +78,8 @@ pub struct Runner {
     pub rerun: bool,
     /// `[runners.spotrunner] max_wait`.
     pub max_wait: Duration,
+    /// `[runners.spotrunner] max_hold`. Zero is off.
+    pub max_hold: Duration,
     /// `[labels]` and `[runners.labels]`, for GitLab.
     pub labels: BTreeMap<String, String>,
     /// `[spotrunner] secret_servers`.

@@ -58,7 +58,11 @@ fn a_mistake_in_sizes_names_its_fix() {
         let error = read(own).err().unwrap_or_else(|| panic!("{own} is accepted")).to_string();
         assert!(error.contains(said), "{own}: {error}");
     }
-    for (own, said) in [("size = 'auto'", "only `default`"), ("sizes.a = ['n2-standart-2']", "check its spelling")] {
+    for (own, said) in [
+        ("size = 'auto'", "only `default`"),
+        ("sizes.a = ['n2-standart-2']", "did you mean `standard`?"),
+        ("sizes.a = ['n9-roomy-2']", "check its spelling"),
+    ] {
         assert!(read(own).unwrap().warnings[0].to_string().contains(said), "{own}");
     }
     let unmeasured = "size = 'auto'\nsizes.a = ['e2-small']\n[runners.docker]\nvolumes = ['/run/docker.sock:/a']";

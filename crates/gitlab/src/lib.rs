@@ -18,7 +18,7 @@ pub use runners::{IssuedToken, Profile, RunnerManager, RunnersApi, is_created_to
 pub use server::Server;
 use spotrunner_job::{Refusal, Secret};
 pub use uploader::{LogSource, Uploader};
-pub use uploader_handle::UploaderHandle;
+pub use uploader_handle::{LogDelivery, LogFault, UploaderHandle};
 
 #[async_trait]
 pub trait GitLab: Send + Sync {

@@ -103,6 +103,7 @@ impl<'a> Uploader<'a> {
             () = self.keep_alive(random) => Err(Over),
             () = self.await_blocked_log() => {
                 error!("GitLab takes the job's updates but not its log, so the result is sent without the log's end. Check what a proxy or firewall in between allows of PATCH /api/v4/jobs/:id/trace");
+                self.handle.delivery.is_given_up();
                 Ok(None)
             }
         };
@@ -154,14 +155,14 @@ impl<'a> Uploader<'a> {
                         furthest = furthest.max(sent);
                         if offset > furthest {
                             // The log gets through, and only answers are lost.
-                            self.contact.send_modify(|contact| contact.log = Flow::Flowing);
+                            self.trust_the_log();
                         }
                         sent = offset;
                         std::mem::replace(&mut was_redirected, true)
                             .then(|| ApiError::unavailable("GitLab keeps asking for another part of the log"))
                     }
                     Ok(answer) => {
-                        self.contact.send_modify(|contact| contact.log = Flow::Flowing);
+                        self.trust_the_log();
                         self.heed(answer)?;
                         backoff.reset();
                         (sent, was_redirected) = (sent + size, false);
@@ -186,7 +187,7 @@ impl<'a> Uploader<'a> {
                 }
             } else if self.contact().log != Flow::Flowing {
                 // GitLab had it all, and only the answer was lost.
-                self.contact.send_modify(|contact| contact.log = Flow::Flowing);
+                self.trust_the_log();
             }
             let _ = timeout(self.contact().interval.min(KEEP_ALIVE), self.handle.urgent.notified()).await;
         }
@@ -202,7 +203,13 @@ impl<'a> Uploader<'a> {
         answer
     }
 
+    fn trust_the_log(&self) {
+        self.contact.send_modify(|contact| contact.log = Flow::Flowing);
+        self.handle.delivery.flows();
+    }
+
     fn doubt_the_log(&self, error: &ApiError) {
+        self.handle.delivery.fails(error.to_string());
         let is_outage = matches!(error, ApiError::Unavailable { .. });
         let patience = if is_outage { OUTAGE_PATIENCE } else { REFUSAL_PATIENCE };
         let flow = match self.contact().log {

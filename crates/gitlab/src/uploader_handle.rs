@@ -1,12 +1,12 @@
 //! What a job's supervisor and its uploader share.
 
 use std::sync::{
-    OnceLock,
+    Arc, Mutex, MutexGuard, OnceLock,
     atomic::{AtomicBool, Ordering},
 };
 
 use spotrunner_job::Outcome;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 #[derive(Default)]
@@ -18,6 +18,7 @@ pub struct UploaderHandle {
     pub(crate) confirmation_wanted: Notify,
     is_asked: AtomicBool,
     pub(crate) is_unwatched: AtomicBool,
+    pub(crate) delivery: Arc<LogDelivery>,
     stands: CancellationToken,
     /// GitLab wants the job stopped gracefully.
     pub canceling: CancellationToken,
@@ -30,7 +31,47 @@ pub(crate) struct Ending {
     pub is_log_intact: bool,
 }
 
+/// Whether a job's log gets through, for the operator.
+#[derive(Default)]
+pub struct LogDelivery(Mutex<Option<Box<LogFault>>>);
+
+#[derive(Clone)]
+pub struct LogFault {
+    pub since: Instant,
+    pub cause: String,
+    /// The result was sent without the log's end.
+    pub is_final: bool,
+}
+
+impl LogDelivery {
+    pub fn fault(&self) -> Option<LogFault> {
+        self.lock().as_deref().cloned()
+    }
+
+    pub(crate) fn fails(&self, cause: String) {
+        let mut fault = self.lock();
+        let since = fault.as_ref().map_or_else(Instant::now, |fault| fault.since);
+        *fault = Some(Box::new(LogFault { since, cause, is_final: false }));
+    }
+
+    pub(crate) fn is_given_up(&self) {
+        self.lock().iter_mut().for_each(|fault| fault.is_final = true);
+    }
+
+    pub(crate) fn flows(&self) {
+        *self.lock() = None;
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Box<LogFault>>> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+}
+
 impl UploaderHandle {
+    pub fn reporting_to(delivery: Arc<LogDelivery>) -> Self {
+        Self { delivery, ..Self::default() }
+    }
+
     /// Sends the log now rather than at the next interval.
     pub fn flush(&self) {
         self.urgent.notify_one();

@@ -17,21 +17,37 @@ use crate::{
 
 pub const CHALLENGE: [(header::HeaderName, &str); 1] = [(header::WWW_AUTHENTICATE, "Bearer realm=\"spotrunner\"")];
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    Read,
+    Change,
+}
+
 impl Backend {
-    pub(crate) fn admits(&self, peer: Option<&Peer>, headers: &HeaderMap) -> bool {
-        let credentials = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        peer == Some(&Peer::Socket)
-            || credentials
-                .is_some_and(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && self.token.is(token.trim()))
+    pub(crate) fn access(&self, peer: Option<&Peer>, headers: &HeaderMap) -> Option<Access> {
+        if peer == Some(&Peer::Socket) {
+            return Some(Access::Change);
+        }
+        let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let tokens = [(&self.tokens.admin, Access::Change), (&self.tokens.read_only, Access::Read)];
+        let known =
+            tokens.into_iter().find(|(known, _)| scheme.eq_ignore_ascii_case("bearer") && known.is(token.trim()));
+        known.map(|(_, access)| access)
     }
 }
 
 pub async fn require_token(State(backend): State<Arc<Backend>>, request: Request, next: Next) -> Response {
-    if backend.admits(request.extensions().get(), request.headers()) {
-        return next.run(request).await;
+    match backend.access(request.extensions().get(), request.headers()) {
+        Some(access) if access == Access::Change || request.method().is_safe() => next.run(request).await,
+        Some(_) => {
+            let detail = "this is the read-only token; a change needs the admin token";
+            ErrorResponse::new(StatusCode::FORBIDDEN, detail).into_response()
+        }
+        None => {
+            let detail = "send `Authorization: Bearer` with a token. Unless the config names other files, they are admin.token and read-only.token in the manager's state folder";
+            (CHALLENGE, ErrorResponse::new(StatusCode::UNAUTHORIZED, detail)).into_response()
+        }
     }
-    let detail = "send `Authorization: Bearer` with the admin token, which is in the file that [spotrunner] admin_token_file names, or else in admin.token in the manager's state folder";
-    (CHALLENGE, ErrorResponse::new(StatusCode::UNAUTHORIZED, detail)).into_response()
 }
 
 pub async fn pace(request: Request, next: Next) -> Response {

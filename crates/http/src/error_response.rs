@@ -31,7 +31,7 @@ pub struct ErrorResponse {
     title: &'static str,
     status: u16,
     /// The cause and the fix.
-    detail: String,
+    pub detail: String,
     /// Each mistake of a rejected config, with its line.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mistakes: Vec<String>,
@@ -46,12 +46,15 @@ impl ErrorResponse {
         let title = status.canonical_reason().unwrap_or_default();
         Self { kind: "about:blank", title, status: status.as_u16(), detail: detail.into(), mistakes: Vec::new() }
     }
+
+    pub fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.status).expect("it was made from a status")
+    }
 }
 
 impl IntoResponse for ErrorResponse {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.status).expect("it was made from a status");
-        (status, axum::Extension(Worded), [(CONTENT_TYPE, MEDIA_TYPE)], Json(self)).into_response()
+        (self.status(), axum::Extension(Worded), [(CONTENT_TYPE, MEDIA_TYPE)], Json(self)).into_response()
     }
 }
 

@@ -75,7 +75,9 @@ impl Ledger {
                 (self.folder.clone(), self.on_the_page.clone(), NonZeroU16::new(DAYS_ON_THE_PAGE));
             let renew = move || {
                 let recent = in_turn(turn, PAGE_PAUSE, || Recent {
-                    cost: read(&folder, |history| history.cost(&CostFilter { days, until: None }, None, Utc::now())),
+                    cost: read(&folder, |history| {
+                        history.cost(&CostFilter { days, ..CostFilter::default() }, None, Utc::now())
+                    }),
                     sizes: read(&folder, |history| history.sizes(&SizeFilter { days }, None, Utc::now())),
                 });
                 *shown.lock().expect("nothing panics under this lock") = Some(Arc::new(recent));

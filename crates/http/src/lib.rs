@@ -6,6 +6,7 @@ mod connections;
 mod error_response;
 mod ledger;
 mod page;
+mod past;
 mod port;
 mod probes;
 pub mod socket;
@@ -20,8 +21,8 @@ pub use page::STYLE as PAGE_STYLE;
 pub use port::Port;
 use spotrunner_manager::{Control, Health};
 use spotrunner_metrics::Metrics;
-use spotrunner_status::{Configuration, EventLog};
-pub use token::AdminToken;
+use spotrunner_status::Configuration;
+pub use token::{AdminToken, Tokens};
 
 const LARGEST_BODY: usize = 16 * 1024;
 
@@ -30,9 +31,8 @@ pub struct Backend {
     pub control: Arc<Control>,
     pub health: Arc<Health>,
     pub metrics: Metrics,
-    pub events: EventLog,
     pub ledger: Ledger,
-    pub token: Arc<AdminToken>,
+    pub tokens: Arc<Tokens>,
     pub config_file: Arc<dyn ConfigFile>,
 }
 

@@ -84,6 +84,9 @@ pub struct Assignment {
     /// Another builder can be tried if this one fails the job before its script.
     pub may_move: bool,
     pub sizing: Sizing,
+    /// How long to keep the job's containers if its script fails.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Duration>,
 }
 
 /// What the summary of a job's use needs to know of its builder.

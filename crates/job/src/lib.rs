@@ -46,7 +46,7 @@ pub use refusal::Refusal;
 pub use resolved::{GitStrategy, Job};
 pub use secret::Secret;
 pub use settings::*;
-pub use ticket::{Queue, SIZE_VARIABLE, Ticket};
+pub use ticket::{HOLD_VARIABLE, Queue, SIZE_VARIABLE, Ticket};
 pub use tls::{LocalRoots, SeenChain, local_roots, roots_checksum};
 pub use unheeded::unheeded;
 pub use variables::{LONGEST_VARIABLE, Variable, Variables, expand_with, parse_boolean};

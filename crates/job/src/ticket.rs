@@ -19,7 +19,8 @@ const LONGEST_NAME: usize = 255;
 /// The fields that a ticket is made from. A job's author has no say in their size.
 const FIELDS: [&str; 6] = ["id", "token", "job_info", "git_info", "runner_info", "features"];
 pub const SIZE_VARIABLE: &str = "SPOTRUNNER_SIZE";
-const VARIABLES: [&str; 3] = [PROTECTED_VARIABLE, "SPOTRUNNER_RERUN", SIZE_VARIABLE];
+pub const HOLD_VARIABLE: &str = "SPOTRUNNER_HOLD_ON_FAILURE";
+const VARIABLES: [&str; 4] = [PROTECTED_VARIABLE, "SPOTRUNNER_RERUN", SIZE_VARIABLE, HOLD_VARIABLE];
 /// As a tree, JSON takes many times the memory of its text.
 const LARGEST_VARIABLE: usize = 1024;
 
@@ -47,6 +48,8 @@ pub struct Ticket {
     pub rerun: Option<String>,
     /// That of `SPOTRUNNER_SIZE`, or empty.
     pub size: String,
+    /// That of `SPOTRUNNER_HOLD_ON_FAILURE`, or empty.
+    pub hold: String,
 }
 
 /// GitLab's queue when it handed the job out.
@@ -98,6 +101,7 @@ impl Ticket {
                 .and_then(|s| Duration::try_from_secs_f64(s).ok()),
             failure_reasons: list("/features/failure_reasons").filter_map(Value::as_str).map(String::from).collect(),
             rerun: variable("SPOTRUNNER_RERUN").map(String::from),
+            hold: variable(HOLD_VARIABLE).unwrap_or_default().into(),
             size: variable(SIZE_VARIABLE).unwrap_or_default().into(),
         })
     }

@@ -35,6 +35,9 @@ impl Job {
                 "GIT_CLONE_EXTRA_FLAGS has no effect without FF_USE_GIT_NATIVE_CLONE and GIT_STRATEGY: clone".into(),
             );
         }
+        if !["", "always", "never"].contains(&self.variables.get("SPOTRUNNER_RERUN").to_lowercase().as_str()) {
+            warnings.push(r#"SPOTRUNNER_RERUN is neither "always" nor "never", so it counts as "never""#.into());
+        }
         let of_artifacts = self.payload.artifacts.iter().map(|artifact| ("artifacts", &artifact.when));
         let all = of_artifacts.chain(self.cache_entries().map(|cache| ("cache", &cache.when)));
         for (keyword, when) in all.filter(|(_, when)| !when.applies(true) && !when.applies(false)).take(VARIABLES.len())

@@ -1,17 +1,22 @@
 //! What the manager's tasks tell its loop. The loop alone changes the tables of jobs and builders.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
+use chrono::{DateTime, Utc};
 use spotrunner_cloud::{Shape, Survey};
 use spotrunner_config::Runner;
 use spotrunner_gitlab::ApiError;
 use spotrunner_link::Link;
 use spotrunner_pool::{BuilderName, Placement, Removal, RunnerId};
-use spotrunner_protocol::Access;
+use spotrunner_protocol::{Access, CacheUse};
 use spotrunner_store::{BootPhase, BuilderEnd, Claim, GivenSize, JobKey, Setback, Slot};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::{builder_handle::BuilderHandle, taken_job::TakenJob};
+use crate::{builder_handle::BuilderHandle, runners::FalseStart, taken_job::TakenJob};
 
 pub enum Event {
     Polled { request: JobKey, answer: Polled },
@@ -55,8 +60,9 @@ pub enum BuilderNews {
 
 pub enum JobNews {
     NeedsHost(HostRequest),
-    /// It was allowed these images, and needed no credentials of its own for them.
-    Pulled(Vec<String>),
+    Attempt(AttemptNews),
+    /// It has failed, and its agent keeps its container until then.
+    Held(BuilderName, DateTime<Utc>),
     /// It has reached its script elsewhere, so this builder was at fault.
     Blames(Setback),
     /// Whether it would run again, should the preemption that it has notice of cut it off.
@@ -66,6 +72,23 @@ pub enum JobNews {
     /// The outcome is stored, and the job needs its host no more.
     Vacated,
     Reported,
+}
+
+/// What a job teaches about its runner.
+pub enum AttemptNews {
+    /// It has its first host, after this long.
+    Placed(Duration),
+    /// Its script may begin. It was allowed these images, and needed no credentials of its own for them.
+    Started(Option<BuilderName>, Vec<String>),
+    FalseStart(Option<BuilderName>, Box<FalseStart>),
+    /// An attempt has ended, and had caches.
+    UsedCaches(CacheUse),
+}
+
+impl JobNews {
+    pub fn concerns_the_plan(&self) -> bool {
+        !matches!(self, Self::Attempt(_) | Self::LeftItsFolders)
+    }
 }
 
 pub struct HostRequest {
@@ -87,6 +110,8 @@ pub struct HostRequest {
     pub images: Vec<String>,
     pub reply: oneshot::Sender<Offered>,
     pub why_waiting: watch::Sender<Option<Wait>>,
+    /// Stays set, since the builder that it was kept off may be deleted to make way.
+    pub was_barred: AtomicBool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -94,18 +119,32 @@ pub enum Wait {
     /// For one of the `concurrent` jobs to end.
     Turn,
     /// For the jobs on a shared builder to end.
-    Emptying,
+    Emptying { is_barred: bool },
+    /// For a new builder, since `reuse` has kept it off the free ones.
+    Barred,
     /// With the fault that holds the pool back, if any.
     Builder(Option<String>),
 }
 
 impl Wait {
-    pub const NO_SLOT: &str =
-        "no VM can be added, and the free slots are barred by `reuse`, or on builders that are to be replaced";
+    const BARRED: &str = "the runner's `reuse` keeps this job off the free builders, for what they have run";
+
+    /// `None` if a builder is simply on its way.
+    pub fn cause(&self) -> Option<String> {
+        Some(match self {
+            Self::Turn => "as many jobs are running as `concurrent` allows".into(),
+            Self::Emptying { is_barred: true } => format!("no VM can be added, and {}", Self::BARRED),
+            Self::Emptying { .. } => {
+                "no VM can be added, and the free slots are on builders that are to be replaced".into()
+            }
+            Self::Barred => Self::BARRED.into(),
+            Self::Builder(fault) => fault.clone()?,
+        })
+    }
 
     /// `max_wait` is for faults. A wait for other jobs may take as long as they do.
     pub fn is_bounded(&self) -> bool {
-        matches!(self, Self::Builder(_))
+        matches!(self, Self::Builder(_) | Self::Barred)
     }
 }
 
@@ -119,12 +158,12 @@ impl HostRequest {
 
 impl fmt::Display for Wait {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Turn => write!(formatter, "Waiting for another job to end, since `concurrent` are running"),
-            Self::Emptying => write!(formatter, "Waiting for a builder to empty: {}", Self::NO_SLOT),
-            Self::Builder(None) => write!(formatter, "Waiting for a builder"),
-            Self::Builder(Some(fault)) => write!(formatter, "Waiting for a builder: {fault}"),
-        }
+        formatter.write_str(match self {
+            Self::Turn => return formatter.write_str("Waiting for another job to end, since `concurrent` are running"),
+            Self::Emptying { .. } => "Waiting for a builder to empty",
+            Self::Barred | Self::Builder(_) => "Waiting for a builder",
+        })?;
+        self.cause().iter().try_for_each(|cause| write!(formatter, ": {cause}"))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use spotrunner_status::{Configuration, Problems};
+use spotrunner_status::{Configuration, EventLog, Problems};
 use tokio::time::Instant;
 
 /// The loop turns every second.
@@ -13,19 +13,21 @@ pub struct Health {
     beat: Mutex<(Instant, Option<Result<(), String>>)>,
     configuration: Mutex<Configuration>,
     pub problems: Problems,
+    pub events: EventLog,
 }
 
 impl Default for Health {
     fn default() -> Self {
-        Self {
-            beat: Mutex::new((Instant::now(), None)),
-            configuration: Mutex::default(),
-            problems: Problems::default(),
-        }
+        Self::new(EventLog::default())
     }
 }
 
 impl Health {
+    pub fn new(events: EventLog) -> Self {
+        let (configuration, problems) = Default::default();
+        Self { beat: Mutex::new((Instant::now(), None)), configuration, problems, events }
+    }
+
     pub(crate) fn beat(&self, readiness: Result<(), String>) {
         *self.beat.lock().expect("nothing panics under this lock") = (Instant::now(), Some(readiness));
     }

@@ -130,6 +130,7 @@ async fn poll(services: &Services, runner: &Runner, request: &JobRequest, key: J
         pool = runner.id.as_str(),
         job = ticket.id,
         project = ticket.project_id,
+        project_path = ticket.project_path,
         "Checking for jobs... received"
     );
     Polled::Job(Box::new(TakenJob::new(key, receipt, ticket, Origin::GitLab { unstored })))

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
+use futures::future::OptionFuture;
 use spotrunner_config::Settings;
 use spotrunner_pool::Mode;
 use spotrunner_status::ProblemKind;
@@ -15,7 +16,7 @@ use tracing::info;
 
 use crate::{
     Services,
-    admin::{Activity, Command, Steering, View},
+    admin::{Activity, Command, EventKeeper, Steering, View},
     agenda::Agenda,
     builders::Builders,
     event::{Event, Events, JobNews, Polled},
@@ -39,6 +40,7 @@ pub struct Manager {
     builders: Builders,
     overrides: Overrides,
     activity: Activity,
+    event_keeper: EventKeeper,
     agenda: Agenda,
     disk_has_room: bool,
     stop: Option<Stop>,
@@ -64,6 +66,7 @@ impl Manager {
             builders: Builders::new(services.clone()),
             overrides: Overrides::default(),
             activity: Activity::default(),
+            event_keeper: EventKeeper::default(),
             agenda: Agenda::default(),
             disk_has_room: false,
             stop: None,
@@ -97,7 +100,8 @@ impl Manager {
                 .is_some_and(|stop| stop.is_over(&self.settings, &self.runners, &self.jobs, &self.builders))
             {
                 self.builders.flush().await;
-                self.activity.save(&self.services).await;
+                let events = OptionFuture::from(self.event_keeper.save(&self.services));
+                tokio::join!(biased; events, self.activity.save(&self.services));
                 return Ok(());
             }
             let next_turn = [next_ask, self.agenda.next_due()].into_iter().flatten().fold(next_tick, Instant::min);
@@ -116,6 +120,7 @@ impl Manager {
     }
 
     async fn take_up_state(&mut self) -> Result<(), StoreError> {
+        self.event_keeper.recall(&self.services);
         self.configure(self.settings.clone()).await;
         if let Some(place) = self.services.store.set_aside() {
             self.services.report_damage(
@@ -125,6 +130,7 @@ impl Manager {
             );
         }
         self.overrides = Overrides::recall(&self.services)?;
+        self.overrides.date_undated(&self.services).await;
         for id in self.runners.ids().filter(|id| self.overrides.drain_of(id).is_some()) {
             info!(pool = id.as_str(), "Still drained, until `spotrunner resume`");
         }
@@ -166,16 +172,29 @@ impl Manager {
     fn polled(&mut self, request: JobKey, answer: Polled) {
         let Some(runner) = self.runners.with_request(request) else { return };
         runner.poller.answered(request, &answer, &runner.config, self.settings.check_interval);
+        match &answer {
+            Polled::Job(job) => job.ticket.queued_for.into_iter().for_each(|wait| runner.queueing.note_taken(wait)),
+            Polled::Nothing { .. } => runner.queueing.note_empty_queue(),
+            Polled::Failed(_) => {}
+        }
         let id = runner.config.id.clone();
         // The job is stored, so a manager that is leaving can leave it to the next start.
         if let (Polled::Job(job), false) = (answer, self.is_leaving()) {
             self.jobs.admit(&id, *job, None, &self.runners, &mut self.tasks);
+            self.note_loads();
+        }
+    }
+
+    fn note_loads(&mut self) {
+        let census = self.jobs.census();
+        for runner in self.runners.iter_mut() {
+            runner.note_load(census.of(&runner.config.id).counted, census.all.counted, self.settings.concurrent);
         }
     }
 
     fn hear_of_job(&mut self, key: JobKey, news: JobNews) {
         let Some(job) = self.jobs.get(key) else { return };
-        if !matches!(news, JobNews::Pulled(_) | JobNews::LeftItsFolders) {
+        if news.concerns_the_plan() {
             self.agenda.note(self.builders.of_job(key).map(|builder| &builder.record.pool).chain([&job.runner_id]));
             self.agenda.note(self.jobs.census().runners().filter(|_| self.jobs.exceed(self.settings.concurrent)));
         }
@@ -188,11 +207,12 @@ impl Manager {
                 }
                 self.jobs.await_host(key, request, lease, &self.runners);
             }
-            JobNews::Pulled(images) => {
-                if let Some(runner) = self.runners.get_mut(&job.runner_id).filter(|it| it.config.pool.is_some()) {
-                    runner.image_uses.note(images);
+            JobNews::Attempt(news) => {
+                if let Some(runner) = self.runners.get_mut(&job.runner_id) {
+                    runner.hear(news);
                 }
             }
+            JobNews::Held(builder, until) => self.builders.hold(&builder, key, until),
             JobNews::Blames(Setback { builder, cause }) => {
                 self.builders.mark_unfit(&builder, format!("it failed a job that another could run: {cause}"));
             }
@@ -204,6 +224,9 @@ impl Manager {
             }
             JobNews::Reported => {
                 self.builders.release(key, job.taken.ticket.id);
+                if let Some(runner) = self.runners.get_mut(&job.runner_id) {
+                    runner.streaks.cut_logs.note(job.taken.log_delivery.fault().filter(|fault| fault.is_final));
+                }
                 self.jobs.remove(key);
             }
         }
@@ -260,6 +283,11 @@ impl Manager {
         }
     }
 
+    fn end_holds(&mut self) {
+        let stop = self.stop.as_ref().map(|_| self.settings.shutdown_drain);
+        self.builders.end_holds(&self.runners, &self.jobs, &self.overrides, stop);
+    }
+
     fn is_leaving(&self) -> bool {
         self.stop.as_ref().is_some_and(|stop| !stop.waits_for_jobs)
     }
@@ -271,12 +299,20 @@ impl Manager {
         self.disk_has_room = self.services.check_disk().await;
         self.runners.drop_finished(|id| self.jobs.census().of(id).total > 0);
         self.jobs.note_late_results();
+        self.note_loads();
+        for runner in self.runners.iter_mut() {
+            runner.streaks.keep_builders(|name| self.builders.get(name).is_some_and(|it| it.record.end.is_none()));
+        }
+        self.end_holds();
         self.builders.retry_saving();
         self.builders.note_used_projects(&self.runners);
         self.builders.watch_for_blackout();
         self.overrides.expire(self.services.now(), |name| self.builders.get(name).is_some());
         if self.activity.sample(&self.services, &self.jobs, &self.builders) {
             self.tasks.spawn(|_| self.activity.save(&self.services));
+        }
+        if let Some(saving) = self.disk_has_room.then(|| self.event_keeper.save(&self.services)).flatten() {
+            self.tasks.spawn(|_| saving);
         }
         self.runners.save_images(&mut self.tasks);
         self.builders.warm(&self.runners);
@@ -287,6 +323,7 @@ impl Manager {
     fn plan(&mut self) {
         // The exit is decided by the last plan.
         if self.is_leaving() || self.stop.is_some() && self.jobs.iter().len() == 0 {
+            self.end_holds();
             self.agenda.end_rests();
         }
         let due = self.agenda.take_due();
@@ -334,6 +371,8 @@ impl Manager {
             overrides: &self.overrides,
             activity: &self.activity,
             concurrent: self.settings.concurrent,
+            queue_warning: self.settings.queue_warning,
+            zone: self.settings.accounting.zone.name(),
             is_stopping: self.stop.is_some(),
             disk_has_room: self.disk_has_room,
             started_at: self.started_at,

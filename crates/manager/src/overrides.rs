@@ -46,6 +46,14 @@ impl Overrides {
         }
     }
 
+    /// An earlier release did not note when an override began.
+    pub async fn date_undated(&mut self, services: &Services) {
+        if self.scales.values().any(|scale| scale.since.is_none()) {
+            self.scales.values_mut().for_each(|scale| _ = scale.since.get_or_insert(services.now()));
+            self.save(services).await;
+        }
+    }
+
     pub async fn save(&self, services: &Services) -> Option<()> {
         let copy = self.clone();
         services.written(services.writer.in_database(move |store| store.put(Table::Facts, KEY, &copy)).await)

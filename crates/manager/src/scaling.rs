@@ -1,6 +1,6 @@
 //! Shows each pool to the planner and carries out its steps.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::atomic::Ordering, time::Duration};
 
 use spotrunner_config::Pool;
 use spotrunner_pool::{
@@ -19,6 +19,9 @@ use crate::{
     runners::{RunnerState, Runners},
     tasks::Tasks,
 };
+
+/// Enough to tell why a job waits, and few enough to look at for each job of a burst.
+const FREE_BUILDERS_LOOKED_AT: usize = 16;
 
 /// One round of planning.
 pub struct Scaling<'a> {
@@ -96,9 +99,9 @@ impl Scaling<'_> {
         let standing = members.iter().filter(|builder| builder.planned_state().is_in_service());
         let successors: BTreeMap<_, _> =
             standing.filter_map(|builder| Some((builder.record.replaces.as_ref()?, builder.planned_state()))).collect();
-        let scaled = self.overrides.scales.get(id).map(|scale| Policy {
-            schedule: pool.policy.schedule.with_idle_count(scale.idle_count),
-            ..pool.policy.clone()
+        let scaled = self.overrides.scales.get(id).map(|scale| {
+            let count = scale.idle_count.min(self.most_idle(&pool.policy, members, waiting.len()));
+            Policy { schedule: pool.policy.schedule.with_idle_count(count), ..pool.policy.clone() }
         });
         let shown = members.iter().map(|builder| {
             let mut shown = builder.for_planner(runner, successors.get(&builder.record.name).copied());
@@ -106,21 +109,41 @@ impl Scaling<'_> {
             shown.unfit = shown.unfit.or(is_drained.then_some("it was drained"));
             shown
         });
+        let shown = Vec::from_iter(shown);
+        let is_free =
+            |it: &&pool::Builder<'_>| it.has_free_slot() && it.unfit.is_none() && it.vacancies(&pool.policy) > 0;
+        let free = shown.iter().take_while(|_| !waiting.is_empty()).filter(is_free);
+        let free = Vec::from_iter(free.take(FREE_BUILDERS_LOOKED_AT));
         let needs = waiting.iter().filter_map(|key| self.jobs.get(*key)).map(|job| {
             let avoided = job.request().and_then(|request| request.avoids.as_ref());
             let avoids = avoided.and_then(|name| members.binary_search_by_key(&name, |it| &it.record.name).ok());
-            WaitingJob { avoids, fit: fit(job, &pool.policy), ..job.needs }
+            let needs = WaitingJob { avoids, fit: fit(job, &pool.policy), ..job.needs };
+            if !free.is_empty() && free.iter().all(|builder| needs.is_barred_from(builder, &pool.policy)) {
+                job.request().iter().for_each(|request| request.was_barred.store(true, Ordering::Relaxed));
+            }
+            needs
         });
         let is_emptying = self.overrides.is_emptying(runner) || (pool.shutdown_drain && self.mode != Mode::Serving);
         pool::plan(Situation {
             policy: scaled.as_ref().unwrap_or(&pool.policy),
             supply: &runner.supply,
-            builders: &shown.collect::<Vec<_>>(),
+            builders: &shown,
             waiting: &needs.collect::<Vec<_>>(),
             concurrent: self.concurrent,
             mode: if is_emptying { Mode::Emptying } else { self.mode },
             now: self.services.now(),
         })
+    }
+
+    /// Without a `limit`, a larger override would raise the most VMs that `check` states.
+    fn most_idle(&self, policy: &Policy, members: &[&TrackedBuilder], waiting: usize) -> u32 {
+        if policy.limit.is_some() {
+            return u32::MAX;
+        }
+        let in_use = members.iter().filter(|builder| builder.planned_state() == pool::State::Busy).count() + waiting;
+        let spares = policy.most_vms(self.concurrent).saturating_sub(in_use as u32);
+        let count = spares.saturating_mul(if policy.idle_counts_slots { policy.new_slots() } else { 1 });
+        count.max(policy.schedule.largest_idle_count())
     }
 
     fn delete(&mut self, name: &BuilderName, why: &str) {
@@ -155,8 +178,10 @@ impl Scaling<'_> {
             };
             let is_of_every_size = |hold: &&Hold| !policy.sizes.has_choice() || matches!(hold, Hold::Unusable(_));
             let fault = shortages.get(&fit(job, policy).size).or(fault.filter(is_of_every_size));
+            let is_barred = request.was_barred.load(Ordering::Relaxed);
             request.explain(match crowded_out.binary_search(&index) {
-                Ok(_) => Wait::Emptying,
+                Ok(_) => Wait::Emptying { is_barred },
+                Err(_) if is_barred && fault.is_none() => Wait::Barred,
                 Err(_) => Wait::Builder(fault.map(Hold::to_string)),
             });
         }

@@ -1,7 +1,9 @@
 //! What the loop and a job's task share about that job.
 
+use std::sync::Arc;
+
 use chrono::{DateTime, Utc};
-use spotrunner_gitlab::Server;
+use spotrunner_gitlab::{LogDelivery, Server};
 use spotrunner_job::{Secret, Ticket};
 use spotrunner_protocol::Progress;
 use spotrunner_store::{JobKey, Receipt};
@@ -14,6 +16,7 @@ pub struct TakenJob {
     pub origin: Origin,
     /// The agent's last word on this attempt.
     pub progress: watch::Sender<Progress>,
+    pub log_delivery: Arc<LogDelivery>,
 }
 
 pub enum Origin {
@@ -28,7 +31,7 @@ pub enum Origin {
 
 impl TakenJob {
     pub fn new(key: JobKey, receipt: Receipt<Server>, ticket: Ticket, origin: Origin) -> Self {
-        Self { key, receipt, ticket, origin, progress: watch::Sender::default() }
+        Self { key, receipt, ticket, origin, progress: watch::Sender::default(), log_delivery: Arc::default() }
     }
 
     pub fn deadline(&self) -> DateTime<Utc> {

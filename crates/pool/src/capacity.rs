@@ -231,10 +231,17 @@ impl<'a> Capacity<'a> {
             && self.supply.block(placement).is_some_and(|block| block.is_due(self.now, last_resort))
     }
 
+    /// Placements that were refused in the same words are listed together.
     fn refusals(&self, size: usize) -> Hold {
-        let described = |placement| Some(format!("{placement}: {}", self.supply.block(placement)?.cause));
-        let tried = self.of_size(self.policy.placements.iter().chain(self.fallback()), size);
-        let causes: Vec<_> = tried.filter_map(described).collect();
-        Hold::NoVm(causes.join("; "))
+        let mut causes: Vec<(&str, Vec<String>)> = Vec::new();
+        for placement in self.of_size(self.policy.placements.iter().chain(self.fallback()), size) {
+            let Some(block) = self.supply.block(placement) else { continue };
+            match causes.iter_mut().find(|(cause, _)| *cause == block.cause) {
+                Some((_, placements)) => placements.push(placement.to_string()),
+                None => causes.push((&block.cause, vec![placement.to_string()])),
+            }
+        }
+        let causes = causes.iter().map(|(cause, placements)| format!("{}: {cause}", placements.join(", ")));
+        Hold::NoVm(Vec::from_iter(causes).join("; "))
     }
 }

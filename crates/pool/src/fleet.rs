@@ -112,14 +112,25 @@ impl WaitingJob {
     pub fn requirements(&self, policy: &Policy) -> impl Fn(&Builder<'_>) -> bool {
         let needed_until = self.deadline + WIND_DOWN;
         move |builder| {
-            let trusted = !(self.protected && builder.tainted);
-            let allowed = match policy.reuse {
-                Reuse::Any => true,
-                Reuse::Protect => trusted,
-                Reuse::SameProject => trusted && builder.last_project.is_none_or(|project| project == self.project),
-            };
-            allowed && builder.ends_at >= needed_until && policy.size_of(builder.placement) == Some(self.fit.size)
+            self.may_follow_on(builder, policy)
+                && builder.ends_at >= needed_until
+                && policy.size_of(builder.placement) == Some(self.fit.size)
         }
+    }
+
+    fn may_follow_on(&self, builder: &Builder<'_>, policy: &Policy) -> bool {
+        let trusted = !(self.protected && builder.tainted);
+        match policy.reuse {
+            Reuse::Any => true,
+            Reuse::Protect => trusted,
+            Reuse::SameProject => trusted && builder.last_project.is_none_or(|project| project == self.project),
+        }
+    }
+
+    /// Whether `reuse` keeps it off a builder of its size.
+    pub fn is_barred_from(&self, builder: &Builder<'_>, policy: &Policy) -> bool {
+        policy.size_of(builder.placement) == Some(self.fit.size)
+            && (!self.may_follow_on(builder, policy) || self.endangers(builder, policy))
     }
 
     pub(crate) fn on_size(self, size: usize) -> Self {
@@ -182,7 +193,7 @@ impl<'a> Builder<'a> {
         self.slots.total.min(policy.slots).saturating_sub(self.running()).min(builds_left)
     }
 
-    pub(crate) fn has_free_slot(&self) -> bool {
+    pub fn has_free_slot(&self) -> bool {
         let is_ready = match self.state {
             State::Idle { .. } | State::Busy => true,
             State::Settling => self.slots.settling > 0,

@@ -91,6 +91,11 @@ impl Supply {
         self.blocks.values().any(|block| matches!(block.refusal, Shortage::SoldOut))
     }
 
+    /// A quota holds the pool back, and leaves it some VMs to work with.
+    pub fn is_at_a_quota(&self) -> bool {
+        self.blocks.values().any(|block| matches!(block.refusal, Shortage::OverQuota { fits: 1.. }))
+    }
+
     pub(crate) fn block(&self, placement: &Placement) -> Option<&Block> {
         self.blocks.get(placement)
     }

@@ -14,7 +14,7 @@ pub use access::{Access, Jump};
 pub use foreign_agent::find_foreign_agent;
 pub use host_step::HostStep;
 pub use message::*;
-pub use progress::{CacheUse, JobStage, Progress};
+pub use progress::{BucketFault, CacheUse, JobStage, Progress};
 pub use wire::{Frame, LARGEST_LOG_FRAME, Wire, WireError, fits_a_frame};
 
 /// A file in the agent's folder. It names the images whose pull began before the agent did, one to a line.

@@ -154,6 +154,9 @@ pub enum FromAgent {
         /// Set only under `Sizing::may_grow`: it failed for want of the builder's memory. The log lacks its last line.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_outgrown: bool,
+        /// Set only under `Assignment::hold`: its containers stay until `Release`, or a little past that time.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_held: bool,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         usage: Option<Box<Usage>>,
     },

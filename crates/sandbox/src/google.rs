@@ -65,6 +65,7 @@ impl Google {
             governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_IAMCREDENTIALS", "iamcredentials"),
             governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_ORGPOLICY", "orgpolicy"),
             governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDQUOTAS", "cloudquotas"),
+            governed("CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDBILLING", "cloudbilling"),
             ("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", format!("{}/compute/v1/", self.compute.url())),
             ("STORAGE_EMULATOR_HOST", self.storage.url()),
             ("GCE_METADATA_HOST", self.metadata.address().to_string()),

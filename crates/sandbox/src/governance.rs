@@ -1,4 +1,4 @@
-//! Resource Manager, IAM, Organization Policy and Cloud Quotas, as far as `doctor` reads them.
+//! Resource Manager, IAM, Organization Policy and Cloud Quotas, as far as `doctor` reads them, and the price list.
 //! Each is served under its own name, as in `/iam/v1/…`.
 
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use axum::{
 use bytes::Bytes;
 use serde_json::json;
 
-use crate::{Account, rights::refusal};
+use crate::{Account, rights::refusal, skus};
 
 const BOOLEAN_CONSTRAINTS: [&str; 7] = [
     "compute.requireShieldedVm",
@@ -74,6 +74,9 @@ async fn answer(
             ],
             "",
         ) => denied("cloudquotas.quotas.get").unwrap_or_else(family_quota),
+        ("GET", ["cloudbilling", "v1", "services", "6F81-5844-456A", "skus"], "") => {
+            skus::page(uri.query().unwrap_or_default())
+        }
         _ => refusal(StatusCode::NOT_FOUND, "NOT_FOUND", "Requested entity was not found."),
     }
 }

@@ -12,6 +12,7 @@ mod governance;
 mod rights;
 mod server;
 mod sign_blob;
+mod skus;
 mod storage;
 
 pub use account::Account;

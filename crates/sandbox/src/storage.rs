@@ -1,4 +1,4 @@
-//! Cloud Storage's XML API, for V4 signed URLs only. Every bucket exists.
+//! Cloud Storage's XML API, for V4 signed URLs only. Every bucket exists, unless its name begins with `no-such`.
 
 use std::{
     collections::BTreeMap,
@@ -99,6 +99,8 @@ async fn answer(
         refusal(status, "InternalError")
     } else if is_signed(&shared.account, &method, &uri, &headers) != Some(true) {
         refusal(StatusCode::FORBIDDEN, "SignatureDoesNotMatch")
+    } else if name.starts_with("no-such") {
+        refusal(StatusCode::NOT_FOUND, "NoSuchBucket")
     } else {
         act(&shared, &method, name, &headers, body)
     };

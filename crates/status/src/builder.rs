@@ -2,6 +2,8 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::span;
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Builder {
     pub name: String,
@@ -26,12 +28,21 @@ pub struct Builder {
     /// The ids of all that it runs, in the order that it got them.
     #[serde(default)]
     pub jobs: Vec<u64>,
+    /// The failed jobs that it keeps, for `spotrunner machine ssh --job`.
+    #[serde(default)]
+    pub held: Vec<Hold>,
     /// How many jobs it can run at once.
     #[serde(default = "one")]
     pub slots: u32,
     pub draining: bool,
     /// Why it gets no more jobs, or is being deleted.
     pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Hold {
+    pub job: u64,
+    pub until: DateTime<Utc>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -62,6 +73,12 @@ impl Builder {
     /// An earlier manager tells of `job` alone.
     pub fn running(&self) -> Vec<String> {
         self.job.iter().chain(self.jobs.iter().skip(1)).map(u64::to_string).collect()
+    }
+
+    pub fn note(&self, now: DateTime<Utc>) -> Option<String> {
+        let holds =
+            self.held.iter().map(|it| format!("holds job {} for {}", it.job, span((it.until - now).num_seconds())));
+        Some(Vec::from_iter(holds).join(", ")).filter(|holds| !holds.is_empty()).or_else(|| self.reason.clone())
     }
 
     pub fn placement(&self) -> String {

@@ -23,6 +23,17 @@ pub struct Cost {
     pub projects: Vec<Usage>,
     /// The oldest first, without those on which no VM ran.
     pub days: Vec<Usage>,
+    /// What `rows` are of. Null unless it was asked for.
+    pub by: Option<Grouping>,
+    /// The largest first, and days the oldest first. Those past 20,000 are summed as `(others)`.
+    #[serde(default)]
+    pub rows: Vec<Usage>,
+    /// Time without a job is divided among those who used its pool.
+    #[serde(default)]
+    pub share_idle: bool,
+    /// What the Spot VMs' hours would have cost on standard ones without those lost to preemption, less what they cost.
+    /// Null unless each of their types has both prices.
+    pub spot_saving: Option<f64>,
     /// The machines whose hours are in no sum of money.
     pub unpriced: Vec<Unpriced>,
     /// What Google charges for besides, unless the prices include it.
@@ -31,12 +42,35 @@ pub struct Cost {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Usage {
-    /// The pool's id, the project's path, or the date.
+    /// The pool's id, the project's or group's path, the job, or the date.
     pub name: String,
     pub vm_hours: Split,
     /// Null if none of the hours has a price.
     pub money: Option<Split>,
     pub unpriced_vm_hours: f64,
+    #[serde(default)]
+    pub spot: Portion,
+    #[serde(default)]
+    pub standard: Portion,
+}
+
+/// What one kind of VM has of a sum.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Portion {
+    pub vm_hours: f64,
+    /// Of those that have a price.
+    pub money: f64,
+}
+
+/// A `group` is the one that holds the project directly. A `job` is named `PROJECT: NAME`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Grouping {
+    Project,
+    Group,
+    Job,
+    Pool,
+    Day,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -69,6 +103,12 @@ pub struct CostFilter {
     /// The last of them; today unless given.
     #[param(nullable = false)]
     pub until: Option<NaiveDate>,
+    /// Fills `rows`.
+    #[param(inline, nullable = false)]
+    pub by: Option<Grouping>,
+    /// Divides each pool's time without a job among its users, by their VM-hours in it.
+    #[param(nullable = false)]
+    pub share_idle: Option<bool>,
 }
 
 impl CostFilter {
@@ -107,12 +147,33 @@ impl Cost {
         // The history may be younger than the period, or kept for less.
         let late_start = self.days.first().filter(|first| first.name != self.from.to_string());
         let late_start = late_start.map(|first| format!("The period's first recorded hours are on {}.", first.name));
-        late_start.into_iter().chain(self.notes_on_money()).collect()
+        let shared = "Each pool's booting and idle time is divided among its users, by their VM-hours in it.";
+        let shared = self.share_idle.then(|| shared.into());
+        late_start.into_iter().chain(shared).chain(self.notes_on_spot()).chain(self.notes_on_money()).collect()
+    }
+
+    fn notes_on_spot(&self) -> Vec<String> {
+        let (spot, standard, currency) = (self.total.spot, self.total.standard, self.currency.as_deref());
+        if spot.vm_hours + standard.vm_hours == 0.0 {
+            return Vec::new();
+        }
+        let [of_spot, of_standard] = [spot, standard].map(|Portion { vm_hours, money }| {
+            let money = currency.filter(|_| money > 0.0).map(|currency| format!(" for {money:.2} {currency}"));
+            format!("{} VM-hours{}", self.hours(vm_hours), money.unwrap_or_default())
+        });
+        let saving = currency.filter(|_| spot.vm_hours > 0.0).map(|currency| match self.spot_saving {
+            Some(saved @ 0.0..) => format!("Spot saved {saved:.2} {currency}, after the hours lost to preemption."),
+            Some(saved) => {
+                format!("Spot cost {:.2} {currency} more than it saved, with the hours lost to preemption.", -saved)
+            }
+            None => "To see what Spot saved, give its machine types both a Spot and a standard price.".into(),
+        });
+        [format!("Spot: {of_spot}. Standard: {of_standard}.")].into_iter().chain(saving).collect()
     }
 
     fn notes_on_money(&self) -> Vec<String> {
         let Some(currency) = &self.currency else {
-            return vec!["To see money too, put hourly prices under [spotrunner.prices] in the config.".into()];
+            return vec!["To see money too, put hourly prices under [spotrunner.prices] in the config. `spotrunner prices` prints them.".into()];
         };
         let split = self.total.money.map(|Split { busy, booting, idle, lost, .. }| {
             format!(

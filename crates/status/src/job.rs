@@ -40,4 +40,13 @@ impl Job {
     pub fn doing(&self) -> &str {
         self.waiting_because.as_deref().or(self.stage.as_deref()).unwrap_or_default()
     }
+
+    /// For a row of a table.
+    pub fn doing_in_brief(&self) -> String {
+        const LONGEST: usize = 120;
+        match self.doing().chars().count() {
+            ..=LONGEST => self.doing().into(),
+            _ => self.doing().chars().take(LONGEST).chain(['…']).collect(),
+        }
+    }
 }

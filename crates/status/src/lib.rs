@@ -13,20 +13,24 @@ mod pool;
 mod prices;
 mod problem;
 mod sizes;
+mod story;
 mod tally;
+mod waits;
 
 pub use accounting::{Accounting, PoolSizes};
-pub use builder::{Builder, BuilderState};
-pub use cost::{Cost, CostFilter, Split, Unpriced, Usage};
+pub use builder::{Builder, BuilderState, Hold};
+pub use cost::{Cost, CostFilter, Grouping, Portion, Split, Unpriced, Usage};
 pub use diagnosis::Diagnosis;
 pub use event::{Event, EventFilter, EventLevel, EventLog};
 pub use job::{Job, JobState};
 pub use manager::{Configuration, Drain, DrainState, Sample, Status};
 pub use pool::{BuilderCounts, JobCounts, Override, Pool, ScheduledChange, Source, Target};
-pub use prices::Prices;
+pub use prices::{Prices, RegionPrices};
 pub use problem::{Problem, ProblemKind, Problems};
 pub use sizes::{JobSize, Proposal, SizeFilter, SizeReport};
+pub use story::{Attempt, Caches, JobStory, Stage};
 pub use tally::{Spent, Tally, first_projects};
+pub use waits::{RecentWaits, Waits};
 
 /// The word that the JSON has for an enum's value.
 pub fn word(value: impl serde::Serialize) -> String {

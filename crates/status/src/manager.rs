@@ -1,8 +1,9 @@
 use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{BuilderCounts, JobCounts, Problem, word};
+use crate::{BuilderCounts, JobCounts, Problem, RecentWaits, word};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
@@ -20,6 +21,11 @@ pub struct Status {
     pub drain: Drain,
     pub jobs: JobCounts,
     pub builders: BuilderCounts,
+    #[serde(default)]
+    pub recent_waits: RecentWaits,
+    /// The zone in which times are shown to people.
+    #[serde(default)]
+    pub time_zone: String,
     pub config: Configuration,
     pub problems: Vec<Problem>,
 }
@@ -73,6 +79,20 @@ impl Status {
             }
             (state, ..) => word(state),
         }
+    }
+
+    pub fn zone(&self) -> Tz {
+        self.time_zone.parse().unwrap_or(Tz::UTC)
+    }
+
+    /// Google's answers are long, so one that a problem quotes is not said again.
+    pub fn unless_told<'a>(&self, reason: &'a str) -> &'a str {
+        let is_told = self.problems.iter().any(|problem| problem.message.ends_with(reason));
+        if is_told { "see its problem" } else { reason }
+    }
+
+    pub fn waits(&self) -> String {
+        format!("Median wait: {}", self.recent_waits.in_words())
     }
 
     pub fn workload(&self) -> String {

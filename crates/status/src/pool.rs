@@ -1,8 +1,9 @@
 use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{BuilderState, Drain, JobState};
+use crate::{BuilderState, Drain, DrainState, JobState, RecentWaits, word};
 
 /// One `[[runners]]` entry. One that runs jobs on the manager's own host has no builders and no target.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -18,7 +19,17 @@ pub struct Pool {
     pub jobs_per_builder: Option<u32>,
     pub drain: Drain,
     pub builders: BuilderCounts,
+    /// Those of them that stand in for Spot VMs.
+    #[serde(default)]
+    pub standard_builders: u32,
+    /// The most VMs that the config allows, whatever the override says. Absent for a runner without builders.
+    pub most_vms: Option<u32>,
     pub jobs: JobCounts,
+    #[serde(default)]
+    pub recent_waits: RecentWaits,
+    /// A fault keeps it from taking any job.
+    #[serde(default)]
+    pub stalled: bool,
     pub target: Option<Target>,
     /// Stays stored, without effect, while the pool is drained.
     #[serde(rename = "override")]
@@ -79,6 +90,8 @@ pub enum Source {
 pub struct Override {
     pub idle_count: u32,
     pub expires_at: Option<DateTime<Utc>>,
+    /// When it was given this count.
+    pub since: Option<DateTime<Utc>>,
 }
 
 impl Override {
@@ -126,17 +139,32 @@ impl JobCounts {
 }
 
 impl Pool {
-    pub fn next_change_in_words(&self) -> Option<String> {
+    /// What keeps it from growing, unless that is also why it takes no jobs.
+    pub fn hold_besides_intake(&self) -> Option<&str> {
+        self.held_back_by.as_deref().filter(|_| self.held_back_by != self.not_taking_jobs_because)
+    }
+
+    pub fn state(&self) -> String {
+        if self.stalled && self.drain.state == DrainState::Serving { "stalled".into() } else { word(self.drain.state) }
+    }
+
+    pub fn next_change_in_words(&self, zone: Tz) -> Option<String> {
         let ScheduledChange { at, idle_count, .. } = self.next_change.as_ref()?;
-        Some(format!("{} from {}", self.target.as_ref()?.in_words(*idle_count), at.format("%a %H:%M UTC")))
+        Some(format!(
+            "{} from {}",
+            self.target.as_ref()?.in_words(*idle_count),
+            at.with_timezone(&zone).format("%a %H:%M %Z")
+        ))
     }
 
     /// Where the target comes from, for people.
-    pub fn origin(&self) -> Option<String> {
+    pub fn origin(&self, zone: Tz) -> Option<String> {
         let target = self.target.as_ref()?;
         Some(match (target.source, &target.period, self.scale.and_then(|scale| scale.expires_at)) {
             (Source::Drain, ..) => "drain".into(),
-            (Source::Override, _, Some(end)) => format!("override until {}", end.format("%a %d %b %H:%M UTC")),
+            (Source::Override, _, Some(end)) => {
+                format!("override until {}", end.with_timezone(&zone).format("%a %d %b %H:%M %Z"))
+            }
             (Source::Override, _, None) => "override until cleared".into(),
             (_, Some(period), _) => format!("period \"{period}\""),
             _ if target.counts_slots => "idle_count".into(),

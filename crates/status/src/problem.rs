@@ -32,8 +32,13 @@ pub enum ProblemKind {
     Token,
     DamagedState,
     ResultUndelivered,
+    LogUndelivered,
+    JobsNotStarting,
     DeleteStuck,
+    LongQueue,
     Cache,
+    StandardVms,
+    OldOverride,
     DiskQuota,
     BakedImage,
     Stray,
@@ -42,7 +47,7 @@ pub enum ProblemKind {
 }
 
 impl ProblemKind {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 19] = [
         Self::Disk,
         Self::Gitlab,
         Self::NoVm,
@@ -51,8 +56,13 @@ impl ProblemKind {
         Self::Token,
         Self::DamagedState,
         Self::ResultUndelivered,
+        Self::LogUndelivered,
+        Self::JobsNotStarting,
         Self::DeleteStuck,
+        Self::LongQueue,
         Self::Cache,
+        Self::StandardVms,
+        Self::OldOverride,
         Self::DiskQuota,
         Self::BakedImage,
         Self::Stray,

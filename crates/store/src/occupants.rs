@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use crate::JobKey;
@@ -24,6 +25,12 @@ pub struct Occupant {
     pub project: Option<String>,
     /// It ended before the builder did. For the history, and not worth a write of its own.
     pub has_finished: bool,
+    /// The job's, for the history.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    /// The job has failed, and keeps its slot and containers until then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_until: Option<DateTime<Utc>>,
 }
 
 /// Oldest first.
@@ -42,7 +49,16 @@ struct Stored {
 
 impl From<Stored> for Occupants {
     fn from(Stored { claim, claimed_job_id: job_id, mut occupants }: Stored) -> Self {
-        let only = |claim| Occupant { claim, job_id, slot: 0, protected: false, project: None, has_finished: false };
+        let only = |claim| Occupant {
+            claim,
+            job_id,
+            slot: 0,
+            protected: false,
+            project: None,
+            has_finished: false,
+            name: String::new(),
+            held_until: None,
+        };
         occupants.extend(claim.filter(|_| occupants.is_empty()).map(only));
         Self(occupants)
     }

@@ -8,11 +8,14 @@ use serde_json::Value;
 use spotrunner_status::{Builder, BuilderCounts, BuilderState, Drain, DrainState, Job, JobCounts, Status, span};
 use tokio::time::{Instant, sleep};
 
-use super::{Client, Method, Shared, duration, listings::all_pools, print_json, read, say};
+use super::{
+    Client, Method, Shared, duration,
+    listings::all_pools,
+    patience::{POLL_INTERVAL, Patience},
+    print_json, read, say,
+};
 use crate::{admin_client::Failure, terminal::counted};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
-const LONGEST_ABSENCE: Duration = Duration::from_secs(120);
 /// For the results and the deletes that follow the last job.
 const AFTER_THE_LAST_JOB: Duration = Duration::from_secs(20 * 60);
 
@@ -50,11 +53,12 @@ struct Load {
 
 pub async fn begin(Arguments { wait, timeout, subject }: Arguments) -> anyhow::Result<()> {
     let (client, name) = (subject.shared.client()?, subject.name());
-    let mut answer = client.send(Method::POST, &subject.route("drain"), |request| request).await?;
+    let (route, mut patience) = (subject.route("drain"), Patience::unless(!wait));
+    let mut answer = patience.insist(async || client.send(Method::POST, &route, |request| request).await).await?;
     if wait {
         let timeout = match timeout {
             Some(timeout) => timeout,
-            None => until_the_last_timeout(&client).await? + AFTER_THE_LAST_JOB,
+            None => patience.insist(async || until_the_last_timeout(&client).await).await? + AFTER_THE_LAST_JOB,
         };
         answer = await_end(&client, &subject, answer, timeout).await?;
     }
@@ -96,7 +100,7 @@ pub async fn end(subject: Subject) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn until_the_last_timeout(client: &Client) -> anyhow::Result<Duration> {
+async fn until_the_last_timeout(client: &Client) -> Result<Duration, Failure> {
     let jobs: Vec<Job> = read(client.get::<Value>(&["jobs"]).await?["jobs"].take())?;
     let now = client.get::<Status>(&["status"]).await?.now;
     Ok(jobs.iter().filter_map(|job| (job.times_out_at - now).to_std().ok()).max().unwrap_or_default())
@@ -104,7 +108,7 @@ async fn until_the_last_timeout(client: &Client) -> anyhow::Result<Duration> {
 
 /// Gives the last answer. Progress goes to stderr, which leaves stdout to the result.
 async fn await_end(client: &Client, subject: &Subject, mut answer: Value, timeout: Duration) -> anyhow::Result<Value> {
-    let (began, mut patience, mut shown) = (Instant::now(), Patience::default(), String::new());
+    let (began, mut patience, mut shown) = (Instant::now(), Patience::unless(false), String::new());
     let route = subject.own_route();
     while let Some(remainder) = subject.remainder(answer.clone())? {
         ensure!(began.elapsed() < timeout, "gave up waiting, though the drain goes on: {remainder}");
@@ -169,30 +173,5 @@ impl Subject {
             }
             DrainState::Drained => None,
         })
-    }
-}
-
-/// Bears with a manager that is restarting.
-#[derive(Default)]
-pub struct Patience {
-    absent_since: Option<Instant>,
-}
-
-impl Patience {
-    /// `None` means: ask again.
-    pub fn bear<T>(&mut self, answer: Result<T, Failure>) -> Result<Option<T>, Failure> {
-        let failure = match answer {
-            Ok(answer) => {
-                self.absent_since = None;
-                return Ok(Some(answer));
-            }
-            Err(refusal @ Failure::Refused { status: 400..=428, .. }) => return Err(refusal),
-            Err(failure) => failure,
-        };
-        let since = self.absent_since.get_or_insert_with(|| {
-            eprintln!("The manager does not answer. Waiting up to {} s for it to return", LONGEST_ABSENCE.as_secs());
-            Instant::now()
-        });
-        if since.elapsed() < LONGEST_ABSENCE { Ok(None) } else { Err(failure) }
     }
 }

@@ -2,7 +2,9 @@
 
 mod drain;
 mod events;
+mod job;
 mod listings;
+mod patience;
 
 use std::{
     io::{self, Write},
@@ -15,7 +17,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use spotrunner_config as config;
 use spotrunner_link::printable;
-use spotrunner_status::{Configuration, Override};
+use spotrunner_status::{Configuration, Override, Status};
 
 use crate::admin_client::{Client, Destination, Method, read};
 
@@ -27,9 +29,9 @@ pub enum Command {
     Pools(Shared),
     /// List the builders
     Builders(Shared),
-    /// List the jobs in flight, and why each waiting one waits
-    Jobs(Shared),
-    /// Show recent decisions, faults and changes
+    /// List the jobs in flight and why each waiting one waits, or tell one job's story
+    Jobs(job::Arguments),
+    /// Show decisions, faults and changes
     Events(events::Arguments),
     /// Override how many idle builders a pool keeps
     Scale(Scale),
@@ -88,7 +90,7 @@ async fn perform(command: Command) -> anyhow::Result<()> {
         Command::Status(shared) => shared.list("status", listings::status).await,
         Command::Pools(shared) => shared.list("pools", listings::pools).await,
         Command::Builders(shared) => shared.list("builders", listings::builders).await,
-        Command::Jobs(shared) => shared.list("jobs", listings::jobs).await,
+        Command::Jobs(arguments) => job::show(arguments).await,
         Command::Events(arguments) => events::show(arguments).await,
         Command::Scale(arguments) => scale(arguments).await,
         Command::Drain(arguments) => drain::begin(arguments).await,
@@ -130,12 +132,19 @@ async fn scale(Scale { pool, count, lasts, shared, .. }: Scale) -> anyhow::Resul
 }
 
 async fn reload(shared: Shared) -> anyhow::Result<()> {
-    let answer = shared.client()?.send(Method::POST, &["reload"], |request| request).await?;
+    let client = shared.client()?;
+    // A reload may be the cure for what keeps the status from being had.
+    let known = client.get::<Status>(&["status"]).await.map(|status| status.config.warnings).unwrap_or_default();
+    let answer = client.send(Method::POST, &["reload"], |request| request).await?;
     if shared.json {
         return print_json(&answer);
     }
     let config: Configuration = read(answer)?;
-    config.warnings.iter().try_for_each(|warning| say(format!("warning: {warning}")))?;
+    let (old, new): (Vec<_>, Vec<_>) = config.warnings.iter().partition(|warning| known.contains(warning));
+    new.iter().try_for_each(|warning| say(format!("warning: {warning}")))?;
+    if !old.is_empty() {
+        say(format!("`spotrunner check` shows the warnings that it had before ({})", old.len()))?;
+    }
     Ok(say(format!("Reloaded {}. Its pools: {}", config.path, config.pools.join(", ")))?)
 }
 

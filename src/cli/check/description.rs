@@ -26,7 +26,7 @@ pub fn of(Loaded { settings, warnings }: &Loaded, at: DateTime<Utc>) -> String {
     }
     if most_vms(settings) > 0 {
         lines.push(format!(
-            "\nThis file can have at most {}, besides any that are failing, or being deleted or replaced.",
+            "\nThis file can have at most {}, besides any that are failing, held, or being deleted or replaced.",
             counted(most_vms(settings), "VM")
         ));
         lines.push(match sizes::most_vcpus_in_all(settings) {
@@ -74,6 +74,9 @@ fn runner_rows(runner: &Runner, settings: &Settings) -> Vec<(&'static str, Strin
         let fate = if runner.rerun { "runs again, twice at most" } else { "fails as runner_system_failure" };
         let wait = span(runner.max_wait);
         rows.push(("Failures", format!("a job that loses its VM in mid-script {fate}; it waits {wait} for a VM")));
+    }
+    if !runner.max_hold.is_zero() {
+        rows.push(("Holds", format!("a failed job may keep its builder for up to {}", span(runner.max_hold))));
     }
     rows
 }

@@ -164,6 +164,13 @@ fn report_on_file(path: &Path) {
     let Ok(config::Loaded { settings, .. }) = config::load(path) else {
         return warn!("The file cannot be run yet; `spotrunner check` says why");
     };
+    let pool = settings.runners.last().and_then(|runner| runner.pool.as_ref()).filter(|it| !it.shape.has_template());
+    if let Some((pool, first)) = pool.and_then(|pool| Some((pool, pool.policy.placements.first()?))) {
+        let (disk, keys) = (pool.shape.disk(first).size_gb, "google-zone, google-machine-type and google-disk-size");
+        info!(
+            "Its builders will be {first}, with a disk of {disk} GB. {keys} in --machine-machine-options decide that"
+        );
+    }
     let limit = settings.runners.last().and_then(|runner| runner.limit).unwrap_or(0);
     if limit > settings.concurrent {
         let concurrent = settings.concurrent;

@@ -36,9 +36,11 @@ fn every_documented_route_needs_the_token_and_none_shows_a_secret() {
     assert_has(&shown[2], &[&builder]);
 
     let document = api.get("/openapi.json");
+    let token = fs::read_to_string(world.path("state/read-only.token")).unwrap().trim().into();
+    let reader = Api { address: api.address.clone(), token };
     let wrong = [String::new(), api.token[1..].into(), format!("{}0", api.token), TOKEN.into()];
     for (path, methods) in document["paths"].as_object().unwrap() {
-        let path = path.replace("{pool}", "test").replace("{name}", &builder);
+        let path = path.replace("{pool}", "test").replace("{name}", &builder).replace("{id}", &id.to_string());
         for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
             let request = format!("{method} {path}");
             assert_problem(&exchange(&api.address, &request, &[], ""), 401, "admin.token");
@@ -46,13 +48,17 @@ fn every_documented_route_needs_the_token_and_none_shows_a_secret() {
                 let answer = exchange(&api.address, &request, &[&format!("Authorization: Bearer {token}")], "");
                 assert!(answer.status == 401 && answer.head.contains("www-authenticate: bearer"), "{request}");
             }
-            shown.extend((method == "GET").then(|| api.get(&path["/api/v1".len()..]).to_string()));
+            let route = &path["/api/v1".len()..];
+            match method.as_str() {
+                "GET" => shown.push(reader.get(route).to_string()),
+                _ => assert_problem(&reader.call(&format!("{method} {route}"), ""), 403, "read-only token"),
+            }
         }
     }
-    assert_eq!(shown.len(), 3 + 10);
+    assert_eq!(shown.len(), 3 + 11);
     assert_eq!(api.get("/status")["drain"]["state"], "serving");
     for text in shown {
-        let secrets = [api.token.as_str(), TOKEN, &job_token, "Signature=", "PRIVATE KEY"];
+        let secrets = [api.token.as_str(), &reader.token, TOKEN, &job_token, "Signature=", "PRIVATE KEY"];
         assert!(!secrets.iter().any(|secret| text.contains(secret)), "{text}");
     }
     let statuses =
@@ -68,7 +74,7 @@ fn the_token_is_made_once_or_read_from_the_file_that_the_config_names() {
     let config = world.pool(&[], "");
     let manager = world.start(&config);
     let first = Api::of(&world, &manager).token;
-    for name in ["admin.token", "admin.sock"] {
+    for name in ["admin.token", "read-only.token", "admin.sock"] {
         assert_eq!(fs::metadata(world.path("state").join(name)).unwrap().permissions().mode() & 0o777, 0o600);
     }
     manager.stop(Signal::SIGKILL);

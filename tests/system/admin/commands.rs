@@ -32,7 +32,7 @@ fn the_listings_are_aligned_and_a_jobs_name_stays_text() {
     let jobs = say("jobs");
     let [heads, row, note] = jobs.lines().collect::<Vec<_>>()[..] else { panic!("{jobs}") };
     assert_eq!([heads.find("NAME"), heads.find("LINK")], [row.find("odd name [2J"), row.find("http://")]);
-    assert_eq!(note, "test leaves jobs in GitLab's queue: the manager has `concurrent` = 1 jobs");
+    assert_eq!(note, "test leaves jobs in GitLab's queue: the manager has as many jobs as `concurrent` allows (1)");
     assert_has(&say("status"), &["spotrunner is healthy", "Jobs: 1 running", "config.toml"]);
     assert_has(&say("builders"), &[&world.vm_of(id).name, "busy"]);
     assert_has(&say("scale test 1 --for 2h"), &["test keeps 1 idle, by override until"]);

@@ -3,10 +3,12 @@
 mod access;
 mod browser;
 mod commands;
+mod incidents;
 mod page;
 mod prometheus;
 mod reload;
 mod steering;
+mod story;
 
 use std::{
     fs,

@@ -25,7 +25,7 @@ fn the_page_is_live_keeps_names_as_text_and_works_by_keyboard_in_the_dark_and_on
     let (api, browser) = (Api::of(&world, &manager), Browser::open(&world));
     browser.visit(&format!("http://{}/", api.address));
     browser.press(&format!("wrong{ENTER}"));
-    browser.shows("[role=alert]", "not this manager's admin token");
+    browser.shows("[role=alert]", "not a token of this manager");
     browser.value("document.getElementById('token').focus()");
     browser.press(&format!("{}{ENTER}", api.token));
     browser.shows("h1", "healthy");

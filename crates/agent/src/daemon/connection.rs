@@ -159,8 +159,9 @@ async fn follow(agent: Arc<Agent>, run: Arc<Run>, mut offset: u64, outbox: Outbo
             offset += sent;
         }
         // A new stage begins with a line in the log, which is what wakes this loop for it.
-        let progress = *run.progress.borrow();
-        if last_progress.replace(progress) != Some(progress) {
+        let progress = run.progress.borrow().clone();
+        if last_progress.as_ref() != Some(&progress) {
+            last_progress = Some(progress.clone());
             say(&outbox, FromAgent::Progress { progress }).await;
         }
         if let Some(finished) = ending {

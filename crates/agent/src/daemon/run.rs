@@ -147,6 +147,7 @@ impl Run {
             }
         });
         let outcome = failure.map_or(Outcome::Success, Fault::outcome);
-        self.outcome.send_replace(Some(FromAgent::Finished { run: self.id, outcome, setback, is_outgrown, usage }));
+        let (run, is_held) = (self.id, stages.is_some_and(Stages::is_held));
+        self.outcome.send_replace(Some(FromAgent::Finished { run, outcome, setback, is_outgrown, is_held, usage }));
     }
 }

@@ -99,6 +99,11 @@ pub trait Executor: Send {
     /// Names those that have died and are not named yet. None is heard from afterwards.
     async fn end_services(&mut self) {}
 
+    /// Has the container of the job's own script run again and wait, so that it can be entered.
+    async fn hold(&mut self) -> anyhow::Result<()> {
+        anyhow::bail!("only a container can be held")
+    }
+
     /// False if `prepare` did not get far enough for `work`.
     fn can_work(&self) -> bool {
         true

@@ -8,6 +8,7 @@ pub mod token_mask;
 use std::{
     fmt::Display,
     sync::{Arc, Mutex},
+    time::Instant,
 };
 
 use chrono::Utc;
@@ -153,7 +154,7 @@ impl Log {
         let name: String = name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
         self.progress.send_modify(|progress| progress.stage = stage);
         self.line(format_args!("{}{CYAN}{title}{RESET}", self.marker("start", &name)));
-        Section { log: self.clone(), name }
+        Section { log: self.clone(), name, stage, began: Instant::now() }
     }
 
     /// Shown even past `output_limit`.
@@ -186,10 +187,13 @@ impl LogWriter for Log {
 pub struct Section {
     log: Log,
     name: String,
+    stage: JobStage,
+    began: Instant,
 }
 
 impl Drop for Section {
     fn drop(&mut self) {
+        self.log.progress.send_modify(|progress| progress.spend(self.stage, self.began.elapsed()));
         self.log.spool.end_line();
         self.log.write(&self.log.marker("end", &self.name));
     }

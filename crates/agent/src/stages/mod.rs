@@ -1,6 +1,7 @@
 //! A job from start to finish, stage by stage.
 
 mod docker_watch;
+mod holding;
 mod limits;
 mod measuring;
 mod orders;
@@ -43,6 +44,8 @@ pub struct Stages {
     notice: Notice,
     /// Until then, a graceful cancel has nothing to be gentle with.
     script_began: bool,
+    /// The job has failed, and its containers are kept for this long.
+    held_for: Option<Duration>,
     /// What is under way before the script, as a setback names it.
     step: &'static str,
     docker: DockerWatch,
@@ -63,6 +66,7 @@ impl Stages {
             orders,
             notice,
             script_began: false,
+            held_for: None,
             step: "preparing",
             docker,
             began: Utc::now(),
@@ -87,7 +91,10 @@ impl Stages {
         // A breakdown while cleaning up is no cause of an earlier failure, but it is why a stop took so long.
         let was_stopped = result.as_ref().is_err_and(|fault| fault.reason == Failure::Canceled);
         let breakdown = self.orders.breakdown();
-        self.clean_up().await;
+        self.held_for = self.hold(&result).await;
+        if self.held_for.is_none() {
+            self.clean_up().await;
+        }
         self.docker.end();
         let breakdown = if was_stopped { self.orders.breakdown() } else { breakdown };
         result.map_err(|fault| breakdown.unwrap_or(fault))
@@ -103,6 +110,7 @@ impl Stages {
 
     /// Slow, and so done after the result is sent.
     pub async fn tear_down(&mut self) -> anyhow::Result<()> {
+        self.end_hold().await;
         self.executor.tear_down().await
     }
 

@@ -9,13 +9,14 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
+use bytesize::ByteSize;
 use reqwest::{
     Client, RequestBuilder, Response, StatusCode,
     header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG, LAST_MODIFIED},
 };
 use serde::{Deserialize, Serialize};
 use spotrunner_job::{CacheUrls, TlsPem};
-use spotrunner_protocol::CacheUse;
+use spotrunner_protocol::{BucketFault, CacheUse};
 use tempfile::NamedTempFile;
 
 use super::{
@@ -57,6 +58,8 @@ pub(super) struct Bucket {
     /// Made only if it is needed.
     client: Option<Client>,
     used: CacheUse,
+    /// Of the last request.
+    fault: Option<BucketFault>,
 }
 
 /// An archive that exists, with the bucket's answer if it is there.
@@ -77,7 +80,10 @@ pub(super) async fn restore_all(place: &Place, caches: &[Restore], patience: Dur
             Console.notice(format_args!("Checking cache for {}...", first.label));
             let found = match ahead.take(names) {
                 Some(found) => Ok(found),
-                None => patience.persist(async |_| bucket.fetch_newest(names).await).await,
+                None => {
+                    let found = patience.persist(async |_| bucket.fetch_newest(names).await).await;
+                    found.inspect_err(|_| bucket.take_the_blame())
+                }
             };
             match found.and_then(|found| unpack(place, found, &mut bucket.used)) {
                 Ok(true) => {
@@ -102,8 +108,11 @@ pub(super) async fn restore_all(place: &Place, caches: &[Restore], patience: Dur
 fn unpack(place: &Place, found: Option<(&CacheObject, u64)>, used: &mut CacheUse) -> anyhow::Result<bool> {
     let Some((object, bytes)) = found else { return Ok(false) };
     used.bytes_downloaded += bytes;
-    if bytes == 0 && object.urls.is_some() {
-        Console.line("This builder's copy is up to date");
+    let size = ByteSize(fs::metadata(&object.file)?.len()).display().si();
+    match (&object.urls, bytes) {
+        (None, _) => Console.line(format_args!("Using this machine's copy ({size}); the runner has no bucket")),
+        (_, 0) => Console.line(format_args!("This builder's copy is up to date ({size})")),
+        _ => Console.line(format_args!("Downloaded {size} from the bucket")),
     }
     // A bad archive left in place would pass for up to date, and never be replaced.
     archive::unpack(&object.file, &place.project).inspect_err(|_| drop(fs::remove_file(&object.file)))?;
@@ -116,6 +125,7 @@ pub(super) async fn save_all(place: &Place, caches: &[Save], patience: Duration)
         Console.notice(format_args!("Creating cache {}...", cache.object.label));
         if let Err(error) = save(&mut bucket, &mut patience, place, cache).await {
             Console.warning(format_args!("Failed to create cache: {}", explain(&error)));
+            bucket.used.add(CacheUse { save_errors: 1, ..CacheUse::default() });
         }
     }
     bucket.report();
@@ -140,12 +150,18 @@ async fn save(bucket: &mut Bucket, patience: &mut Patience, place: &Place, cache
     let partial = partial_beside(&object.file)?;
     archive::pack(&place.project, &files, format, level, partial.as_file())?;
     let size = settle(partial, &object.file)?.metadata()?.len();
+    let shown = ByteSize(size).display().si();
     if let Some(urls) = &object.urls {
         if let Some(most) = cache.most_bytes.filter(|most| size > *most) {
             bail!("it has {size} bytes, and MaxUploadedArchiveSize is {most}");
         }
-        patience.persist(async |_| bucket.upload(urls, &object.file).await).await?;
+        let uploaded = patience.persist(async |_| bucket.upload(urls, &object.file).await).await;
+        uploaded.inspect_err(|_| bucket.take_the_blame())?;
+        Console.line(format_args!("Uploaded {shown} to the bucket"));
+    } else {
+        Console.line(format_args!("Kept {shown} on this machine; the runner has no bucket"));
     }
+    bucket.used.add(CacheUse { saves: 1, ..CacheUse::default() });
     Console.notice("Created cache");
     Ok(())
 }
@@ -206,20 +222,41 @@ impl Bucket {
         Ok(self.client.insert(client.map_err(|error| Kind::Other.of(error))?))
     }
 
+    /// For a transfer that has been given up.
+    fn take_the_blame(&mut self) {
+        self.used.fault = self.used.fault.or(self.fault).or(Some(BucketFault::Other));
+    }
+
+    /// `None` if there is no such object.
     async fn send(&mut self, request: impl FnOnce(&Client) -> RequestBuilder) -> Result<Option<Response>, Miss> {
+        self.fault = Some(BucketFault::Unreachable);
         let response = transfer::send(request(self.client()?).timeout(request_timeout())).await?;
-        let kind = match response.status() {
-            status if transfer::says_later(status) => Kind::Outage,
-            status if transfer::is_page(&response) => {
-                return Err(
-                    Kind::Outage.of(anyhow!("a proxy or firewall answered in the bucket's place with {status}"))
-                );
+        let status = response.status();
+        if transfer::is_page(&response) && !transfer::says_later(status) {
+            return Err(Kind::Outage.of(anyhow!("a proxy or firewall answered in the bucket's place with {status}")));
+        }
+        if status.is_success() {
+            self.fault = None;
+            return Ok(Some(response));
+        }
+        let said = transfer::opening(response).await;
+        let (kind, fault) = match status {
+            StatusCode::NOT_FOUND if said.contains("<Code>NoSuchBucket</Code>") => return Err(self.is_missing()),
+            StatusCode::NOT_FOUND => {
+                self.fault = None;
+                return Ok(None);
             }
-            status if status.is_success() => return Ok(Some(response)),
-            StatusCode::NOT_FOUND => return Ok(None),
-            _ => Kind::Other,
+            StatusCode::FORBIDDEN | StatusCode::UNAUTHORIZED => (Kind::Other, BucketFault::Denied),
+            _ if transfer::says_later(status) => (Kind::Outage, BucketFault::Unreachable),
+            _ => (Kind::Other, BucketFault::Other),
         };
-        Err(kind.of(anyhow!("the bucket answered {}", transfer::complaint(response).await)))
+        self.fault = Some(fault);
+        Err(kind.of(anyhow!("the bucket answered {}", transfer::describe(status, &said))))
+    }
+
+    fn is_missing(&mut self) -> Miss {
+        self.fault = Some(BucketFault::Missing);
+        Kind::Refusal.of(anyhow!("the bucket does not exist. Correct the runner's BucketName"))
     }
 
     async fn holds(&mut self, object: &CacheObject) -> bool {
@@ -272,8 +309,8 @@ impl Bucket {
 
     /// The bucket keeps the old object unless all of the announced length arrives.
     async fn upload(&mut self, urls: &CacheUrls, archive: &Path) -> Result<(), Miss> {
-        let refusal = |why: &'static str| Kind::Refusal.of(anyhow!(why));
-        let url = urls.put.as_ref().ok_or_else(|| refusal("the runner's manager gave no address to upload to"))?;
+        let no_address = || Kind::Refusal.of(anyhow!("the runner's manager gave no address to upload to"));
+        let url = urls.put.as_ref().ok_or_else(no_address)?;
         let (body, length) = transfer::body_of(archive, "Uploading cache", ()).await?;
         let request = |client: &Client| {
             let mut request = client.put(url.expose()).header(CONTENT_LENGTH, length).body(body);
@@ -282,10 +319,7 @@ impl Bucket {
             }
             urls.put_headers.iter().fold(request, |request, (name, value)| request.header(name, value.as_bytes()))
         };
-        let response = self
-            .send(request)
-            .await?
-            .ok_or_else(|| refusal("the bucket does not exist. Correct the runner's BucketName"))?;
+        let response = self.send(request).await?.ok_or_else(|| self.is_missing())?;
         self.used.bytes_uploaded += length;
         Ok(fs::write(tag_file(archive), header(&response, ETAG).unwrap_or_default())?)
     }

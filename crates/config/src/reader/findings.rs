@@ -12,6 +12,9 @@ use serde::Serialize;
 use super::vocabulary::Vocabulary;
 
 const MOST_FINDINGS: usize = 10_000;
+/// How the keys begin that keep jobs from something.
+const RESTRICTIONS: [&str; 8] =
+    ["allowed_", "cap_drop", "disable_", "limit", "reuse", "secret_servers", "security_opt", "services_limit"];
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Finding {
@@ -152,7 +155,11 @@ impl<'a> Reading<'a> {
         }
         for UnknownKey { finding, table, key } in self.unknown.take() {
             let hint = self.vocabulary.home_of(&table, &key).unwrap_or(finding.message);
-            let message = format!("is not a known key, and is ignored{hint}");
+            let is_restriction = RESTRICTIONS
+                .iter()
+                .any(|start| key.to_lowercase().starts_with(start) || hint.contains(&format!("`{start}")));
+            let effect = if is_restriction { "the restriction is not in force" } else { "is ignored" };
+            let message = format!("is not a known key, and {effect}{hint}");
             self.warnings.borrow_mut().push(Finding { message, ..finding });
         }
         let [mistakes, warnings] = [&self.mistakes, &self.warnings].map(|findings| {

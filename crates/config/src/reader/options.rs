@@ -145,7 +145,10 @@ impl<'a> Options<'a> {
         let asked = self.asked.take();
         self.place.reading.vocabulary.learn("MachineOptions", asked.clone());
         for option in self.given.iter().filter(|option| !asked.contains(&option.name)) {
-            let hint = suggestion(&option.name, asked.iter().map(String::as_str));
+            let hint = match option.name.as_str() {
+                "google-spot" | "google-provisioning-model" => "; google-preemptible makes Spot VMs".into(),
+                name => suggestion(name, asked.iter().map(String::as_str)),
+            };
             match FAMILIES.iter().find(|(beginning, _)| option.name.starts_with(beginning)) {
                 Some(_) if !option.is_set() => {}
                 Some((_, reason)) => option.place.warn(format!("has no effect: {reason}{hint}")),

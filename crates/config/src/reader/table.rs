@@ -87,6 +87,10 @@ impl<'a> Table<'a> {
     }
 
     pub fn choice<T: Clone>(&self, key: &str, choices: &[(&str, T)]) -> Option<T> {
+        if self.get(key).is_some_and(|value| !value.is_text()) {
+            self.at(key).error(format!("write one of {}, with the quotes", names_of(choices)));
+            return None;
+        }
         self.parsed(key, |text| choose(text, choices))
     }
 
@@ -148,6 +152,11 @@ impl<'a> Table<'a> {
             _ => None,
         };
         let span = value.expect(span.filter(|span| *span <= LONGEST), wanted)?;
+        if value.value.is_integer() && !span.is_zero() && span < Duration::from_millis(100) && self.is_own() {
+            let seconds = span.as_nanos() as u64;
+            value.place.warn(format!(r#"has no unit, so it counts as seconds; write "{seconds}s""#));
+            return Some(Duration::from_secs(seconds));
+        }
         if value.value.is_integer() && !span.is_zero() && span < Duration::from_millis(1) {
             value.place.warn(format!(r#"a bare number counts nanoseconds; for seconds, write "{}s""#, span.as_nanos()));
         }
@@ -176,6 +185,15 @@ impl<'a> Table<'a> {
         let map = table.entries().filter_map(entry).collect();
         table.skip();
         map
+    }
+
+    /// The tables within one, under names of the user's own. Each has some of this table's keys.
+    pub fn named_tables(&self, key: &str) -> Vec<(String, Table<'a>)> {
+        let (path, asked) = (&self.path, RefCell::default);
+        let inner = |it: &Value<'a>| {
+            Some(Table { place: it.place.clone(), path: path.clone(), parts: vec![it.table()?], asked: asked() })
+        };
+        Vec::from_iter(self.map(key, inner))
     }
 
     /// Text and whole numbers under dotted names of the user's own, which may be written with or without quotes.
@@ -252,6 +270,11 @@ impl<'a> Table<'a> {
     pub fn skip(mut self) {
         self.parts.clear();
         self.asked.take();
+    }
+
+    /// gitlab-runner does not read it, so its rules for numbers need not hold.
+    fn is_own(&self) -> bool {
+        self.path.ends_with("spotrunner")
     }
 
     fn path_to(&self, key: &str) -> String {
@@ -352,10 +375,12 @@ impl<'a> Value<'a> {
 
 pub(crate) fn choose<T: Clone>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
-    chosen.map(|(_, value)| value.clone()).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
-        format!("{text:?} is not a choice here; write one of {}", names.join(", "))
-    })
+    let fix = || format!("{text:?} is not a choice here; write one of {}", names_of(choices));
+    chosen.map(|(_, value)| value.clone()).ok_or_else(fix)
+}
+
+fn names_of<T>(choices: &[(&str, T)]) -> String {
+    Vec::from_iter(choices.iter().map(|(name, _)| format!("{name:?}"))).join(", ")
 }
 
 /// In Go's syntax, such as `1h30m`.

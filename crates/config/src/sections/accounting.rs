@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use spotrunner_sizing::Wish;
-use spotrunner_status::{Accounting, PoolSizes, Prices};
+use spotrunner_status::{Accounting, PoolSizes, Prices, RegionPrices};
 
-use super::schedule;
+use super::{machine_types, schedule, selections::is_region};
 use crate::{Runner, reader::table::Table};
 
 const MOST_DAYS: u32 = 3650;
@@ -54,7 +54,22 @@ fn prices(table: &Table<'_>) -> Prices {
         currency: currency.unwrap_or(Prices::default().currency),
         spot: by_machine_type(table, "spot"),
         standard: by_machine_type(table, "standard"),
+        regions: by_region(table),
     }
+}
+
+fn by_region(table: &Table<'_>) -> BTreeMap<String, RegionPrices> {
+    let mut regions = BTreeMap::new();
+    for (name, own) in table.named_tables("regions") {
+        let name = name.trim().to_lowercase();
+        let prices = RegionPrices { spot: by_machine_type(&own, "spot"), standard: by_machine_type(&own, "standard") };
+        if !is_region(&name) {
+            own.place.error("write a region, such as europe-north1, and not a zone");
+        } else if regions.insert(name, prices).is_some() {
+            own.place.error("this region has prices already, in other letter case; keep one of them");
+        }
+    }
+    regions
 }
 
 fn by_machine_type(table: &Table<'_>, key: &str) -> BTreeMap<String, f64> {
@@ -65,6 +80,7 @@ fn by_machine_type(table: &Table<'_>, key: &str) -> BTreeMap<String, f64> {
     });
     let mut prices = BTreeMap::new();
     for (machine_type, (price, place)) in written {
+        machine_types::doubt(&place, &machine_type.trim().to_lowercase(), "this price is never used");
         if prices.insert(machine_type.trim().to_lowercase(), price).is_some() {
             place.error("this machine type has a price already, in other letter case; keep one of them");
         }

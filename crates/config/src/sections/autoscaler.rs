@@ -116,7 +116,7 @@ pub(crate) fn read(
         survey: None,
         prices: Prices::default(),
     };
-    sizes::read_usual(&mut pool, own, docker);
+    sizes::read_usual(&mut pool, own, &own.at("machine_types"), docker);
     mismatches::report_own_keys(&pool, own);
     pool
 }

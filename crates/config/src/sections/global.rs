@@ -24,6 +24,7 @@ const LEVELS: [(&str, Level); 8] = [
     ("fatal", Level::ERROR),
     ("panic", Level::ERROR),
 ];
+const QUEUE_WARNING: Duration = Duration::from_secs(300);
 const FORMATS: [(&str, LogFormat); 3] =
     [("runner", LogFormat::Runner), ("text", LogFormat::Text), ("json", LogFormat::Json)];
 
@@ -83,6 +84,10 @@ pub(crate) fn read(file: Table<'_>) -> Settings {
         admin_token_file: own.file_name("admin_token_file").inspect(|path| {
             own.at("admin_token_file").expect_file(path, "/api/v1 stays closed on the port until it can")
         }),
+        read_only_token_file: own.file_name("read_only_token_file").inspect(|path| {
+            own.at("read_only_token_file").expect_file(path, "The manager does not start until it can")
+        }),
+        queue_warning: own.duration("queue_warning").unwrap_or(QUEUE_WARNING),
         rotate_tokens: own.switch("rotate_tokens").unwrap_or(true),
         accounting,
         runners,

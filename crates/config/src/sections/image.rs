@@ -64,12 +64,12 @@ pub(crate) fn warn_if_ended(Pool { shape, suggested_image, .. }: &Pool, options:
     let more = match successor == *suggested_image {
         true => String::new(),
         false if successor.starts_with(project) => {
-            format!(", which has Docker built in, or \"google-machine-image={successor}\"")
+            format!(", which has Docker built in, or use {successor}")
         }
         false => ", which has Docker built in".into(),
     };
     place.warn(format!(
-        "this image is past its end of life, and Google may have withdrawn it; write \
+        "this image is past its end of life, and may be gone; write \
          \"google-machine-image={suggested_image}\"{more}"
     ));
 }

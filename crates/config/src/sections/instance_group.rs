@@ -55,6 +55,7 @@ pub(crate) fn read(plugin: &Table<'_>, own: &Table<'_>) -> Shape {
 /// Every zone with the first machine type, then with the next.
 fn selections(own: &Table<'_>, locations: &[Location]) -> Vec<Selection> {
     let names = listed(own, "machine_types", is_resource_name, "a machine type, such as n2-standard-4");
+    names.iter().for_each(|name| super::machine_types::doubt_for_vms(&own.at("machine_types"), name));
     if names.iter().any(|name| architecture(name) != architecture(&names[0])) {
         own.at("machine_types").warn("no image boots on both Arm and x86-64; give each kind a runner of its own");
     }

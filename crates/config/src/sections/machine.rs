@@ -14,7 +14,8 @@ use crate::{
 };
 
 /// The keys of `[runners.spotrunner]` that only a pool has.
-pub(crate) const OWN_KEYS: [&str; 18] = [
+pub(crate) const OWN_KEYS: [&str; 19] = [
+    "max_hold",
     "jobs_per_builder",
     "max_age",
     "reuse",
@@ -86,7 +87,7 @@ pub(crate) fn read(
         survey: None,
         prices: Prices::default(),
     };
-    sizes::read_usual(&mut pool, own, Some(docker));
+    sizes::read_usual(&mut pool, own, &options.place, Some(docker));
     image::warn_if_ended(&pool, &options);
     for obstacle in obstacles.iter().filter(|_| container_optimized::is_image(&pool.shape.image)) {
         let other = pool.suggested_image;

@@ -15,6 +15,7 @@ pub(crate) mod job;
 pub(crate) mod key_files;
 mod labels;
 pub(crate) mod machine;
+mod machine_types;
 pub(crate) mod mismatches;
 pub(crate) mod node;
 mod policy;

@@ -20,6 +20,8 @@ const OTHER_EXECUTORS: [&str; 5] = ["ssh", "kubernetes", "custom", "parallels", 
 const USUAL_SOCKETS: [&str; 2] = ["unix:///var/run/docker.sock", "unix:///run/docker.sock"];
 const FOREIGN: &str = "it belongs to another executor";
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(600);
+const SHORTEST_BOOT: Duration = Duration::from_secs(10);
+const LONGEST_HOLD: Duration = Duration::from_secs(24 * 3600);
 
 /// What the top of the file says of all runners.
 pub(crate) struct Shared {
@@ -106,6 +108,11 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
         own.without_effect(&autoscaler::OWN_KEYS, reason);
         None
     };
+    if pool.is_some() && own.in_use("max_wait").is_some() && max_wait < SHORTEST_BOOT {
+        own.at("max_wait")
+            .warn(r#"no VM boots that fast, so each job that needs one fails; write "10m", or remove it"#);
+    }
+    let max_hold = if pool.is_some() { max_hold(&own, docker.is_some()) } else { Duration::ZERO };
     let name = table.text("name").unwrap_or_default();
     Ok(Runner {
         id: slug(&name).into(),
@@ -123,11 +130,24 @@ pub(crate) fn read<'a>(table: Table<'a>, shared: &Shared) -> Result<Runner, (Pla
         pool,
         rerun: own.choice("rerun", &[("always", true), ("never", false)]).unwrap_or(false),
         max_wait,
+        max_hold,
         labels: labels::read(&table, &shared.labels),
         secret_servers: shared.secret_servers.clone(),
         first_slot: 0,
         gitlab_id: table.place.reading.apart(|| table.integer("id")).0.filter(|id| *id > 0),
     })
+}
+
+fn max_hold(own: &Table<'_>, has_containers: bool) -> Duration {
+    if !has_containers {
+        own.without_effect(&["max_hold"], "the instance executor has no container to hold");
+        return Duration::ZERO;
+    }
+    let span = own.duration("max_hold").unwrap_or_default();
+    if span > LONGEST_HOLD {
+        own.at("max_hold").error(r#"write a duration of at most "24h""#);
+    }
+    span
 }
 
 fn reason_to_skip<'a>(table: &Table<'a>, executor: &str, token: &str) -> Option<(Place<'a>, String)> {

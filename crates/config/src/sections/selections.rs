@@ -3,7 +3,10 @@
 use spotrunner_cloud::{Location, Selection, region_in, region_of};
 use spotrunner_pool::Variant;
 
-use super::shape::{is_path, is_resource_name};
+use super::{
+    machine_types::doubt_for_vms,
+    shape::{is_path, is_resource_name},
+};
 use crate::reader::options::{Given, Options};
 
 pub(crate) const MOST_SELECTIONS: usize = 1000;
@@ -22,6 +25,9 @@ pub(crate) fn read(options: &Options<'_>, has_template: bool) -> Vec<Selection> 
     let area = area(options);
     let machine_types = listed(options, "google-machine-type", "n1-standard-1", is_resource_name);
     let flexible = options.all("google-flex-selection");
+    for option in options.all("google-machine-type").iter().filter(|option| machine_types.contains(&option.value)) {
+        doubt_for_vms(&option.place, &option.value);
+    }
     let choices: Vec<_> = if has_template {
         vec![(area, None, Variant::default())]
     } else if flexible.is_empty() {
@@ -31,7 +37,11 @@ pub(crate) fn read(options: &Options<'_>, has_template: bool) -> Vec<Selection> 
         if !machine_types.is_empty() {
             options.place.warn("google-machine-type has no effect: each google-flex-selection names its own");
         }
-        let read = |option: &Given<'_>| flex(&option.value, &area).map_err(|fix| option.reject(&fix)).ok();
+        let read = |option: &Given<'_>| {
+            let choice = flex(&option.value, &area).map_err(|fix| option.reject(&fix)).ok()?;
+            choice.1.iter().for_each(|name| doubt_for_vms(&option.place, name));
+            Some(choice)
+        };
         flexible.iter().filter_map(read).collect()
     };
     let in_each = |(area, machine_type, variant): (Area, Option<String>, Variant)| {

@@ -6,10 +6,14 @@ use spotrunner_pool::Variant;
 use spotrunner_sizing::{AUTO, DEFAULT, Machine, Size, Wish};
 
 use super::{
+    machine_types,
     selections::MOST_SELECTIONS,
     shape::{is_label_value, is_resource_name},
 };
-use crate::{Pool, reader::table::Table};
+use crate::{
+    Pool,
+    reader::{findings::Place, table::Table},
+};
 
 const MOST_SIZES: usize = 32;
 
@@ -21,6 +25,7 @@ pub(crate) fn add_to(mut shape: Shape, own: &Table<'_>) -> Shape {
         let types = Some(types.collect::<Option<Vec<_>>>()?).filter(|it| !it.is_empty() && it.iter().all(is_valid));
         let fix = r#"write a list of machine types, such as ["e2-standard-2"]; any other key goes above this table"#;
         let types = value.place.accept(types.ok_or(fix))?;
+        types.iter().for_each(|name| machine_types::doubt_for_vms(&value.place, name));
         Some((types, value.place.clone()))
     });
     let mut places = Vec::new();
@@ -63,8 +68,8 @@ pub(crate) fn add_to(mut shape: Shape, own: &Table<'_>) -> Shape {
     shape
 }
 
-/// Once the pool has its placements.
-pub(crate) fn read_usual(pool: &mut Pool, own: &Table<'_>, docker: Option<&DockerSettings>) {
+/// Once the pool has its placements. `machines` is where its own machine type is set.
+pub(crate) fn read_usual(pool: &mut Pool, own: &Table<'_>, machines: &Place<'_>, docker: Option<&DockerSettings>) {
     pool.list_sizes();
     let sizes = &mut pool.policy.sizes;
     let read = |text: &str| {
@@ -79,37 +84,40 @@ pub(crate) fn read_usual(pool: &mut Pool, own: &Table<'_>, docker: Option<&Docke
     }
     for size in sizes.all().iter().filter(|_| sizes.has_choice()) {
         let is_known = |name: &&String| Machine::of(name).is_some() || *name == Shape::TEMPLATES_TYPE;
-        if let Some(name) = size.machine_types.iter().find(|name| !is_known(name)) {
+        if let Some(name) =
+            size.machine_types.iter().find(|name| !is_known(name) && machine_types::fault_of(name).is_none())
+        {
             let lost = if size.name == DEFAULT { "any other size".into() } else { format!("the size {}", size.name) };
             own.at("sizes").warn(format!(
                 "the vCPUs and memory of {name} are not known, so auto never chooses {lost}; check its spelling"
             ));
         }
-        docker.into_iter().for_each(|docker| check_limits(size, docker, own));
+    }
+    for (size, (key, has)) in sizes.all().iter().flat_map(|size| excesses(size, docker).map(move |it| (size, it))) {
+        let start = format!("{key} in [runners.docker] is above the {has} of");
+        if sizes.has_choice() {
+            own.at("sizes").error(format!("{start} the size {}; lower or remove it, or list larger types", size.name));
+        } else {
+            let effect =
+                if key.ends_with("cpus") { "Docker refuses the job's container" } else { "it protects nothing" };
+            let types = size.machine_types.join(" or ");
+            machines.warn(format!("{start} {types}, so {effect}; lower or remove it, or choose a larger type"));
+        }
     }
 }
 
-/// Docker refuses such `cpus`, and such `memory` promises what the job cannot have.
-fn check_limits(size: &Size, docker: &DockerSettings, own: &Table<'_>) {
-    let Some(machine) = size.machine else { return };
-    for (prefix, resources) in [("", &docker.resources), ("service_", &docker.service_resources)] {
-        let excesses = [
-            (
-                "cpus",
-                resources.nano_cpus > Some(i64::from(machine.vcpus) * 1_000_000_000),
-                format!("{} vCPUs", machine.vcpus),
-            ),
-            (
-                "memory",
-                resources.memory_bytes > Some(i64::from(machine.memory_mib) << 20),
-                format!("{} MiB", machine.memory_mib),
-            ),
-        ];
-        for (key, _, has) in excesses.into_iter().filter(|(_, is_above, _)| *is_above) {
-            own.at("sizes").error(format!(
-                "{prefix}{key} in [runners.docker] is above the {has} of the size {}; lower or remove it, or list larger types",
-                size.name
-            ));
+/// The keys that promise more than the size has, each with what it has.
+fn excesses(size: &Size, docker: Option<&DockerSettings>) -> impl Iterator<Item = (String, String)> + use<> {
+    let mut found = Vec::new();
+    if let Some((machine, docker)) = size.machine.zip(docker) {
+        for (prefix, resources) in [("", &docker.resources), ("service_", &docker.service_resources)] {
+            if resources.nano_cpus > Some(i64::from(machine.vcpus) * 1_000_000_000) {
+                found.push((format!("{prefix}cpus"), format!("{} vCPUs", machine.vcpus)));
+            }
+            if resources.memory_bytes > Some(i64::from(machine.memory_mib) << 20) {
+                found.push((format!("{prefix}memory"), format!("{} MiB", machine.memory_mib)));
+            }
         }
     }
+    found.into_iter()
 }

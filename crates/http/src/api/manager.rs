@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use axum::{
     Extension, Json,
-    extract::{Query, State},
+    extract::{Path, Query, State},
     http::StatusCode,
 };
 use chrono::Utc;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use spotrunner_manager::{Change, Scope};
-use spotrunner_status::{Configuration, Cost, CostFilter, Event, EventFilter, Job, SizeFilter, SizeReport, Status};
-use utoipa::ToSchema;
+use spotrunner_status::{
+    Configuration, Cost, CostFilter, Event, EventFilter, Job, JobStory, SizeFilter, SizeReport, Status,
+};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{Answer, Backend, Caller, ErrorResponse, Shared};
@@ -29,11 +31,19 @@ struct Events {
     events: Vec<Event>,
 }
 
+#[derive(Deserialize, IntoParams)]
+struct Numbered {
+    /// GitLab's id for the job.
+    #[param(maximum = 9007199254740991_u64)]
+    id: u64,
+}
+
 pub fn routes() -> OpenApiRouter<Arc<Backend>> {
     OpenApiRouter::new()
         .routes(routes!(status))
         .routes(routes!(drain, resume))
         .routes(routes!(jobs))
+        .routes(routes!(job))
         .routes(routes!(events))
         .routes(routes!(cost))
         .routes(routes!(sizes))
@@ -64,7 +74,16 @@ async fn jobs(State(backend): Shared) -> Answer<Jobs> {
     Ok(Json(Jobs { jobs: backend.control.snapshot().await?.jobs.clone() }))
 }
 
-/// Recent decisions, faults and changes, oldest first.
+/// One job, in flight or past: its timeline, attempts, stages, caches, use, cost and events.
+#[utoipa::path(
+    get, path = "/jobs/{id}", tag = "manager", params(Numbered),
+    responses((status = OK, description = "The job", body = JobStory))
+)]
+async fn job(State(backend): Shared, Path(Numbered { id }): Path<Numbered>) -> Answer<JobStory> {
+    backend.story(id).await.map(Json)
+}
+
+/// Decisions, faults and changes, oldest first.
 #[utoipa::path(
     get, path = "/events", tag = "manager", params(EventFilter),
     responses((status = OK, description = "The events", body = Events))
@@ -76,10 +95,10 @@ async fn events(State(backend): Shared, Query(filter): Query<EventFilter>) -> An
             format!("`job` and `after` may be at most {LARGEST_ID}"),
         ));
     }
-    Ok(Json(Events { events: backend.events.find(&filter) }))
+    Ok(Json(Events { events: backend.events(filter).await }))
 }
 
-/// VM-hours and money by pool, project and day.
+/// VM-hours and money by pool, project and day, and by what `by` names.
 #[utoipa::path(
     get, path = "/cost", tag = "manager", params(CostFilter),
     responses(

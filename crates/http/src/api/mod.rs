@@ -24,10 +24,11 @@ use crate::{
 };
 
 pub const PREFIX: &str = "/api/v1";
-const ANY_ROUTES_FAULTS: [(&str, &str); 8] = [
+const ANY_ROUTES_FAULTS: [(&str, &str); 9] = [
     ("400", "A parameter or the body cannot be read"),
     ("401", "The token is missing or wrong"),
-    ("404", "There is no such pool, builder or route"),
+    ("403", "The token is the read-only one, and the request a change"),
+    ("404", "There is no such pool, builder, job or route"),
     ("408", "The request took too long"),
     ("413", "The body is too large"),
     ("429", "This address asks too often"),
@@ -43,7 +44,7 @@ type Answer<T> = Result<Json<T>, ErrorResponse>;
 #[openapi(
     info(
         title = "spotrunner admin API",
-        description = "Drains and overrides outlast a restart, and every request is safe to repeat. Later releases may add fields. On admin.sock no token is needed."
+        description = "Drains and overrides outlast a restart, and every request is safe to repeat. Later releases may add fields. The read-only token opens every GET. On admin.sock no token is needed."
     ),
     components(schemas(ErrorResponse)),
     security(("token" = []))

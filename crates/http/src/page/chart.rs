@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, fmt::Write};
 
 use chrono::DateTime;
+use chrono_tz::Tz;
 use maud::{Markup, html};
 use spotrunner_status::Sample;
 
@@ -22,7 +23,7 @@ const LAYERS: [(&str, Height); 4] = [
     ("waiting", |it| it.waiting),
 ];
 
-pub fn render(samples: &VecDeque<Sample>) -> Markup {
+pub fn render(samples: &VecDeque<Sample>, zone: Tz) -> Markup {
     let (Some(first), Some(last)) = (samples.front(), samples.back()) else { return html! {} };
     let end = last.minute + 1;
     let start = first.minute.min(end - SHORTEST_SPAN_MINUTES);
@@ -34,7 +35,9 @@ pub fn render(samples: &VecDeque<Sample>) -> Markup {
         ("booting", "Booting", |it| it.booting),
         ("waiting", "Waiting jobs", |it| it.waiting),
     ];
-    let clock = |minute: i64| DateTime::from_timestamp(minute * 60, 0).unwrap_or_default().format("%a %H:%M");
+    let clock = |minute: i64| {
+        DateTime::from_timestamp(minute * 60, 0).unwrap_or_default().with_timezone(&zone).format("%a %H:%M")
+    };
     html! {
         figure.chart {
             div.y-axis aria-hidden="true" { @for mark in [top, top / 2, 0] { span { (mark / TENTHS) } } }
@@ -48,7 +51,7 @@ pub fn render(samples: &VecDeque<Sample>) -> Markup {
                 @for (name, label, height) in legend {
                     span { i class={ "swatch " (name) } {} (label) " (peak " (peak(height) as f32 / TENTHS as f32) ")" }
                 }
-                span.quiet { "Each minute's mean, in UTC" }
+                span.quiet { "Each minute's mean, in " (zone.name()) }
             }
         }
     }

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use spotrunner_status::{Cost, Usage, first_projects};
 
-use super::table::{table, text};
+use super::table::{prose, table, text};
 use crate::ledger::Reading;
 
 const MOST_PROJECTS: usize = 10;
@@ -42,7 +42,7 @@ fn report(cost: &Cost) -> Markup {
         (breakdown(cost, "VM-hours by day", "Day", &cost.days))
         (breakdown(cost, "VM-hours by pool", "Pool", &cost.pools))
         (breakdown(cost, "VM-hours by project", "Project", &first_projects(&cost.projects, MOST_PROJECTS)))
-        @for note in cost.notes() { p.quiet { (note) } }
+        @for note in cost.notes() { p.quiet { (prose(&note)) } }
     }
 }
 

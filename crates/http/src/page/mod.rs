@@ -2,6 +2,7 @@
 
 mod chart;
 mod cost;
+mod job;
 mod overview;
 mod pool;
 mod sizes;
@@ -25,7 +26,7 @@ use sha2::{Digest, Sha256};
 use spotrunner_status::EventFilter;
 
 use crate::{
-    Backend,
+    AdminToken, Backend,
     access::CHALLENGE,
     connections::Peer,
     error_response::{ErrorResponse, Worded},
@@ -46,6 +47,8 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
 #[derive(Deserialize)]
 struct Link {
     key: Option<String>,
+    /// Shows that job in place of the overview.
+    job: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -60,31 +63,53 @@ pub fn routes() -> Router<Arc<Backend>> {
 async fn show(
     State(backend): State<Arc<Backend>>,
     Extension(peer): Extension<Peer>,
-    Query(Link { key }): Query<Link>,
+    Query(Link { key, job }): Query<Link>,
     headers: HeaderMap,
 ) -> Result<Response, ErrorResponse> {
-    let is_linked = key.is_some_and(|key| backend.token.opens_page(&key));
-    if !(is_linked || backend.admits(Some(&peer), &headers) || has_pass(&backend, &headers)) {
+    let linked = key.and_then(|key| backend.tokens.either(|token| token.opens_page(&key)));
+    if !(linked.is_some() || backend.access(Some(&peer), &headers).is_some() || has_pass(&backend, &headers)) {
         return Ok(sign_in_form(None));
     }
-    let past = backend.ledger.recent().await;
-    let snapshot = backend.control.snapshot().await?;
-    let events = backend.events.find(&EventFilter { limit: Some(EVENTS_SHOWN), ..Default::default() });
-    let body = overview::render(&snapshot, past.as_deref(), &events);
-    let page = document(&format!("spotrunner: {}", snapshot.status.verdict()), body);
-    Ok((is_linked.then(|| pass(&backend)), page).into_response())
+    let page = match job {
+        Some(id) => job_page(&backend, id).await,
+        None => overview_page(&backend).await?,
+    };
+    Ok((linked.map(pass), page).into_response())
 }
 
-async fn sign_in(State(backend): State<Arc<Backend>>, Form(SignIn { token }): Form<SignIn>) -> Response {
-    match backend.token.is(token.trim()) {
-        // Relative, so that it also works under a proxy's prefix.
-        true => (pass(&backend), Redirect::to("./")).into_response(),
-        false => sign_in_form(Some("That is not this manager's admin token.")),
+async fn overview_page(backend: &Backend) -> Result<Response, ErrorResponse> {
+    let past = backend.ledger.recent().await;
+    let snapshot = backend.control.snapshot().await?;
+    let events = backend.health.events.find(&EventFilter { limit: Some(EVENTS_SHOWN), ..Default::default() }).events;
+    let body = overview::render(&snapshot, past.as_deref(), &events);
+    Ok(document(&format!("spotrunner: {}", snapshot.status.verdict()), body))
+}
+
+async fn job_page(backend: &Backend, id: u64) -> Response {
+    match backend.story(id).await {
+        Ok(story) => document(&format!("spotrunner: job {id} {}", story.verdict()), job::render(&story)),
+        Err(fault) => {
+            let page = document(&format!("spotrunner: job {id}"), job::render_fault(id, &fault.detail));
+            (fault.status(), Extension(Worded), page).into_response()
+        }
     }
 }
 
-fn pass(backend: &Backend) -> [(header::HeaderName, String); 1] {
-    let key = backend.token.page_key();
+async fn sign_in(
+    State(backend): State<Arc<Backend>>,
+    Query(Link { job, .. }): Query<Link>,
+    Form(SignIn { token }): Form<SignIn>,
+) -> Response {
+    // Relative, so that it also works under a proxy's prefix.
+    let next = job.map_or("./".into(), |id| format!("./?job={id}"));
+    match backend.tokens.either(|known| known.is(token.trim())) {
+        Some(token) => (pass(token), Redirect::to(&next)).into_response(),
+        None => sign_in_form(Some("That is not a token of this manager.")),
+    }
+}
+
+fn pass(token: &AdminToken) -> [(header::HeaderName, String); 1] {
+    let key = token.page_key();
     // Managers reached through tunnels share a host name, and so their cookies.
     let name = format!("spotrunner-{}", hex::encode(&Sha256::digest(&key)[..4]));
     [(header::SET_COOKIE, Cookie::build((name, key)).http_only(true).same_site(SameSite::Lax).to_string())]
@@ -92,22 +117,25 @@ fn pass(backend: &Backend) -> [(header::HeaderName, String); 1] {
 
 fn has_pass(backend: &Backend, headers: &HeaderMap) -> bool {
     let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|line| line.to_str().ok());
-    lines.flat_map(Cookie::split_parse).flatten().any(|cookie| backend.token.opens_page(cookie.value()))
+    lines
+        .flat_map(Cookie::split_parse)
+        .flatten()
+        .any(|cookie| backend.tokens.either(|token| token.opens_page(cookie.value())).is_some())
 }
 
 fn sign_in_form(complaint: Option<&str>) -> Response {
     let form = html! {
         main.sign-in {
             h1 { "spotrunner" }
-            form method="post" action="./" {
-                label for="token" { "Admin token" }
+            form method="post" {
+                label for="token" { "Admin or read-only token" }
                 input #token name="token" type="password" autocomplete="current-password" required autofocus;
                 button { "Open the status page" }
             }
             @if let Some(complaint) = complaint { p.bad role="alert" { (complaint) } }
             p.quiet {
-                "It is in the file that " code { "admin_token_file" } " names, or else in "
-                code { "admin.token" } " in the manager's state folder."
+                "Unless the config names other files, they are " code { "admin.token" } " and "
+                code { "read-only.token" } " in the manager's state folder."
             }
         }
     };

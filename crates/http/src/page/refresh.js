@@ -23,7 +23,7 @@ function adopt(fresh) {
 /** @param {HTMLElement} notice */
 async function refresh(notice) {
   try {
-    const answer = await fetch("./", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const answer = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     if (answer.status === 401) return location.reload();
     if (!answer.ok) throw new Error(answer.statusText);
     adopt(new DOMParser().parseFromString(await answer.text(), "text/html"));
@@ -35,7 +35,9 @@ async function refresh(notice) {
 }
 
 // A link's key is in a cookie by now, and should not stay in the address bar.
-history.replaceState(null, "", location.pathname + location.hash);
+const address = new URL(location.href);
+address.searchParams.delete("key");
+history.replaceState(null, "", address);
 
 if (pause && connection) {
   pause.addEventListener("click", () => {

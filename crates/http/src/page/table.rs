@@ -1,6 +1,7 @@
 //! Tables that turn into cards on a narrow screen.
 
 use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
 use maud::{Markup, html};
 use spotrunner_status::span;
 
@@ -39,4 +40,17 @@ pub fn badge(state: &str) -> Markup {
 
 pub fn age(since: DateTime<Utc>, now: DateTime<Utc>) -> Markup {
     html! { time datetime=(since.to_rfc3339()) { (span((now - since).num_seconds())) } }
+}
+
+pub fn clock(at: DateTime<Utc>, zone: Tz) -> Markup {
+    html! { time datetime=(at.to_rfc3339()) { (at.with_timezone(&zone).format("%a %d %b %H:%M:%S")) } }
+}
+
+/// Our messages put names of keys and commands between backticks.
+pub fn prose(text: &str) -> Markup {
+    html! {
+        @if text.matches('`').count() % 2 == 1 { (text) } @else {
+            @for (index, part) in text.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } }
+        }
+    }
 }

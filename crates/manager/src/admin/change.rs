@@ -84,7 +84,9 @@ impl Steering<'_> {
                 return Err(AdminError::Removed(pool.to_string()));
             }
             &Change::Scale { ref pool, idle_count, lasts } => {
-                next.scales.insert(pool.clone(), Override { idle_count, expires_at: lasts.map(|lasts| now + lasts) });
+                let same = next.scales.get(pool).filter(|earlier| earlier.idle_count == idle_count);
+                let (since, expires_at) = (same.map_or(Some(now), |it| it.since), lasts.map(|lasts| now + lasts));
+                next.scales.insert(pool.clone(), Override { idle_count, expires_at, since });
             }
             Change::ClearScale { pool } => _ = next.scales.remove(&self.known_pool(pool)?),
             Change::DeleteBuilder { name, force } => return self.delete_on_request(name, *force, by).await,

@@ -40,6 +40,15 @@ impl View<'_> {
             let oldest = jobs.iter().find(|job| job.pool == pool.id && job.state == JobState::Waiting);
             Some(oldest.map_or(0, |job| (status.now - job.taken_at).num_seconds()))
         });
+        by_pool(&metrics.queue_wait, &|pool| Some(pool.recent_waits.in_queue.map_or(0, |it| it.median_seconds.into())));
+        by_pool(&metrics.standard_builders, &|pool| pool.target.as_ref().map(|_| pool.standard_builders.into()));
+        by_pool(&metrics.override_age, &|pool| {
+            let since = pool.scale.filter(|_| pool.drain.since.is_none()).and_then(|it| it.since).unwrap_or(status.now);
+            pool.target.as_ref().map(|_| (status.now - since).num_seconds())
+        });
+        metrics
+            .undelivered
+            .show([(["log"], self.late_logs().count() as i64), (["result"], self.late_results() as i64)]);
         by_pool(&metrics.oldest_delete, &|pool| {
             let members = self.builders.iter().filter(|builder| builder.record.pool.as_str() == pool.id);
             let ages = members.filter_map(|builder| Some((status.now - builder.record.end.as_ref()?.at).num_seconds()));
@@ -117,6 +126,8 @@ impl View<'_> {
         start(&metrics.job_restarts, &["move", "rerun"]);
         start(&metrics.out_of_memory, &["container", "machine"]);
         start(&metrics.cache_restores, &["hit", "miss", "error"]);
+        start(&metrics.cache_saves, &["saved", "error"]);
+        metrics.early_failures.with_label_values(&[id]);
         start(&metrics.cache_bytes, &["download", "upload"]);
         if runner.config.pool.is_some() {
             metrics.boot_time.with_label_values(&[id]);

@@ -7,6 +7,7 @@ use std::{
 
 use chrono::{DateTime, Utc};
 use spotrunner_pool::Hold;
+use spotrunner_protocol::Progress;
 use spotrunner_status as status;
 use spotrunner_status::{BuilderCounts, Drain, DrainState, JobCounts, JobState, Sample, Source, Target};
 
@@ -15,7 +16,8 @@ use crate::{
     builders::TrackedBuilder,
     event::Wait,
     jobs::{Standing, TrackedJob},
-    runners::{RunnerState, Timetable},
+    runners::{Queueing, RunnerState, Timetable},
+    taken_job::TakenJob,
 };
 
 pub struct Snapshot {
@@ -23,6 +25,8 @@ pub struct Snapshot {
     pub builders: Vec<status::Builder>,
     pub jobs: Vec<status::Job>,
     pub activity: Arc<VecDeque<Sample>>,
+    /// In the order of `jobs`.
+    taken: Vec<Arc<TakenJob>>,
     /// Without their next change, whose search is left to the caller's thread.
     pub(crate) pools: Vec<(status::Pool, Option<Arc<Timetable>>)>,
 }
@@ -44,6 +48,12 @@ impl Snapshot {
     pub fn builder(&self, name: &str) -> Result<status::Builder, AdminError> {
         let builder = self.builders.iter().find(|builder| builder.name == name);
         builder.cloned().ok_or_else(|| AdminError::NoSuchBuilder(name.into()))
+    }
+
+    /// With how far its present attempt has come. Of two GitLabs' jobs with one id, the later.
+    pub fn job(&self, id: u64) -> Option<(&status::Job, Progress)> {
+        let (job, taken) = self.jobs.iter().zip(&self.taken).rfind(|(job, _)| job.id == id)?;
+        Some((job, taken.progress.borrow().clone()))
     }
 
     pub fn timetable(&self, id: &str) -> Option<&Timetable> {
@@ -97,6 +107,8 @@ impl View<'_> {
             drain: drain(self.overrides.drained_since, all, self.runners.hopeful_requests()),
             jobs: all.0,
             builders: all.1,
+            recent_waits: Queueing::recent(self.runners.iter().map(|runner| &runner.queueing)),
+            time_zone: self.zone.into(),
             config: self.services.health.configuration(),
             problems: self.problems(),
         };
@@ -104,6 +116,7 @@ impl View<'_> {
             status,
             builders: self.builders.iter().map(|builder| self.describe_builder(builder)).collect(),
             jobs: jobs.collect(),
+            taken: self.jobs.iter().map(|job| job.taken.clone()).collect(),
             activity: self.activity.samples.clone(),
             pools: pools.collect(),
         }
@@ -135,8 +148,10 @@ impl View<'_> {
             _ if drained_since.is_some() => Some("the pool is drained".into()),
             _ if !self.disk_has_room => Some("the state folder's disk is full or failing".into()),
             _ if runner.poller.problem.is_some() => runner.poller.problem.clone(),
-            _ if is_full => Some(format!("the manager has `concurrent` = {} jobs", self.concurrent)),
-            Some(limit) if jobs.waiting + jobs.running >= limit => Some(format!("it has `limit` = {limit} jobs")),
+            _ if is_full => Some(format!("the manager has as many jobs as `concurrent` allows ({})", self.concurrent)),
+            Some(limit) if jobs.waiting + jobs.running >= limit => {
+                Some(format!("it has as many jobs as its `limit` allows ({limit})"))
+            }
             _ => held_back_by.clone().filter(|_| runner.room == 0),
         };
         status::Pool {
@@ -148,7 +163,11 @@ impl View<'_> {
             jobs_per_builder: config.pool.as_ref().map(|pool| pool.policy.slots),
             drain: drain(drained_since, counts, runner.poller.hopeful()),
             builders,
+            standard_builders: self.stand_ins(runner),
+            most_vms: config.pool.as_ref().map(|pool| pool.policy.most_vms(self.concurrent)),
             jobs,
+            recent_waits: Queueing::recent([&runner.queueing].into_iter()),
+            stalled: !is_emptying && (self.stall(runner).is_some() || !self.disk_has_room),
             target,
             scale: scale.copied(),
             next_change: None,
@@ -182,6 +201,7 @@ impl View<'_> {
             uses: record.uses,
             job: jobs.first().copied(),
             jobs,
+            held: builder.holds().map(|(job, until)| status::Hold { job, until }).collect(),
             slots: record.slots,
             draining: self.overrides.drained_builders.contains(&record.name)
                 || self.overrides.drain_of(&record.pool).is_some(),
@@ -215,17 +235,15 @@ impl View<'_> {
 
     fn why_waiting(&self, job: &TrackedJob, booting: u32) -> String {
         let Standing::Waiting(request) = &job.standing else { return "it has just been taken".into() };
-        let runner = self.runners.get(&job.runner_id);
+        let (runner, wait) = (self.runners.get(&job.runner_id), request.why_waiting.borrow().clone());
         let shortage = runner.zip(request.size.as_ref()).and_then(|(runner, size)| runner.shortages.get(&size.name));
         match runner.and_then(|runner| Some(in_words(runner.hold.as_ref()?, runner))) {
             _ if request.is_rerun && self.builders.may_be_running(job.taken.key) => {
                 "its last builder must stop before it runs again".into()
             }
-            _ if *request.why_waiting.borrow() == Some(Wait::Turn) => {
-                format!("`concurrent` = {} jobs are running", self.concurrent)
-            }
+            _ if wait == Some(Wait::Turn) => format!("`concurrent` = {} jobs are running", self.concurrent),
             _ if let Some(shortage) = shortage => shortage.to_string(),
-            _ if *request.why_waiting.borrow() == Some(Wait::Emptying) => Wait::NO_SLOT.into(),
+            _ if let Some(wait @ (Wait::Emptying { .. } | Wait::Barred)) = &wait => wait.cause().unwrap_or_default(),
             Some(hold) if booting == 0 => hold,
             Some(hold) => format!("builders are booting ({booting}), and {hold}"),
             None if booting == 0 => "a builder is cleaning up or being replaced".into(),

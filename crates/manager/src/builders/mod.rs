@@ -3,6 +3,7 @@
 mod actions;
 mod adoption;
 mod expecting;
+mod holds;
 mod news;
 mod saving;
 mod silence;
@@ -101,6 +102,8 @@ impl Builders {
             protected: ticket.protected,
             project: Some(JobEntry::project_of(ticket)),
             has_finished: false,
+            name: spotrunner_sizing::job_name(&ticket.name).into(),
+            held_until: None,
         });
         self.services.count_action(record, Action::Used);
         self.unsaved.note_change(name);

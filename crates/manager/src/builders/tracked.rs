@@ -49,6 +49,11 @@ impl TrackedBuilder {
         self.record.occupants.iter().filter(|it| self.record.end.is_none() && !self.leaving.contains(&it.claim))
     }
 
+    /// The ids of the failed jobs that it keeps, each with the end of that.
+    pub fn holds(&self) -> impl Iterator<Item = (u64, DateTime<Utc>)> {
+        self.running().filter_map(|occupant| occupant.job_id.zip(occupant.held_until))
+    }
+
     pub fn planned_state(&self) -> State {
         self.state().for_planner(self.record.idle_since)
     }
@@ -116,12 +121,12 @@ impl TrackedBuilder {
         self.record.occupants.iter().map(|occupant| occupant.claim).filter(move |claim| claim.job == job)
     }
 
-    /// Has the agent clean up after each of the job's attempts. `id` is GitLab's.
+    /// Has the agent clean up after each of the job's attempts, unless that is held. `id` is GitLab's.
     pub(super) fn release(&mut self, job: JobKey, id: Option<u64>) {
         for occupant in self.record.occupants.iter_mut().filter(|occupant| occupant.claim.job == job) {
             let claim = occupant.claim;
             occupant.has_finished |= self.handle.ending().is_none();
-            if !self.leaving.contains(&claim) {
+            if occupant.held_until.is_none() && !self.leaving.contains(&claim) {
                 self.leaving.push(claim);
                 self.handle.ask_release(Release { claim, run: id.map(|job| RunId { job, attempt: claim.attempt }) });
             }

@@ -6,18 +6,22 @@ mod bake_trust;
 mod image_uses;
 mod ownership;
 mod poller;
+mod queueing;
 mod state;
+mod streaks;
 mod surveying;
 mod timetable;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use image_uses::most_used_images;
+pub use queueing::{Bounds, Queueing};
 use spotrunner_cloud::Cloud;
 use spotrunner_config::Runner;
 use spotrunner_pool::RunnerId;
 use spotrunner_store::JobKey;
 pub use state::RunnerState;
+pub use streaks::{FalseStart, Streaks};
 pub use timetable::Timetable;
 use tokio::task::AbortHandle;
 
@@ -46,8 +50,12 @@ impl Runners {
         self.get(id).map(|runner| runner.config.clone())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &RunnerState> {
+    pub fn iter(&self) -> impl Iterator<Item = &RunnerState> + Clone {
         self.by_id.values()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut RunnerState> {
+        self.by_id.values_mut()
     }
 
     pub fn ids(&self) -> impl Iterator<Item = &RunnerId> {

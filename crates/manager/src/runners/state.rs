@@ -9,7 +9,8 @@ use spotrunner_store::BuilderRecord;
 use tokio::task::AbortHandle;
 use tracing::{error, info, warn};
 
-use super::{Timetable, bake_trust::BakeTrust, image_uses::ImageUses, poller::Poller};
+use super::{Bounds, Queueing, Streaks, Timetable, bake_trust::BakeTrust, image_uses::ImageUses, poller::Poller};
+use crate::event::AttemptNews;
 
 const ON_BASE_IMAGE: &str = "The pool boots from its base image";
 
@@ -35,6 +36,8 @@ pub struct RunnerState {
     pub fingerprint: Option<String>,
     pub image_uses: ImageUses,
     pub bake_trust: BakeTrust,
+    pub queueing: Queueing,
+    pub streaks: Streaks,
     pub(super) surveyor: Option<AbortHandle>,
 }
 
@@ -55,6 +58,8 @@ impl RunnerState {
             fingerprint: None,
             image_uses: ImageUses::default(),
             bake_trust: BakeTrust::default(),
+            queueing: Queueing::default(),
+            streaks: Streaks::default(),
             surveyor: None,
         }
     }
@@ -71,6 +76,8 @@ impl RunnerState {
         let earlier = std::mem::replace(&mut self.config, config.clone());
         (self.configured_pool, self.is_retired) = (config.pool.clone(), false);
         self.bake_trust = BakeTrust::default();
+        // The next jobs find out whether the new settings have fixed it.
+        (self.streaks.restores, self.streaks.saves) = Default::default();
         self.timetable = config.pool.as_ref().map(|pool| Arc::new(Timetable::new(pool.policy.schedule.clone())));
         if (&earlier.token, &earlier.server) != (&config.token, &config.server) || self.poller.problem.is_some() {
             self.poller.start_over();
@@ -119,6 +126,29 @@ impl RunnerState {
             None => info!(pool = pool.as_str(), "The pool's image is usable"),
         }
         self.supply.unusable = unusable;
+    }
+
+    pub fn hear(&mut self, news: AttemptNews) {
+        match news {
+            AttemptNews::Placed(waited) => self.queueing.note_placed(waited),
+            AttemptNews::Started(builder, images) => {
+                self.streaks.note_start(builder.as_ref());
+                if self.config.pool.is_some() && !images.is_empty() {
+                    self.image_uses.note(images);
+                }
+            }
+            AttemptNews::FalseStart(builder, start) => self.streaks.note_false_start(builder, *start),
+            AttemptNews::UsedCaches(used) => self.streaks.note_caches(used),
+        }
+    }
+
+    /// The counts are of the jobs that count towards the bounds: its own, and all runners'.
+    pub fn note_load(&mut self, own: u32, in_all: u32, concurrent: u32) {
+        self.queueing.note_bounds(Bounds {
+            concurrent: Some(concurrent).filter(|most| in_all >= *most),
+            limit: self.config.limit.filter(|most| own >= *most),
+            most_vms: if let (Some(Hold::Limit(most)), 0) = (&self.hold, self.room) { Some(*most) } else { None },
+        });
     }
 
     /// What a builder made now boots from.

@@ -113,6 +113,7 @@ async fn attack(
                 outcome: Outcome::Success,
                 setback: None,
                 is_outgrown: false,
+                is_held: false,
                 usage: None,
             }),
             Hostility::Flood => Frame::Message(FromAgent::Heartbeat),
@@ -294,6 +295,7 @@ impl State {
                 run: *run,
                 outcome,
                 setback: held.is_setback.then(|| "cannot clone".into()),
+                is_held: false,
                 is_outgrown: held.is_outgrown,
                 usage: held.usage.clone(),
             }));

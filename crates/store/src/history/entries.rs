@@ -5,6 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 use spotrunner_job::{Failure, Outcome, Ticket};
+use spotrunner_protocol::{CacheUse, JobStage, Progress};
 use spotrunner_sizing::Usage;
 use spotrunner_status::word;
 
@@ -46,6 +47,26 @@ pub struct JobEntry {
     pub disk_mib: Option<u32>,
     /// In any attempt. `None` if none was watched.
     pub out_of_memory: Option<bool>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ended_attempts: Vec<AttemptEntry>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AttemptEntry {
+    /// From 1.
+    pub number: u32,
+    pub builder: Option<String>,
+    pub machine: Option<JobMachine>,
+    pub placed_at: DateTime<Utc>,
+    pub started_at: Option<DateTime<Utc>>,
+    pub ended_at: DateTime<Utc>,
+    /// Empty until it has ended.
+    pub ending: String,
+    /// With their milliseconds.
+    pub stages: Vec<(JobStage, u32)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caches: Option<CacheUse>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,6 +76,8 @@ pub struct JobMachine {
     pub machine_type: String,
     pub spot: bool,
     pub slots: u32,
+    /// Empty if an earlier release has placed the job.
+    pub zone: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -114,6 +137,27 @@ impl JobEntry {
         (self.millicores, self.memory_mib) = measures.map(|it| (it.mean_millicores, it.memory_mib)).unzip();
         self.disk_mib = usage.and_then(|usage| usage.disk_mib);
         self.out_of_memory = self.out_of_memory.max(usage.map(|usage| usage.out_of_memory.is_some()));
+    }
+
+    pub fn end_attempt(&mut self, ending: &str, progress: &Progress, now: DateTime<Utc>) {
+        let attempt = self.open_attempt(progress, now).map(|open| AttemptEntry { ending: ending.into(), ..open });
+        self.ended_attempts.extend(attempt);
+    }
+
+    /// The one that has a host, and whose end has not been noted.
+    pub(super) fn open_attempt(&self, progress: &Progress, now: DateTime<Utc>) -> Option<AttemptEntry> {
+        let is_noted = self.ended_attempts.last().is_some_and(|last| last.number == self.attempts);
+        Some(AttemptEntry {
+            number: self.attempts,
+            builder: self.builder.clone(),
+            machine: self.machine.clone(),
+            placed_at: self.placed_at.filter(|_| !is_noted)?,
+            started_at: self.started_at,
+            ended_at: now.max(self.ended_at),
+            ending: String::new(),
+            stages: progress.spent.clone(),
+            caches: Some(progress.caches).filter(|caches| *caches != CacheUse::default()),
+        })
     }
 
     /// How long its last attempt held a host.

@@ -39,6 +39,8 @@ enum State {
 struct User {
     claim: Claim,
     project: String,
+    #[serde(default)]
+    job: String,
 }
 
 impl State {
@@ -80,6 +82,7 @@ pub struct Span {
     pub purpose: Purpose,
     /// Empty unless it was spent on a job.
     pub project: String,
+    pub job: String,
 }
 
 #[derive(Clone, Copy)]
@@ -138,7 +141,11 @@ impl Meter {
         if is_in_service && !self.state.users().iter().map(|it| it.claim).eq(record.occupants.iter().map(|it| it.claim))
         {
             let by_id = || format!("project {}", record.last_project.map_or(0, |id| id.0));
-            let user = |it: &Occupant| User { claim: it.claim, project: it.project.clone().unwrap_or_else(by_id) };
+            let user = |it: &Occupant| User {
+                claim: it.claim,
+                project: it.project.clone().unwrap_or_else(by_id),
+                job: it.name.clone(),
+            };
             spans.extend(self.turn(State::used_by(record.occupants.iter().map(user).collect()), now));
         }
         if let Some(end) = record.end.as_ref().filter(|_| self.entry.ending.is_none()) {
@@ -199,9 +206,9 @@ impl Meter {
                 State::Deleting => (&mut entry.deleting, Purpose::Idle),
             };
             *total += (to - from).to_std().unwrap_or_default() / count as u32;
-            let (project, share) =
-                (user.map(|user| user.project.clone()), Share { place: place as i64, count: count as i64 });
-            (to > from).then_some(Span { share, from, to, purpose, project: project.unwrap_or_default() })
+            let (project, job) = user.map(|user| (user.project.clone(), user.job.clone())).unwrap_or_default();
+            let share = Share { place: place as i64, count: count as i64 };
+            (to > from).then_some(Span { share, from, to, purpose, project, job })
         };
         (0..count).filter_map(share_out).collect()
     }

@@ -4,18 +4,20 @@
 //! leaves both or neither. If that transaction fails, the record is written alone.
 
 mod entries;
+mod events;
 mod meter;
 mod reader;
 mod rows;
 mod runs;
 mod sizes;
+mod story;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 mod usage;
 
 use chrono::{DateTime, Utc};
-pub use entries::{BuilderEntry, JobEntry, JobMachine};
+pub use entries::{AttemptEntry, BuilderEntry, JobEntry, JobMachine};
 use meter::{Absence, Meter};
 pub use reader::History;
 use rusqlite::Connection;

@@ -42,8 +42,8 @@ impl History {
         let _snapshot = self.database.as_ref().map(Connection::unchecked_transaction).transpose()?;
         let fact = self.database.as_ref().map(Fact::read).transpose()?.unwrap_or_default();
         let Fact { accounting: Accounting { zone, prices: own_prices, .. }, seen_at } = fact;
-        let days = filter.range(now.with_timezone(&zone).date_naive());
-        let mut tally = Tally::new(days.clone(), zone, prices.unwrap_or(&own_prices));
+        let today = now.with_timezone(&zone).date_naive();
+        let (days, mut tally) = (filter.range(today), Tally::new(filter, today, zone, prices.unwrap_or(&own_prices)));
         let Some(database) = &self.database else { return Ok(tally.finish()) };
         usage::each(database, &days, |spent| tally.add(&spent))?;
         let mut live = database.prepare("SELECT meter.record FROM history_meters meter JOIN builders USING (key)")?;

@@ -13,8 +13,18 @@ pub const JOBS: &str = "history_jobs";
 pub const BUILDERS: &str = "history_builders";
 pub const RUNS: &str = "history_runs";
 /// Those that the released table lacks, in order.
-const LATER_JOB_COLUMNS: [&str; 9] =
-    ["size", "machine_type", "spot", "slots", "asked_size", "millicores", "memory_mib", "disk_mib", "out_of_memory"];
+const LATER_JOB_COLUMNS: [&str; 10] = [
+    "size",
+    "machine_type",
+    "spot",
+    "slots",
+    "asked_size",
+    "millicores",
+    "memory_mib",
+    "disk_mib",
+    "out_of_memory",
+    "ended_attempts",
+];
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS history_meters (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS history_jobs (
@@ -26,6 +36,10 @@ const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS history_usage (
         day INTEGER, pool TEXT, machine_type TEXT, spot INTEGER, project TEXT, busy, booting, idle, lost,
         PRIMARY KEY (day, pool, machine_type, spot, project)) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS history_usage_parts (
+        day INTEGER, pool TEXT, machine_type TEXT, spot INTEGER, project TEXT, region TEXT, job TEXT,
+        busy, booting, idle, lost, PRIMARY KEY (day, pool, machine_type, spot, project, region, job)) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS history_events (id INTEGER PRIMARY KEY, pool, builder, job, record);
     CREATE TABLE IF NOT EXISTS history_runs (
         serial INTEGER PRIMARY KEY, at INTEGER NOT NULL, pool, project_id, name, protected, ending, record);
     CREATE INDEX IF NOT EXISTS history_runs_by_job ON history_runs (pool, project_id, name, protected, ending);";
@@ -44,8 +58,8 @@ pub fn make_tables(database: &Connection) -> rusqlite::Result<()> {
 pub fn insert_job(database: &Connection, job: &JobEntry) -> Result<(), StoreError> {
     let statement = "INSERT INTO history_jobs (at, id, name, pool, project_id, project, protected, timeout, queued_at,
         taken_at, placed_at, started_at, builder, attempts, preemptions, outcome, size, machine_type, spot, slots,
-        asked_size, millicores, memory_mib, disk_mib, out_of_memory)
-        VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
+        asked_size, millicores, memory_mib, disk_mib, out_of_memory, ended_attempts)
+        VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
     let machine = job.machine.as_ref();
     database.prepare_cached(statement)?.execute(params![
         stamp(job.ended_at),
@@ -73,6 +87,7 @@ pub fn insert_job(database: &Connection, job: &JobEntry) -> Result<(), StoreErro
         job.memory_mib,
         job.disk_mib,
         job.out_of_memory,
+        serde_json::to_string(&job.ended_attempts)?,
     ])?;
     Ok(())
 }
@@ -84,6 +99,7 @@ pub fn job(row: &Row<'_>) -> rusqlite::Result<JobEntry> {
             machine_type: row.get(18)?,
             spot: row.get(19)?,
             slots: row.get(20)?,
+            zone: String::new(),
         })
     };
     Ok(JobEntry {
@@ -109,7 +125,14 @@ pub fn job(row: &Row<'_>) -> rusqlite::Result<JobEntry> {
         memory_mib: later(row, 23)?,
         disk_mib: later(row, 24)?,
         out_of_memory: later(row, 25)?,
+        ended_attempts: Vec::new(),
     })
+}
+
+/// Only the report on one job needs them.
+pub fn job_with_attempts(row: &Row<'_>) -> rusqlite::Result<JobEntry> {
+    let attempts = later::<String>(row, 26)?.and_then(|text| serde_json::from_str(&text).ok());
+    Ok(JobEntry { ended_attempts: attempts.unwrap_or_default(), ..job(row)? })
 }
 
 pub fn insert_builder(database: &Connection, builder: &BuilderEntry) -> Result<(), StoreError> {

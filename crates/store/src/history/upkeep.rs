@@ -4,7 +4,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use rusqlite::Connection;
 use serde::Serialize;
 
-use super::{Accounting, FACT, Fact, HistoryWriter, METERS, Meter, rows, usage};
+use super::{Accounting, FACT, Fact, HistoryWriter, METERS, Meter, events, rows, usage};
 use crate as store;
 use crate::{Store, StoreError, Table};
 
@@ -69,6 +69,7 @@ impl HistoryWriter {
             database.execute(&statement, (batch, oldest.timestamp_millis(), most_rows))?;
         }
         usage::prune(database, oldest.with_timezone(&zone).date_naive(), most_rows, batch)?;
+        events::prune(database, oldest)?;
         self.rows_added = 0;
         Ok(())
     }

@@ -42,6 +42,8 @@ const MOST_EARLY_CHUNKS: usize = 16;
 pub struct JobContainer {
     /// `None` once it was stopped or lost: the next script gets a new one.
     id: Option<String>,
+    /// The one that the first script ran in.
+    first: Option<String>,
     spec: ContainerCreateBody,
     platform: Option<String>,
     /// Its command waits for one line before it does anything.
@@ -65,7 +67,7 @@ impl JobContainer {
         }
         let id = engine.create_container("build", spec.clone(), platform.clone()).await?;
         let early_start = is_gated.then(|| engine.start_attached(&id)).into();
-        Ok(Self { id: Some(id), spec, platform, is_gated, early_start })
+        Ok(Self { id: Some(id), first: None, spec, platform, is_gated, early_start })
     }
 
     /// What is wrong with the image itself is left for the script's stage to report.
@@ -87,6 +89,7 @@ impl JobContainer {
                 Some(id) => id,
                 None => engine.create_container("build", self.spec.clone(), self.platform.clone()).await?,
             };
+            self.first.get_or_insert_with(|| id.clone());
             let early_start = self.early_start.get_mut().expect("it is never locked").take();
             let ended = tokio::select! {
                 ended = converse(engine, &id, early_start, context, script) => ended,
@@ -106,6 +109,12 @@ impl JobContainer {
                 Err(error) => return Err(start_failure(error)),
             }
         }
+    }
+
+    /// Its shell then waits for a script that never comes.
+    pub async fn hold(&self, engine: &Engine) -> anyhow::Result<()> {
+        let id = self.first.as_ref().ok_or_else(|| anyhow!("no script has run"))?;
+        Ok(engine.docker.start_container(id, None).await?)
     }
 
     /// The user and group that scripts run as.

@@ -243,6 +243,11 @@ impl Executor for Containers {
         self.deaths.end().await;
     }
 
+    async fn hold(&mut self) -> anyhow::Result<()> {
+        let (engine, container) = self.engine.as_ref().zip(self.job.as_ref()).context("the job has no container")?;
+        container.hold(engine).await
+    }
+
     fn can_work(&self) -> bool {
         self.helper.is_some()
     }

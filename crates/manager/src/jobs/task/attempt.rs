@@ -10,13 +10,14 @@ use spotrunner_gitlab::UploaderHandle;
 use spotrunner_job::{Failure, Outcome, Refusal};
 use spotrunner_link::{Connection, Link, LinkError, printable};
 use spotrunner_protocol::{Cancel, Frame, FromAgent, Grant, RunId, ToAgent};
+use spotrunner_status::word;
 use spotrunner_store::{BuilderEnd, EndKind, JobHost};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::{journal::Over, supervisor::Supervisor};
 use crate::{
     builder_handle::{BuilderHandle, going_down},
-    event::{JobNews, Lease},
+    event::{AttemptNews, JobNews, Lease},
 };
 
 /// The agent enforces the timeout. This is how long past it the manager waits to hear so.
@@ -55,6 +56,19 @@ pub enum Ending {
     Outgrown,
     Failed(Failure, String),
     Lost(BuilderEnd),
+}
+
+impl Ending {
+    /// As the history has it.
+    pub fn word(&self) -> String {
+        match self {
+            Self::Finished(Outcome::Success) => "success".into(),
+            Self::Finished(Outcome::Failed { reason, .. }) | Self::Failed(reason, _) => word(reason),
+            Self::Setback(..) => "not_started".into(),
+            Self::Outgrown => "out_of_memory".into(),
+            Self::Lost(end) => word(end.kind),
+        }
+    }
 }
 
 enum Break {
@@ -298,12 +312,12 @@ impl Supervisor<'_> {
             {
                 Err(violation("it claims success for a script that was never allowed to start"))
             }
-            Frame::Message(FromAgent::Finished { run, outcome, setback, is_outgrown, usage })
+            Frame::Message(FromAgent::Finished { run, outcome, setback, is_outgrown, is_held, usage })
                 if run == self.run_id() =>
             {
                 let (has_failed, is_auto) =
                     (outcome != Outcome::Success, self.journal.record.size.as_ref().is_some_and(|size| size.is_auto));
-                self.usage = usage;
+                (self.usage, self.is_held) = (usage, is_held && has_failed);
                 Ok(Some(match setback.filter(|_| has_failed) {
                     _ if is_outgrown && has_failed && is_auto => Ending::Outgrown,
                     Some(cause) => Ending::Setback(outcome, cause),
@@ -311,7 +325,7 @@ impl Supervisor<'_> {
                 }))
             }
             Frame::Message(FromAgent::Progress { progress }) => {
-                self.job.progress.send_replace(progress);
+                self.job.progress.send_replace(progress.bounded());
                 Ok(None)
             }
             Frame::Message(_) => Err(violation("it spoke out of turn, or of another job")),
@@ -328,9 +342,7 @@ impl Supervisor<'_> {
                 self.journal.commit(|record| record.script_granted = true).await?;
                 self.blame_earlier_builder().await;
                 let images = std::mem::take(&mut self.images);
-                if !images.is_empty() {
-                    self.tell(JobNews::Pulled(images)).await;
-                }
+                self.tell(JobNews::Attempt(AttemptNews::Started(self.builder(), images))).await;
             }
             Grant::Uploads if record.uploads_granted => {}
             Grant::Uploads => self.journal.commit(|record| record.uploads_granted = true).await?,

@@ -63,6 +63,9 @@ impl Supervisor<'_> {
         });
         let (mut assignment, needs) = completing.await?;
         self.images = needs.images;
+        let (hold, warning) = self.hold_under(runner);
+        assignment.hold = hold;
+        assignment.warnings.extend(warning);
         if let Some(bucket) = &runner.bucket {
             self.sign_cache_urls(&mut assignment, needs.cache_keys, bucket).await;
         }

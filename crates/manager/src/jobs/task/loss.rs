@@ -42,6 +42,7 @@ impl Supervisor<'_> {
             }
             _ => "was missing from the manager's records",
         };
+        self.note_attempt(spotrunner_status::word(EndKind::Vanished), Default::default());
         self.lose_host(&BuilderEnd::new(EndKind::Vanished, cause, self.journal.services.now())).await
     }
 

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod dispatch;
+mod holding;
 mod journal;
 mod loss;
 mod opening;
@@ -95,7 +96,7 @@ async fn see_through(
     runner: Option<&Arc<Runner>>,
     has_panicked: bool,
 ) {
-    let handle = UploaderHandle::default();
+    let handle = UploaderHandle::reporting_to(job.log_delivery.clone());
     if let Origin::GitLab { .. } = job.origin {
         handle.confirm();
     }

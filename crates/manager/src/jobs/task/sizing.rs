@@ -1,5 +1,6 @@
 //! Which size of builder a job gets, and what each attempt teaches about the next.
 
+use spotrunner_cloud::region_of;
 use spotrunner_config::Runner;
 use spotrunner_job::{Failure, Outcome, SIZE_VARIABLE, Sizing, Tone};
 use spotrunner_sizing::{AUTO, Reason, Run, RunEnd, Usage, Wish, choose};
@@ -79,7 +80,7 @@ impl Supervisor<'_> {
         let machine = record.entry.as_ref().and_then(|entry| entry.machine.as_ref());
         let Some((pool, machine)) = runner.pool.as_ref().zip(machine) else { return Sizing::default() };
         let (sizes, is_auto) = (&pool.policy.sizes, record.size.as_ref().is_some_and(|size| size.is_auto));
-        let price = pool.prices.hourly(&machine.machine_type, machine.spot);
+        let price = pool.prices.hourly_in(region_of(&machine.zone), &machine.machine_type, machine.spot);
         let [smaller, larger] = sizes.find(&machine.size).map(|size| sizes.names_around(size)).unwrap_or_default();
         Sizing {
             smaller,

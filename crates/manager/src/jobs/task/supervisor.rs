@@ -19,7 +19,7 @@ use super::{
     tally::builder_name,
 };
 use crate::{
-    event::{Event, Events, HostRequest, JobNews, Lease, Offered, Wait},
+    event::{AttemptNews, Event, Events, HostRequest, JobNews, Lease, Offered, Wait},
     taken_job::TakenJob,
 };
 
@@ -39,6 +39,8 @@ pub struct Supervisor<'a> {
     pub has_standby: bool,
     /// Of the attempt that has just finished.
     pub usage: Option<Box<Usage>>,
+    /// Its agent has kept the failed job's container.
+    pub is_held: bool,
     /// As the last attempt's host came with it. That of a resumed job may not know its template's machine type.
     pub last_runner: Option<Arc<Runner>>,
 }
@@ -55,6 +57,7 @@ impl<'a> Supervisor<'a> {
             open_images,
             has_standby: false,
             usage: None,
+            is_held: false,
             last_runner: None,
         }
     }
@@ -89,11 +92,17 @@ impl<'a> Supervisor<'a> {
             }
             let Some(host) = Box::pin(self.find_host()).await? else { continue };
             let ending = self.follow(&host).await;
-            self.tally_attempt();
-            let ending = ending?;
+            let progress = self.job.progress.send_replace(Default::default());
+            self.tally_attempt(&progress, ending.as_ref().ok()).await;
+            let Ok(ending) = ending else {
+                self.note_attempt(spotrunner_status::word(Failure::Canceled), progress);
+                return self.journal.commit(|_| {}).await.and(Err(Over));
+            };
+            self.note_attempt(ending.word(), progress);
             self.note_run(&ending, &host);
             match ending {
                 Ending::Finished(outcome) => {
+                    self.pass_on_hold(&host).await;
                     self.journal.commit(|record| record.outcome = Some(outcome)).await?;
                     self.tell(JobNews::LeftItsFolders).await;
                 }
@@ -136,6 +145,7 @@ impl<'a> Supervisor<'a> {
             images: self.open_images.clone(),
             reply,
             why_waiting,
+            was_barred: false.into(),
         };
         self.has_standby = false;
         self.tell(JobNews::NeedsHost(request)).await;
@@ -150,7 +160,9 @@ impl<'a> Supervisor<'a> {
                 offered = &mut offered => return self.accept(offered).await,
                 () = sleep_until(patience), if wait.is_bounded() => {
                     let seconds = max_wait.as_secs();
-                    break (Failure::System, format!("no builder became available within max_wait ({seconds} s)\n{wait}"));
+                    let cause = format!("no builder became available within max_wait ({seconds} s)");
+                    self.tally_unplaced(&cause).await;
+                    break (Failure::System, format!("{cause}\n{wait}"));
                 }
                 Some(()) = async { why.changed().await.ok() } => {
                     if !wait.is_bounded() {
@@ -170,7 +182,8 @@ impl<'a> Supervisor<'a> {
     }
 
     async fn accept(&mut self, offered: Offered) -> Result<Option<Host>, Over> {
-        let waited = self.journal.services.since(self.job.receipt.taken_at).as_secs_f64();
+        let wait = self.journal.services.since(self.job.receipt.taken_at);
+        let waited = wait.as_secs_f64();
         let mut machine = None;
         let (host, place, description) = match offered {
             Offered::Vm(_, lease) if self.journal.record.host.is_some() => return Ok(Some(Host::of(&lease, false))),
@@ -185,7 +198,13 @@ impl<'a> Supervisor<'a> {
                 let (host, description) = (Host::of(&lease, true), describe(&lease));
                 let Lease { name, project, placement, slots, .. } = *lease;
                 let (size, spot) = (placement.size().into(), placement.spot);
-                machine = Some(JobMachine { size, machine_type: placement.machine_type, spot, slots });
+                machine = Some(JobMachine {
+                    size,
+                    machine_type: placement.machine_type,
+                    spot,
+                    slots,
+                    zone: placement.zone.clone(),
+                });
                 (host, JobHost::Vm { name, zone: placement.zone, project: Some(project), slot }, description)
             }
             Offered::Local(slot, runner) => {
@@ -213,6 +232,7 @@ impl<'a> Supervisor<'a> {
                 .job_wait
                 .with_label_values(&[self.job.receipt.runner.as_str()])
                 .observe(waited);
+            self.tell(JobNews::Attempt(AttemptNews::Placed(wait))).await;
         }
         info!(builder = builder_name(Some(&place)), host = description, "Job placed");
         let queued = self

@@ -1,19 +1,80 @@
-//! What a job leaves in the manager's log and metrics.
+//! What a job leaves in the manager's log, metrics and history.
 
 use spotrunner_job::{Failure, Outcome};
+use spotrunner_link::printable;
 use spotrunner_metrics::GitLabRunner;
+use spotrunner_pool::BuilderName;
+use spotrunner_protocol::{CacheUse, Progress};
 use spotrunner_store::JobHost;
 use tracing::{info, warn};
 
-use super::supervisor::Supervisor;
+use super::{attempt::Ending, supervisor::Supervisor};
+use crate::{
+    event::{AttemptNews, JobNews},
+    runners::FalseStart,
+};
 
 /// A builder's figures are not trusted, and one false one must not wrap a counter round.
 const MOST_CACHE_BYTES: u64 = 1 << 40;
 
 impl Supervisor<'_> {
-    pub(super) fn tally_attempt(&self) {
+    /// `ending` is `None` if GitLab has ended the job.
+    pub(super) async fn tally_attempt(&self, progress: &Progress, ending: Option<&Ending>) {
+        if progress.caches != CacheUse::default() {
+            self.tally_caches(progress.caches);
+            self.tell(JobNews::Attempt(AttemptNews::UsedCaches(progress.caches))).await;
+        }
+        if let Some(start) = ending.and_then(|ending| self.false_start(progress, ending)) {
+            self.tally_false_start(start).await;
+        }
+    }
+
+    pub(super) async fn tally_unplaced(&self, cause: &str) {
+        let (job, project) = (self.job.ticket.id, self.job.ticket.project_id);
+        if !self.journal.record.script_granted {
+            let start = FalseStart { job, project, reason: Failure::System, cause: cause.into(), moves: false };
+            self.tally_false_start(start.into()).await;
+        }
+    }
+
+    async fn tally_false_start(&self, start: Box<FalseStart>) {
+        let pool = [self.job.receipt.runner.as_str()];
+        self.journal.services.metrics.early_failures.with_label_values(&pool).inc_by((!start.moves).into());
+        self.tell(JobNews::Attempt(AttemptNews::FalseStart(self.builder(), start))).await;
+    }
+
+    /// Stored with the change that ends the attempt.
+    pub(super) fn note_attempt(&mut self, ending: String, progress: Progress) {
+        let now = self.journal.services.now();
+        self.journal.record.entry.iter_mut().for_each(|entry| entry.end_attempt(&ending, &progress, now));
+    }
+
+    pub(super) fn builder(&self) -> Option<BuilderName> {
+        builder_name(self.journal.record.host.as_ref()).map(Into::into)
+    }
+
+    fn false_start(&self, progress: &Progress, ending: &Ending) -> Option<Box<FalseStart>> {
+        let (reason, cause, moves) = match ending {
+            _ if self.journal.record.script_granted => return None,
+            Ending::Setback(Outcome::Failed { reason, .. }, cause) => (*reason, printable(cause), self.may_move()),
+            Ending::Finished(Outcome::Failed { reason, .. }) | Ending::Failed(reason, _) => {
+                let name = reason.gitlab_name(&self.job.ticket.failure_reasons);
+                // The last stage is the cleaning up.
+                let stages = progress.spent.iter().map(|(stage, _)| *stage);
+                let stage = stages.take_while(|stage| stage.precedes_script()).last().unwrap_or_default();
+                (*reason, format!("{name} in {stage}"), false)
+            }
+            _ => return None,
+        };
+        let start = FalseStart { job: self.job.ticket.id, project: self.job.ticket.project_id, reason, cause, moves };
+        (!matches!(reason, Failure::Canceled | Failure::Configuration)).then(|| start.into())
+    }
+
+    fn tally_caches(&self, used: CacheUse) {
         let (metrics, pool) = (&self.journal.services.metrics, self.job.receipt.runner.as_str());
-        let used = self.job.progress.send_replace(Default::default()).caches;
+        for (result, count) in [("saved", used.saves), ("error", used.save_errors)] {
+            metrics.cache_saves.with_label_values(&[pool, result]).inc_by(count.into());
+        }
         for (result, count) in [("hit", used.hits), ("miss", used.misses), ("error", used.errors)] {
             metrics.cache_restores.with_label_values(&[pool, result]).inc_by(count.into());
         }

@@ -112,7 +112,7 @@ fn days_end_at_the_zones_midnight_even_where_the_clocks_skip_it() {
     let idle = |day, hours: i64| (day, [0, 0, hours * 60, 0]);
     let whole = cost(folder.path(), noon_before + 5000);
     assert_eq!(named(&whole.days), [idle("2027-09-04", 12), idle("2027-09-05", 23), idle("2027-09-06", 13)]);
-    let filter = CostFilter { days: NonZeroU16::new(1), until: "2027-09-05".parse().ok() };
+    let filter = CostFilter { days: NonZeroU16::new(1), until: "2027-09-05".parse().ok(), ..CostFilter::default() };
     let one_day = History::open(folder.path()).unwrap().cost(&filter, None, at(0)).unwrap();
     assert_eq!(named(&one_day.days), [idle("2027-09-05", 23)]);
 }

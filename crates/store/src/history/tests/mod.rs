@@ -66,6 +66,8 @@ impl Vm {
             protected: false,
             project,
             has_finished: false,
+            name: "build".into(),
+            held_until: None,
         });
         self
     }
@@ -109,7 +111,7 @@ fn builders(folder: &Path) -> Vec<BuilderEntry> {
 }
 
 fn cost(folder: &Path, minute: i64) -> Cost {
-    let filter = CostFilter { days: NonZeroU16::new(1000), until: None };
+    let filter = CostFilter { days: NonZeroU16::new(1000), ..CostFilter::default() };
     History::open(folder).unwrap().cost(&filter, None, at(minute)).unwrap()
 }
 

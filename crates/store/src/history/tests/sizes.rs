@@ -4,7 +4,13 @@ use spotrunner_status::{PoolSizes, SizeFilter, SizeReport};
 use super::*;
 
 fn entry(name: &str) -> JobEntry {
-    let machine = JobMachine { size: "default".into(), machine_type: "n2-standard-8".into(), spot: true, slots: 1 };
+    let machine = JobMachine {
+        zone: String::new(),
+        size: "default".into(),
+        machine_type: "n2-standard-8".into(),
+        spot: true,
+        slots: 1,
+    };
     let (pool, name) = ("pool".into(), name.into());
     JobEntry { pool, name, placed_at: Some(at(0)), ended_at: at(60), machine: Some(machine), ..JobEntry::default() }
 }

@@ -1,0 +1,46 @@
+//! Answers that join what the manager remembers with what its history has.
+
+use axum::http::StatusCode;
+use chrono::Utc;
+use spotrunner_status::{Event, EventFilter, JobStory};
+
+use crate::{Backend, error_response::ErrorResponse};
+
+impl Backend {
+    /// Events are most wanted when the disk fails, so those in memory will do then.
+    pub(crate) async fn events(&self, filter: EventFilter) -> Vec<Event> {
+        let found = self.health.events.find(&filter);
+        let Some(before) = found.more_before else { return found.events };
+        let asked = filter.clone();
+        let earlier = self.ledger.report(move |history| history.events(&asked, before)).await;
+        let mut events = [earlier.unwrap_or_default(), found.events].concat();
+        filter.cut(&mut events);
+        events
+    }
+
+    pub(crate) async fn story(&self, id: u64) -> Result<JobStory, ErrorResponse> {
+        let snapshot = self.control.snapshot().await?;
+        let (in_flight, progress) = snapshot.job(id).unzip();
+        let stored = self.ledger.report(move |history| history.story(id, &progress.unwrap_or_default(), Utc::now()));
+        // A job has no record until it waits or is placed.
+        let just_taken = || {
+            let job = in_flight?.clone();
+            let time_zone = snapshot.status.time_zone.clone();
+            let (name, project, pool, taken_at) = (job.name, job.project, job.pool, job.taken_at);
+            Some(JobStory { id, name, project, pool, taken_at, time_zone, ..JobStory::default() })
+        };
+        let story = stored.await?.or_else(just_taken).ok_or_else(|| {
+            let detail = format!(
+                "this manager knows no job {id}. It may be in GitLab's queue, another manager's, or older than the history"
+            );
+            ErrorResponse::new(StatusCode::NOT_FOUND, detail)
+        })?;
+        let (since, limit) = (Some(story.taken_at), Some(JobStory::MOST_EVENTS));
+        Ok(JobStory {
+            in_flight: in_flight.cloned(),
+            held: snapshot.builders.iter().flat_map(|builder| &builder.held).find(|hold| hold.job == id).copied(),
+            events: self.events(EventFilter { job: Some(id), since, limit, ..EventFilter::default() }).await,
+            ..story
+        })
+    }
+}

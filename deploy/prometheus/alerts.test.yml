@@ -104,7 +104,7 @@ tests:
           - exp_labels: {job: spotrunner, instance: a, pool: ci, cause: preempted, severity: warning}
             exp_annotations:
               summary: "Google keeps preempting the builders of ci"
-              action: "Add another google-zone or google-machine-type, or set on_demand_limit."
+              action: "Give the pool more zones or machine types; Google preempts each kind at its own times."
 
   - name: a slow delete is not stuck
     interval: 1m
@@ -175,3 +175,93 @@ tests:
             exp_annotations:
               summary: "ci on a has been drained for six hours"
               action: "If that was not meant to last, run `spotrunner resume`."
+
+  - name: a full pool with a short queue is well used
+    interval: 1m
+    input_series:
+      - series: 'spotrunner_problems{job="spotrunner", instance="a", kind="long_queue"}'
+        values: 0x4 1x20
+    alert_rule_test:
+      - {alertname: SpotrunnerLongQueue, eval_time: 14m}
+      - alertname: SpotrunnerLongQueue
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: spotrunner, instance: a, kind: long_queue, severity: warning}
+            exp_annotations:
+              summary: "Jobs wait long in GitLab's queue, since a is at a limit"
+              action: "Run `spotrunner status` there, which names the pool and the limit to raise."
+
+  - name: a builder that is replaced at once is no outage
+    interval: 1m
+    input_series:
+      - series: 'spotrunner_problems{job="spotrunner", instance="a", kind="jobs_not_starting"}'
+        values: 1 0x4 1x9
+    alert_rule_test:
+      - {alertname: SpotrunnerJobsNotStarting, eval_time: 1m}
+      - alertname: SpotrunnerJobsNotStarting
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {job: spotrunner, instance: a, kind: jobs_not_starting, severity: critical}
+            exp_annotations:
+              summary: "Jobs on a keep failing before their script"
+              action: "Run `spotrunner status` there, which names the pool or builder, and the cause."
+
+  - name: a restart of GitLab is waited out
+    interval: 1m
+    input_series:
+      - series: 'spotrunner_problems{job="spotrunner", instance="a", kind="log_undelivered"}'
+        values: 1 1 1 0 1x9
+    alert_rule_test:
+      - {alertname: SpotrunnerUndelivered, eval_time: 3m}
+      - alertname: SpotrunnerUndelivered
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: spotrunner, instance: a, kind: log_undelivered, severity: warning}
+            exp_annotations:
+              summary: "GitLab does not take the logs or results of a"
+              action: "Run `spotrunner status` there. Check GitLab, and any proxy before it."
+
+  - name: a short stock-out is what on_demand_limit is for
+    interval: 1m
+    input_series:
+      - series: 'spotrunner_standard_builders{job="spotrunner", instance="a", pool="ci"}'
+        values: 2x40
+    alert_rule_test:
+      - {alertname: SpotrunnerStandardVms, eval_time: 29m}
+      - alertname: SpotrunnerStandardVms
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {job: spotrunner, instance: a, pool: ci, severity: info}
+            exp_annotations:
+              summary: "ci has paid for standard VMs in place of Spot for 30 minutes"
+              action: "Give the pool more zones or machine types. `spotrunner cost` shows what they cost."
+
+  - name: an override for an afternoon is meant
+    interval: 1m
+    input_series:
+      - series: 'spotrunner_override_age_seconds{job="spotrunner", instance="a", pool="ci"}'
+        values: 86000+60x10
+    alert_rule_test:
+      - {alertname: SpotrunnerOldOverride, eval_time: 5m}
+      - alertname: SpotrunnerOldOverride
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {job: spotrunner, instance: a, pool: ci, severity: info}
+            exp_annotations:
+              summary: "The idle count of ci has been overridden for a day"
+              action: "Put it in the config, or run `spotrunner scale ci --clear`."
+
+  - name: one failed upload is no failing bucket
+    interval: 1m
+    input_series:
+      - series: 'spotrunner_cache_saves_total{job="spotrunner", instance="a", pool="ci", result="error"}'
+        values: 0x30 1+1x10
+    alert_rule_test:
+      - {alertname: SpotrunnerCacheNotSaved, eval_time: 32m}
+      - alertname: SpotrunnerCacheNotSaved
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: spotrunner, instance: a, pool: ci, result: error, severity: warning}
+            exp_annotations:
+              summary: "Jobs in ci cannot save their caches"
+              action: "Run `spotrunner status`. If the bucket is not the cause, the jobs' logs have it."

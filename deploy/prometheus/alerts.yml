@@ -19,7 +19,7 @@ groups:
           action: "Run `spotrunner status` there, which names the cause and the fix."
 
       - alert: SpotrunnerHasAProblem
-        expr: spotrunner_problems{kind!="delete_stuck"} > 0
+        expr: spotrunner_problems{kind!~"delete_stuck|long_queue|jobs_not_starting|.*_undelivered|standard_vms|old_override"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -46,7 +46,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Google keeps preempting the builders of {{ $labels.pool }}"
-          action: "Add another google-zone or google-machine-type, or set on_demand_limit."
+          action: "Give the pool more zones or machine types; Google preempts each kind at its own times."
 
       - alert: SpotrunnerDeleteStuck
         expr: spotrunner_oldest_delete_seconds > 900
@@ -77,3 +77,49 @@ groups:
         annotations:
           summary: "{{ $labels.pool }} on {{ $labels.instance }} has been drained for six hours"
           action: "If that was not meant to last, run `spotrunner resume`."
+
+      - alert: SpotrunnerLongQueue
+        expr: spotrunner_problems{kind="long_queue"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs wait long in GitLab's queue, since {{ $labels.instance }} is at a limit"
+          action: "Run `spotrunner status` there, which names the pool and the limit to raise."
+
+      - alert: SpotrunnerJobsNotStarting
+        expr: spotrunner_problems{kind="jobs_not_starting"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Jobs on {{ $labels.instance }} keep failing before their script"
+          action: "Run `spotrunner status` there, which names the pool or builder, and the cause."
+
+      - alert: SpotrunnerUndelivered
+        expr: spotrunner_problems{kind=~".*_undelivered"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "GitLab does not take the logs or results of {{ $labels.instance }}"
+          action: "Run `spotrunner status` there. Check GitLab, and any proxy before it."
+
+      - alert: SpotrunnerStandardVms
+        expr: spotrunner_standard_builders > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.pool }} has paid for standard VMs in place of Spot for 30 minutes"
+          action: "Give the pool more zones or machine types. `spotrunner cost` shows what they cost."
+
+      - alert: SpotrunnerOldOverride
+        expr: spotrunner_override_age_seconds >= 86400
+        labels: {severity: info}
+        annotations:
+          summary: "The idle count of {{ $labels.pool }} has been overridden for a day"
+          action: "Put it in the config, or run `spotrunner scale {{ $labels.pool }} --clear`."
+
+      - alert: SpotrunnerCacheNotSaved
+        expr: increase(spotrunner_cache_saves_total{result="error"}[30m]) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs in {{ $labels.pool }} cannot save their caches"
+          action: "Run `spotrunner status`. If the bucket is not the cause, the jobs' logs have it."

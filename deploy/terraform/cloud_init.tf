@@ -39,6 +39,7 @@ locals {
       gitlab_url      = var.gitlab_url
       cache_bucket    = local.cache_bucket
       pools           = var.pools
+      prices          = var.prices
       token_variables = local.token_variables
       machine_options = local.machine_options
       zones           = distinct(concat([zone], local.zones))

@@ -252,3 +252,17 @@ variable "docker_hub_mirror" {
   type        = string
   default     = "https://mirror.gcr.io"
 }
+
+variable "prices" {
+  description = "The price of one VM for one hour, by machine type, as `spotrunner prices` finds it. A region's own win."
+  type = object({
+    currency = optional(string, "USD")
+    spot     = optional(map(number), {})
+    standard = optional(map(number), {})
+    regions = optional(map(object({
+      spot     = optional(map(number), {})
+      standard = optional(map(number), {})
+    })), {})
+  })
+  default = null
+}

@@ -177,6 +177,11 @@ run "four_managers_and_three_pools" {
     managers    = 4
     http_ranges = ["10.0.0.0/8"]
     labels      = { team = "platform" }
+    prices = {
+      currency = "EUR"
+      standard = { n2-standard-2 = 0.1 }
+      regions  = { europe-north1 = { spot = { n2-standard-2 = 0.02 } } }
+    }
     pools = {
       small = { token_secret = "small-token", limit = 3, bake = true, spotrunner_toml = "rerun = \"always\"" }
       fixed = { token_secret = "fixed-token", limit = 2, min_builders = 2, instance_template = "projects/managers/global/instanceTemplates/ssd" }
@@ -196,6 +201,10 @@ run "four_managers_and_three_pools" {
       spotrunner-3 = "europe-north1-c", spotrunner-4 = "europe-north1-a"
     }
     error_message = "The managers are not spread over the zones."
+  }
+  assert {
+    condition     = strcontains(output.config["spotrunner-1"], "regions.\"europe-north1\".spot.\"n2-standard-2\" = 0.02")
+    error_message = "A region's price is not in the config."
   }
   assert {
     condition     = length(distinct([for config in output.config : regex("manager_id = .*", config)])) == 4

@@ -22,6 +22,8 @@ use crate::{flags::default_config, terminal::table};
 
 const HEADS: [&str; 9] =
     ["Config", "Rules", "Mean wait", "P95 wait", "Longest", "Busy VM-hours", "Spare VM-hours", "Peak VMs", "VMs made"];
+/// A setting that adds this much to the mean wait is named.
+const LONG_WAIT_SECONDS: f64 = 10.0;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -100,7 +102,7 @@ impl Replayed {
         let outcome = replay(input.trace.jobs(), &scenario.setup, input.conditions);
         let outcome = outcome.with_context(|| format!("cannot replay {}", scenario.name))?;
         let figures = outcome.figures();
-        let cost = outcome.cost(|machine_type, spot| scenario.settings.accounting.prices.hourly(machine_type, spot));
+        let cost = outcome.cost(|machine_type, spot| scenario.price(machine_type, spot));
         let cost = cost.map(|cost| (cost * 100.0).round() / 100.0);
         Ok(Self { scenario, outcome, figures, cost })
     }
@@ -139,16 +141,32 @@ impl Replayed {
         let by_type = self.hours_by_type();
         let split = Vec::from_iter(by_type.iter().map(|(name, time)| format!("{} of {name}", hours(*time)))).join(", ");
         let split = (by_type.len() > 1).then(|| format!("the VM-hours are {split}"));
-        let prices = &self.scenario.settings.accounting.prices;
-        let unpriced = self.outcome.vm_time.keys().filter(|(name, spot)| prices.hourly(name, *spot).is_none());
+        let unpriced = self.outcome.vm_time.keys().filter(|(name, spot)| self.scenario.price(name, *spot).is_none());
         let unpriced = Vec::from_iter(unpriced.map(|(name, _)| name.as_str())).join(", ");
         let unpriced = (by_type.len() > 1 && cost.is_none()).then(|| {
             format!("hours of different types do not compare; for a cost, add [spotrunner.prices] for {unpriced}")
         });
-        [cost, split, unpriced, lost, given_up, killed]
+        let long = self.waits_by_limit().into_iter().filter(|(_, seconds)| *seconds >= LONG_WAIT_SECONDS);
+        let long =
+            Vec::from_iter(long.map(|(setting, seconds)| format!("{} behind {setting}", wait(seconds)))).join(", and ");
+        let long = (!long.is_empty()).then(|| format!("of the mean wait, jobs spend {long}"));
+        [long, cost, split, unpriced, lost, given_up, killed]
             .into_iter()
             .flatten()
             .map(|remark| format!("{}: {remark}", self.title()))
+    }
+
+    /// The seconds that each setting adds to the mean wait.
+    fn waits_by_limit(&self) -> BTreeMap<String, f64> {
+        let mut times = BTreeMap::<String, Millis>::new();
+        self.outcome
+            .queued_behind
+            .iter()
+            .for_each(|(bound, time)| *times.entry(self.scenario.setting(*bound)).or_default() += time);
+        times
+            .into_iter()
+            .map(|(setting, time)| (setting, (time / self.figures.jobs as Millis) as f64 / 1000.0))
+            .collect()
     }
 
     fn hours_by_type(&self) -> BTreeMap<&str, f64> {
@@ -162,6 +180,7 @@ impl Replayed {
         result["config"] = self.scenario.name.as_str().into();
         result["rules"] = json!(self.scenario.setup.rules);
         result["vm_hours_by_machine_type"] = json!(self.hours_by_type());
+        result["wait_seconds_by_limit"] = json!(self.waits_by_limit());
         result["cost"] = self.cost.into();
         result["currency"] = self.cost.map(|_| self.scenario.settings.accounting.prices.currency.as_str()).into();
         result

@@ -1,5 +1,6 @@
 //! `spotrunner tune`: finds the cheapest idle settings that meet a wait target, and changes nothing.
 
+mod money;
 mod progress;
 mod report;
 mod verdict;
@@ -18,7 +19,7 @@ use spotrunner_config::Document;
 use spotrunner_pool::Schedule;
 use spotrunner_replay::{Advice, Measure, Millis, Question, Target, replay};
 
-use self::{progress::SearchProgress, report::Report};
+use self::{money::Spend, progress::SearchProgress, report::Report};
 use super::replaying::{self, Flags, Scenario};
 use crate::flags::default_config;
 
@@ -87,8 +88,17 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         progress: &|at| progress.step(at),
     });
     progress.end();
-    let mut report =
-        Report { input: &input, scenario: &scenario, target, zone, advice: advice?, toml: None, present: None };
+    let mut report = Report {
+        input: &input,
+        scenario: &scenario,
+        target,
+        zone,
+        advice: advice?,
+        toml: None,
+        present: None,
+        now: None,
+        after: None,
+    };
     if let Advice::Found(finding) = &report.advice {
         let schedule = finding.chosen.candidate.schedule(zone);
         let head = if path.is_some() { "  [runners.machine]\n" } else { STOCK };
@@ -107,7 +117,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             let written = file.and_then(|mut file| file.write_all(copy.as_bytes()));
             written.with_context(|| format!("cannot write {}", output.display()))?;
         }
+        let span = trace.jobs()[trace.jobs().len() - 1].queued_at - trace.jobs()[0].queued_at;
+        report.after = Some(Spend::of(&finding.outcome, &scenario, span));
         if path.is_some() {
+            report.now = Some(Spend::of(&replay(trace.jobs(), setup, conditions)?, &scenario, span));
             let later = &trace.jobs()[finding.chosen.figures.jobs..];
             report.present = Some(replay(later, setup, conditions)?.figures());
         }

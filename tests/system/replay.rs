@@ -225,3 +225,50 @@ fn what_tune_prints_passes_check_and_replays_to_its_figures() {
     fs::write(world.path("narrow.toml"), world.runner("docker+machine") + &machine(&[], "")).unwrap();
     refuses(&world, &format!("tune --mean-wait 20s -c narrow.toml {trace}"), &["cannot be met", "concurrent = 1"]);
 }
+
+#[test]
+fn a_long_wait_is_put_down_to_its_limit() {
+    let world = World::new();
+    write_trace(&world, [(0.0, 600.0); 8]);
+    let pool = world.pool(&[], "IdleTime = 600");
+    for (config, setting) in
+        [(pool.replace("[runners.machine]", "limit = 2\n[runners.machine]"), "limit = 2"), (pool, "concurrent = 4")]
+    {
+        world.write_config(&config);
+        let line = "simulate -c config.toml --trace trace.csv --boot 0";
+        let result = &json(&world, line)["results"][0];
+        assert_eq!(result["wait_seconds_by_limit"], serde_json::json!({ setting: result["wait_mean_seconds"] }));
+        assert_has(&run(&world, line).stdout, &[&format!("behind {setting}")]);
+    }
+}
+
+#[test]
+fn tune_says_first_that_its_advice_costs_more_and_gives_ranges_that_hold_the_following_days() {
+    let world = World::new();
+    world.write_config(&(world.pool(&[], "") + "[spotrunner.prices.spot]\nn1-standard-1 = 2\n"));
+    let (mut random, mut at) = (fastrand::Rng::with_seed(1), 0.0);
+    let mut arrive = || {
+        at -= 900.0 * (1.0 - random.f64()).ln();
+        (at, 300.0)
+    };
+    write_trace(&world, std::iter::repeat_with(&mut arrive).take_while(|(at, _)| *at < 8.0 * 86_400.0));
+    let (trace, cut) = (format!("--trace trace.csv {ORIGIN}"), "2027-01-10T00:00:00Z");
+    let line = format!("tune --mean-wait 20s -c config.toml {trace} --until {cut}");
+    let printed = run(&world, &line).stdout;
+    assert!(printed.starts_with("# These settings cost "), "{printed}");
+    assert_has(&printed, &["# Now: ", "# After: ", " USD and ", "five times in six"]);
+
+    let report = json(&world, &format!("{line} --output tuned.toml"));
+    assert!(
+        report["costs_more"] == true
+            && number(&report["after"]["cost_per_day"]) > number(&report["now"]["cost_per_day"])
+    );
+    let following = &json(&world, &format!("simulate -c tuned.toml {trace} --from {cut}"))["results"][0];
+    for (key, figure) in [
+        ("wait_range_seconds", number(&following["wait_mean_seconds"])),
+        ("cost_range_per_day", number(&following["cost"]) / 2.0),
+    ] {
+        let (low, high) = (number(&report[key][0]), number(&report[key][1]));
+        assert!(low < figure && figure < high && high - low < figure, "{key}: {figure} and {report}");
+    }
+}

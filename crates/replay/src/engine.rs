@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use spotrunner_pool::{Placement, ProjectId, Shortfall, State, Step, WaitingJob};
 
 use crate::{
-    Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of,
+    Bound, Conditions, DAY, HOUR, Millis, Outcome, Rules, Setup, Slice, TracedJob, date_of,
     outcome::Timeline,
     queue::Queue,
     replayed_pool::{Attempt, ReplayedPool, Vm},
@@ -96,6 +96,7 @@ pub(crate) fn replay_ticking(
         jobs_given_up: 0,
         out_of_memory_attempts: 0,
         vm_time: Default::default(),
+        queued_behind: Default::default(),
     };
     let engine = Engine {
         jobs,
@@ -149,7 +150,25 @@ impl Engine<'_> {
                 return Err(ReplayError::Overrun);
             }
             self.outcome.timeline.record(self.now.max(first), next, counts);
+            self.blame_the_queue(next - self.now);
             self.now = next;
+        }
+    }
+
+    fn blame_the_queue(&mut self, time: Millis) {
+        let Self { queue, pools, outcome, .. } = self;
+        for (index, pool) in pools.iter().enumerate().filter(|_| queue.len() > 0) {
+            let bound = match self.in_flight >= self.setup.concurrent {
+                true => Some(Bound::Concurrent),
+                false => pool.bound(index, self.now),
+            };
+            // A job that any pool may take waits behind each of them.
+            let (own, anyones) = queue.lengths_for(index);
+            let waited = (own as Millis * time).saturating_add(anyones as Millis * time / pools.len() as Millis);
+            bound
+                .filter(|_| waited > 0)
+                .into_iter()
+                .for_each(|it| *outcome.queued_behind.entry(it).or_default() += waited);
         }
     }
 

@@ -14,11 +14,13 @@ mod trace;
 mod tune;
 
 pub use engine::{ReplayError, replay};
-pub use outcome::{Figures, Outcome, Slice, Timeline};
+pub use outcome::{Bound, Figures, Outcome, Slice, Timeline};
 pub use reading::{LARGEST_FILE, read, too_large};
 pub use setup::{Conditions, PoolSetup, Rules, Setup};
 pub use trace::{MOST_JOBS, Trace, TraceError, TracedJob};
-pub use tune::{Advice, Cycle, Finding, Measure, Pair, Question, Stage, TOLERANCE, Target, Trial, Verdict, tune};
+pub use tune::{
+    Advice, Cycle, Finding, Forecast, Measure, Pair, Question, Stage, TOLERANCE, Target, Trial, Verdict, tune,
+};
 
 /// A span, or a moment counted from the Unix epoch. A replay does too much arithmetic for calendar dates.
 pub type Millis = i64;

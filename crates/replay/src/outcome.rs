@@ -25,6 +25,20 @@ pub struct Outcome {
     pub out_of_memory_attempts: u64,
     /// By machine type, and whether it is Spot.
     pub vm_time: BTreeMap<(String, bool), Millis>,
+    /// The jobs' time in GitLab's queue, by what kept them there.
+    pub queued_behind: BTreeMap<Bound, Millis>,
+}
+
+/// A setting that leaves jobs in GitLab's queue. The number is a pool's place in the setup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Bound {
+    Concurrent,
+    Jobs(usize),
+    Vms(usize),
+    GrowthRate(usize),
+    CheckInterval(usize),
+    /// docker+machine asks for a job only when a machine is idle.
+    IdleCount(usize),
 }
 
 #[derive(Clone, Debug, PartialEq)]

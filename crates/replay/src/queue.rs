@@ -24,6 +24,11 @@ impl Queue {
         self.length += 1;
     }
 
+    /// How many only this pool may take, and how many any.
+    pub fn lengths_for(&self, pool: usize) -> (usize, usize) {
+        (self.for_pool[pool].len(), self.for_any.len())
+    }
+
     pub fn has_job_for(&self, pool: usize) -> bool {
         !(self.for_any.is_empty() && self.for_pool[pool].is_empty())
     }

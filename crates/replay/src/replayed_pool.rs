@@ -7,7 +7,7 @@ use spotrunner_pool as pool;
 use spotrunner_pool::{Builder, Idle, Mode, Placement, Plan, Replacement, Situation, State, Supply, WaitingJob};
 
 use crate::{
-    MINUTE, Millis, PoolSetup, Rules, SECOND, Slice, date_of, docker_machine,
+    Bound, MINUTE, Millis, PoolSetup, Rules, SECOND, Slice, date_of, docker_machine,
     docker_machine::Intake,
     millis,
     sizing::{Given, Learning},
@@ -102,6 +102,19 @@ impl<'a> ReplayedPool<'a> {
 
     pub fn is_below_limit(&self) -> bool {
         self.setup.most_jobs.is_none_or(|limit| self.running + (self.waiting.len() as u32) < limit)
+    }
+
+    /// Why it takes no job now. `index` is its own.
+    pub fn bound(&self, index: usize, now: Millis) -> Option<Bound> {
+        let policy = &self.setup.policy;
+        let reasons = [
+            (!self.is_below_limit(), Bound::Jobs(index)),
+            (self.next_ask > now, Bound::CheckInterval(index)),
+            (policy.limit.is_some_and(|most| self.counts.vms() >= most.into()), Bound::Vms(index)),
+            (policy.max_growth_rate.is_some_and(|most| self.counts.booting >= most.into()), Bound::GrowthRate(index)),
+            (self.rules == Rules::DockerMachine, Bound::IdleCount(index)),
+        ];
+        reasons.into_iter().find_map(|(applies, bound)| applies.then_some(bound))
     }
 
     pub fn is_due(&self, now: Millis) -> bool {

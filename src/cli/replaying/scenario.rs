@@ -3,9 +3,10 @@
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::ensure;
+use spotrunner_cloud::region_of;
 use spotrunner_config as config;
 use spotrunner_config::{Runner, Settings};
-use spotrunner_replay::{PoolSetup, Rules, Setup, millis};
+use spotrunner_replay::{Bound, PoolSetup, Rules, Setup, millis};
 use spotrunner_sizing::Wish;
 
 use super::Input;
@@ -71,6 +72,34 @@ impl Scenario {
             let pools = self.setup.pools.iter().filter(|pool| pool.policy.idle_counts_slots == is_autoscaler);
             pools.map(|pool| pool.id.as_str()).collect()
         })
+    }
+
+    /// In the first region that a pool has for the machine type.
+    pub fn price(&self, machine_type: &str, spot: bool) -> Option<f64> {
+        let mut placements = self.setup.pools.iter().flat_map(|pool| &pool.policy.placements);
+        let region = placements.find(|it| it.machine_type == machine_type).map_or("", |it| region_of(&it.zone));
+        self.settings.accounting.prices.hourly_in(region, machine_type, spot)
+    }
+
+    /// As the config words it.
+    pub fn setting(&self, bound: Bound) -> String {
+        let of = |index: usize, setting: fn(&PoolSetup) -> String| match &self.setup.pools[..] {
+            [only] => setting(only),
+            pools => format!("{} of {}", setting(&pools[index]), pools[index].id),
+        };
+        match bound {
+            Bound::Concurrent => format!("concurrent = {}", self.setup.concurrent),
+            Bound::Jobs(pool) => of(pool, |it| format!("limit = {}", it.most_jobs.unwrap_or_default())),
+            Bound::Vms(pool) => of(pool, |it| {
+                let key = if it.policy.limit == it.most_jobs { "limit" } else { "max_instances" };
+                format!("{key} = {}", it.policy.limit.unwrap_or_default())
+            }),
+            Bound::GrowthRate(pool) => {
+                of(pool, |it| format!("MaxGrowthRate = {}", it.policy.max_growth_rate.unwrap_or_default()))
+            }
+            Bound::CheckInterval(pool) => of(pool, |_| "strict_check_interval".into()),
+            Bound::IdleCount(pool) => of(pool, |_| "IdleCount".into()),
+        }
     }
 
     /// Where the replay may not be what the user takes it for.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use spotrunner_link::printable;
 use spotrunner_replay::{Advice, Figures, Finding, Pair, Target, Trial};
 
+use super::money::{Spend, cost_range_per_day};
 use crate::{
     cli::{
         replaying::{Input, Scenario, rfc3339},
@@ -27,15 +28,23 @@ pub struct Report<'a> {
     pub toml: Option<String>,
     /// What the config's own settings do on the later part.
     pub present: Option<Figures>,
+    /// Under the config's own settings.
+    pub now: Option<Spend>,
+    /// Under the advice.
+    pub after: Option<Spend>,
 }
 
 impl Report<'_> {
     pub fn print(&self) -> io::Result<()> {
         let (Advice::Found(finding), Some(toml)) = (&self.advice, &self.toml) else { return Ok(()) };
+        if let Some(warning) = self.dearer() {
+            comment([warning].into_iter())?;
+        }
         comment([self.input.summary()].into_iter().chain(self.notes().into_iter().map(|note| note + ".")))?;
         self.print_curve(finding)?;
         self.print_parts(finding)?;
         comment([self.verdict()].into_iter().chain(self.comparison(finding)))?;
+        comment(self.spending().into_iter().chain([self.forecast(finding)]))?;
         let [machines, autoscalers] = self.scenario.ids_by_kind().map(|ids| ids.join(", "));
         let mut advice = Vec::new();
         if self.present.is_none() {
@@ -103,7 +112,7 @@ impl Report<'_> {
     pub fn as_json(&self) -> Value {
         let mut report = self.input.as_json();
         report["verdict"] = json!(self.advice.verdict());
-        report["message"] = self.verdict().into();
+        report["message"] = self.dearer().into_iter().chain([self.verdict()]).collect::<Vec<_>>().join(" ").into();
         report["target"] = json!({ "measure": self.target.measure, "seconds": self.target.seconds() });
         report["toml"] = self.toml.clone().into();
         report["notes"] = self.notes().into();
@@ -123,6 +132,14 @@ impl Report<'_> {
                 report["later"] = json!(finding.later);
                 report["whole"] = json!(finding.whole);
                 report["present_on_later"] = json!(self.present);
+                report["now"] = json!(self.now);
+                report["after"] = json!(self.after);
+                report["costs_more"] = self.dearer().is_some().into();
+                report["currency"] = json!(self.after.and_then(|it| it.cost_per_day).map(|_| self.currency()));
+                report["cuts"] = finding.forecast.cuts.into();
+                report["wait_range_seconds"] = json!(finding.forecast.mean_wait_seconds);
+                report["vm_hours_range_per_day"] = json!(finding.forecast.vm_hours_per_day);
+                report["cost_range_per_day"] = json!(cost_range_per_day(finding, self.scenario));
                 report["best_fixed_on_later"] = finding.hindsight.as_deref().map(fixed_pair).into();
                 report["gain_over_best_fixed"] = Self::gain(finding).into();
                 report["curve"] = finding.curve.iter().map(|trial| fixed_pair(trial)).collect();

@@ -3,7 +3,10 @@
 use spotrunner_replay::{Advice, Cycle, Finding, Measure, SECOND, TOLERANCE, Verdict};
 use spotrunner_status::span;
 
-use super::report::Report;
+use super::{
+    money::{Spend, cost_range_per_day},
+    report::Report,
+};
 use crate::{
     cli::simulate::{hours, wait},
     terminal::counted,
@@ -44,6 +47,49 @@ impl Report<'_> {
                  shorter wait, or fit to recent jobs with --from."
             ),
         }
+    }
+
+    pub fn currency(&self) -> &str {
+        &self.scenario.settings.accounting.prices.currency
+    }
+
+    fn a_day(&self, spend: Spend) -> String {
+        let money = spend.cost_per_day.map(|cost| format!("{cost:.2} {} and ", self.currency()));
+        let (hours, wait) = (hours(spend.vm_hours_per_day), wait(spend.wait_mean_seconds));
+        format!("{}{hours} VM-hours a day, with a mean wait of {wait}", money.unwrap_or_default())
+    }
+
+    pub fn dearer(&self) -> Option<String> {
+        let (now, after) = self.now.zip(self.after)?;
+        let percent = Some((after.rise_over(now)? * 100.0).round()).filter(|percent| *percent >= 1.0)?;
+        let is_needless = self.present.as_ref().is_some_and(|it| self.target.wait_of(it) <= self.target.seconds());
+        let advice =
+            if is_needless { " The present ones met the target on the later part; you may keep them." } else { "" };
+        Some(format!("These settings cost {percent}% more than the present ones.{advice}"))
+    }
+
+    /// Over the whole history.
+    pub fn spending(&self) -> Vec<String> {
+        let spends = [("Now", self.now), ("After", self.after)].into_iter();
+        let mut lines: Vec<_> =
+            spends.filter_map(|(when, spend)| Some(format!("{when}: {}.", self.a_day(spend?)))).collect();
+        if self.now.is_some() && self.after.is_some_and(|it| it.cost_per_day.is_none()) {
+            lines.push("To see money, add what `spotrunner prices` prints to the config.".into());
+        }
+        lines
+    }
+
+    pub fn forecast(&self, finding: &Finding) -> String {
+        let ([shortest, longest], [fewest, most]) =
+            (finding.forecast.mean_wait_seconds.map(wait), finding.forecast.vm_hours_per_day.map(hours));
+        let money = cost_range_per_day(finding, self.scenario)
+            .map(|[low, high]| format!("{low:.2} to {high:.2} {} and ", self.currency()));
+        format!(
+            "In the following days, expect a mean wait of {shortest} to {longest}, and {}{fewest} to {most} VM-hours a \
+             day. That should hold five times in six, judged by {} cuts of the history.",
+            money.unwrap_or_default(),
+            finding.forecast.cuts,
+        )
     }
 
     fn bottleneck(&self) -> String {

@@ -1,6 +1,7 @@
 //! Searches the earlier part of a history for the cheapest idle settings, and tries them on the later part.
 
 mod candidate;
+mod forecast;
 mod pairs;
 mod target;
 mod trials;
@@ -10,12 +11,15 @@ use std::sync::Arc;
 
 pub use candidate::{Candidate, Pair};
 use chrono_tz::Tz;
+pub use forecast::Forecast;
 pub use target::{Measure, TOLERANCE, Target};
 pub use trials::Trial;
 pub use week::Cycle;
 
 use self::trials::Trials;
-use crate::{Conditions, DAY, Figures, HOUR, Millis, ReplayError, Setup, Trace, TracedJob, replay, trace::span};
+use crate::{
+    Conditions, DAY, Figures, HOUR, Millis, Outcome, ReplayError, Setup, Trace, TracedJob, replay, trace::span,
+};
 
 /// Jobs and time without which there is no search.
 const LEAST_HISTORY: (usize, Millis) = (60, 6 * HOUR);
@@ -68,6 +72,9 @@ pub struct Finding {
     pub chosen: Arc<Trial>,
     pub later: Figures,
     pub whole: Figures,
+    pub forecast: Forecast,
+    /// Of the whole history under the settings.
+    pub outcome: Outcome,
     /// The kind of schedule that was looked for, if the history allowed any.
     pub cycle: Option<Cycle>,
     /// The cheapest fixed pair that waits no longer on the later part, searched for on that part itself.
@@ -116,12 +123,15 @@ pub fn tune(question: &Question<'_>) -> Result<Advice, ReplayError> {
         || checking.cheapest_pair(&|trial| target.wait_of(&trial.figures) <= wait),
         || replay(trace.jobs(), &setup.with_schedule(&chosen.candidate.schedule(zone)), conditions),
     );
+    let outcome = whole?;
     Ok(Advice::Found(Box::new(Finding {
         verdict,
         split_at: later[0].queued_at,
         chosen,
         later: later_figures,
-        whole: whole?.figures(),
+        whole: outcome.figures(),
+        forecast: Forecast::of(trace.jobs(), &outcome),
+        outcome,
         cycle,
         hindsight: hindsight?,
         curve: curve(fitting.fixed(), target),

@@ -29,6 +29,8 @@ pub struct Rehearsal {
     /// The idle count that the pool soon falls to, if it is worth waiting for.
     pub settles_at: Option<usize>,
     pub shows_sizes: bool,
+    /// What the cloud never has, so that a stock-out can be tried.
+    pub sold_out: Vec<String>,
     pub notes: Vec<String>,
 }
 
@@ -50,7 +52,14 @@ impl Rehearsal {
         };
         let note = "The pool runs 2 jobs on a builder, keeps 1 builder idle, and deletes others after 4 s unused.\n\
             It measures each job, and gives it the size `small` once that is known to do.\n";
-        Self { concurrent: 4, runners: vec![runner], settles_at: Some(1), shows_sizes: true, notes: vec![note.into()] }
+        Self {
+            concurrent: 4,
+            runners: vec![runner],
+            settles_at: Some(1),
+            shows_sizes: true,
+            sold_out: vec!["europe-north1-c SPOT".into()],
+            notes: vec![note.into()],
+        }
     }
 
     pub fn of(path: &Path) -> anyhow::Result<Self> {
@@ -91,6 +100,7 @@ impl Rehearsal {
             runners,
             settles_at: None,
             shows_sizes: false,
+            sold_out: Vec::new(),
             notes,
         })
     }
@@ -115,6 +125,7 @@ impl Rehearsal {
             runners: settings.runners.iter().take(MOST_POOLS).map(in_shell).collect(),
             settles_at: None,
             shows_sizes: false,
+            sold_out: Vec::new(),
             notes: vec![note],
         })
     }

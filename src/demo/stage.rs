@@ -55,6 +55,7 @@ impl Stage {
         let google = Google::start(Ipv4Addr::LOCALHOST.into(), Arc::new(Folders { root: vms }))?;
         google.compute.change(|conditions| conditions.boot_time = BOOT_TIME);
         google.compute.change(Rehearsal::furnish);
+        google.compute.change(|conditions| conditions.sold_out.clone_from(&rehearsal.sold_out));
         rehearsal.tokens().iter().for_each(|token| gitlab.add_runner(token));
         fs::write(&key_file, google.account.key_file())?;
         fs::write(&config, rehearsal.config(&gitlab.url(), key_file.to_str().context("TMPDIR is not UTF-8")?))?;

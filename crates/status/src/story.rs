@@ -56,7 +56,7 @@ pub struct Attempt {
     pub ended_at: Option<DateTime<Utc>>,
     /// An outcome, `not_started`, `out_of_memory`, or how its builder was lost, such as `preempted`.
     pub ending: Option<String>,
-    /// Those that are over, in order.
+    /// In order. The last may still run, or have been cut off.
     pub stages: Vec<Stage>,
     /// Null if it had none.
     pub caches: Option<Caches>,

@@ -39,6 +39,7 @@ fn a_job_is_told_while_it_runs_and_after_a_restart_with_each_attempt_and_its_eve
     let of_attempts = |key: &str| json!([story["attempts"][0][key], story["attempts"][1][key]]);
     assert_eq!(of_attempts("builder"), json!([first, world.vm_of(id).name]));
     assert_eq!(of_attempts("ending"), json!(["preempted", "success"]));
+    assert_eq!(story["attempts"][0]["stages"].as_array().unwrap().last().unwrap()["name"], "step_script");
     let caches = &story["attempts"][1]["caches"];
     assert!(caches["misses"] == 1 && caches["saves"] == 1 && caches["bytes_uploaded"].as_u64() > Some(500), "{caches}");
     let [cost, hours] = ["cost", "vm_hours"].map(|key| story[key].as_f64().unwrap());

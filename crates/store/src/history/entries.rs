@@ -147,15 +147,22 @@ impl JobEntry {
     /// The one that has a host, and whose end has not been noted.
     pub(super) fn open_attempt(&self, progress: &Progress, now: DateTime<Utc>) -> Option<AttemptEntry> {
         let is_noted = self.ended_attempts.last().is_some_and(|last| last.number == self.attempts);
+        let (placed_at, ended_at) = (self.placed_at.filter(|_| !is_noted)?, now.max(self.ended_at));
+        let mut stages = progress.spent.clone();
+        // The agent times a stage as it ends, so one that runs or was cut off has the rest of the attempt's time.
+        if !stages.is_empty() && stages.iter().all(|(stage, _)| *stage != progress.stage) {
+            let timed: i64 = stages.iter().map(|(_, millis)| i64::from(*millis)).sum();
+            stages.push((progress.stage, ((ended_at - placed_at).num_milliseconds() - timed).try_into().unwrap_or(0)));
+        }
         Some(AttemptEntry {
             number: self.attempts,
             builder: self.builder.clone(),
             machine: self.machine.clone(),
-            placed_at: self.placed_at.filter(|_| !is_noted)?,
+            placed_at,
             started_at: self.started_at,
-            ended_at: now.max(self.ended_at),
+            ended_at,
             ending: String::new(),
-            stages: progress.spent.clone(),
+            stages,
             caches: Some(progress.caches).filter(|caches| *caches != CacheUse::default()),
         })
     }

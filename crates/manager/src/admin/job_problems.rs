@@ -135,15 +135,13 @@ fn false_starts(runner: &RunnerState) -> Vec<Problem> {
     };
     let id = runner.config.id.as_str();
     if let Some(streak) = runner.streaks.false_starts() {
-        return vec![match runner.config.pool {
-            Some(_) => problem(
-                id,
-                streak,
-                "Read that job's log. To try a new builder",
-                format!("spotrunner doctor --boot={id}"),
-            ),
-            None => problem(id, streak, "Read that job's log. To check the config", "spotrunner check".into()),
-        }];
+        let boot = format!("spotrunner doctor --boot={id}");
+        let (fix, command) = match runner.config.pool {
+            Some(_) if streak.1.is_unplaced => ("Raise max_wait, or mend what delays the VMs. To time a boot", boot),
+            Some(_) => ("Read that job's log. To try a new builder", boot),
+            None => ("Read that job's log. To check the config", "spotrunner check".into()),
+        };
+        return vec![problem(id, streak, fix, command)];
     }
     let of_builder = |(name, streak): (&BuilderName, _)| {
         problem(name, streak, "Have the builder replaced", format!("spotrunner drain --builder {name}"))

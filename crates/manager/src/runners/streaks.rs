@@ -21,6 +21,8 @@ pub struct FalseStart {
     pub cause: String,
     /// The job goes on to another builder.
     pub moves: bool,
+    /// It got none within `max_wait`.
+    pub is_unplaced: bool,
 }
 
 /// Failures in a row, with the last one.
@@ -114,7 +116,7 @@ mod tests {
     use super::*;
 
     fn start(project: u64, reason: Failure, moves: bool) -> FalseStart {
-        FalseStart { job: 1, project, reason, cause: String::new(), moves }
+        FalseStart { job: 1, project, reason, cause: String::new(), moves, is_unplaced: false }
     }
 
     #[tokio::test(start_paused = true)]

@@ -5,10 +5,12 @@ use crate::{DAY, HOUR, Millis, Outcome, SECOND, TracedJob, trace::span};
 const FEWEST_CUTS: Millis = 6;
 /// The history's own variance, and three times that for following days that last a third as long.
 const VARIANCE_FACTOR: f64 = 1.0 + 3.0;
-/// In standard errors: five times in six.
-const WIDTH: f64 = 1.4;
+/// In standard errors: five times in six, when those are taken from as few as six cuts.
+const WIDTH: f64 = 1.6;
 /// Load drifts in ways that no past day shows, so even days that are all alike leave this share open.
-const DRIFT: f64 = 0.15;
+const DRIFT: f64 = 0.2;
+/// The settings were chosen for doing well on most of these days, so other days wait longer.
+const FLATTERY_SECONDS: f64 = 2.0;
 
 /// For a stretch of days a third as long as the history. Each range is meant to hold five times in six.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,11 +45,15 @@ impl Forecast {
             let cut = cut_of(timeline.start + index as Millis * timeline.width).min(hours.len() - 1);
             hours[cut].amount += slice.vms() as f64 / HOUR as f64;
         }
-        Self { cuts: cuts as usize, mean_wait_seconds: range(&waits), vm_hours_per_day: range(&hours) }
+        Self {
+            cuts: cuts as usize,
+            mean_wait_seconds: range(&waits, FLATTERY_SECONDS),
+            vm_hours_per_day: range(&hours, 0.0),
+        }
     }
 }
 
-fn range(cuts: &[Share]) -> [f64; 2] {
+fn range(cuts: &[Share], headroom: f64) -> [f64; 2] {
     let total = |cuts: &[Share]| cuts.iter().fold((0.0, 0.0), |sum, cut| (sum.0 + cut.amount, sum.1 + cut.per));
     let (amount, per) = total(cuts);
     let (mean, count) = (amount / per, cuts.len() as f64);
@@ -57,7 +63,7 @@ fn range(cuts: &[Share]) -> [f64; 2] {
     let (late_amount, late_per) = total(&cuts[cuts.len() * 2 / 3..]);
     let middle = (amount + late_amount) / (per + late_per);
     let margin = (WIDTH * error).hypot(DRIFT * middle);
-    [((middle - margin).max(0.0) * 10.0).floor() / 10.0, ((middle + margin) * 10.0).ceil() / 10.0]
+    [((middle - margin).max(0.0) * 10.0).floor() / 10.0, ((middle + margin + headroom) * 10.0).ceil() / 10.0]
 }
 
 #[cfg(test)]
@@ -65,12 +71,12 @@ mod tests {
     use super::*;
 
     fn range_of(means: [f64; 6]) -> [f64; 2] {
-        range(&means.map(|mean| Share { amount: mean * 100.0, per: 100.0 }))
+        range(&means.map(|mean| Share { amount: mean * 100.0, per: 100.0 }), 0.0)
     }
 
     #[test]
     fn days_that_are_alike_leave_only_the_drift() {
-        assert_eq!(range_of([20.0; 6]), [17.0, 23.0]);
+        assert_eq!(range_of([20.0; 6]), [16.0, 24.0]);
     }
 
     #[test]

@@ -32,7 +32,14 @@ impl Supervisor<'_> {
     pub(super) async fn tally_unplaced(&self, cause: &str) {
         let (job, project) = (self.job.ticket.id, self.job.ticket.project_id);
         if !self.journal.record.script_granted {
-            let start = FalseStart { job, project, reason: Failure::System, cause: cause.into(), moves: false };
+            let start = FalseStart {
+                job,
+                project,
+                reason: Failure::System,
+                cause: cause.into(),
+                moves: false,
+                is_unplaced: true,
+            };
             self.tally_false_start(start.into()).await;
         }
     }
@@ -66,7 +73,14 @@ impl Supervisor<'_> {
             }
             _ => return None,
         };
-        let start = FalseStart { job: self.job.ticket.id, project: self.job.ticket.project_id, reason, cause, moves };
+        let start = FalseStart {
+            job: self.job.ticket.id,
+            project: self.job.ticket.project_id,
+            reason,
+            cause,
+            moves,
+            is_unplaced: false,
+        };
         (!matches!(reason, Failure::Canceled | Failure::Configuration)).then(|| start.into())
     }
 

@@ -126,7 +126,10 @@ impl Reloader {
         }
         let Settings { admin_token_file, read_only_token_file, .. } = &loaded.settings;
         let tokens = Tokens::find(admin_token_file.as_deref(), read_only_token_file.as_deref(), &self.state_folder);
-        self.tokens.replace(tokens.map_err(|error| vec![format!("{error:#}")])?);
+        self.tokens.replace(
+            tokens
+                .map_err(|error| vec![format!("{error:#}. After mending a token's file, run `spotrunner reload`")])?,
+        );
         Ok(loaded)
     }
 

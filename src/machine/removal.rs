@@ -19,7 +19,8 @@ use crate::admin_client::{Client, Failure, Method};
 
 const DEADLINE: Duration = Duration::from_secs(300);
 const AT_ONCE: usize = 32;
-const BUSY: &str = "it is running a job. Wait for that, or give --force to fail the job";
+const BUSY: &str =
+    "it is running a job, or holds a failed one. Wait for that, or give --force, which fails a running job";
 
 #[derive(clap::Args)]
 pub struct Arguments {

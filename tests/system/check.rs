@@ -120,6 +120,10 @@ fn what_will_fail_jobs_is_a_warning_and_fails_a_strict_check() {
         (world.pool(&["google-machine-type=n2-standrd-2"], ""), "did you mean `standard`?"),
         (world.pool(&[], "[spotrunner.prices.regions.us-east1.spot]\nn2-standard2 = 1"), "this price is never used"),
         (world.pool(&[], "[runners.docker]\nallowed_image = ['a']"), "the restriction is not in force"),
+        (
+            world.pool(&[], "[spotrunner.prices.regions.europe-nort1.spot]\ne2-small = 1"),
+            "did you mean `europe-north1`?",
+        ),
         (world.pool(&small, "[runners.docker]\ncpus = '8'"), "Docker refuses the job's container"),
     ] {
         world.write_config(&config);

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     admin::Api,
-    harness::{FakeJob, Manager, World},
+    harness::{Manager, World},
     scene::assert_has,
 };
 

@@ -38,6 +38,9 @@ impl Backend {
         let (since, limit) = (Some(story.taken_at), Some(JobStory::MOST_EVENTS));
         Ok(JobStory {
             in_flight: in_flight.cloned(),
+            url: in_flight
+                .and_then(|job| job.url.clone())
+                .or_else(|| snapshot.log_url(&story.pool, &story.project, id)),
             held: snapshot.builders.iter().flat_map(|builder| &builder.held).find(|hold| hold.job == id).copied(),
             events: self.events(EventFilter { job: Some(id), since, limit, ..EventFilter::default() }).await,
             ..story

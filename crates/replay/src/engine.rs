@@ -158,17 +158,16 @@ impl Engine<'_> {
     fn blame_the_queue(&mut self, time: Millis) {
         let Self { queue, pools, outcome, .. } = self;
         for (index, pool) in pools.iter().enumerate().filter(|_| queue.len() > 0) {
-            let bound = match self.in_flight >= self.setup.concurrent {
-                true => Some(Bound::Concurrent),
-                false => pool.bound(index, self.now),
-            };
+            let (is_full, bound) = (self.in_flight >= self.setup.concurrent, pool.bound(index, self.now));
+            // Raising one of two limits that are both reached would not help.
+            let bounds =
+                [is_full.then_some(Bound::Concurrent), bound.filter(|it| !is_full || *it == Bound::Jobs(index))];
             // A job that any pool may take waits behind each of them.
             let (own, anyones) = queue.lengths_for(index);
             let waited = (own as Millis * time).saturating_add(anyones as Millis * time / pools.len() as Millis);
-            bound
-                .filter(|_| waited > 0)
-                .into_iter()
-                .for_each(|it| *outcome.queued_behind.entry(it).or_default() += waited);
+            for bound in bounds.into_iter().flatten().filter(|_| waited > 0) {
+                *outcome.queued_behind.entry(bound).or_default() += waited;
+            }
         }
     }
 

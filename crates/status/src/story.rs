@@ -12,6 +12,8 @@ pub struct JobStory {
     /// The project's path.
     pub project: String,
     pub pool: String,
+    /// Its log in GitLab. Null if its pool has left the config.
+    pub url: Option<String>,
     /// The job as `/jobs` lists it, until GitLab has its result.
     pub in_flight: Option<Job>,
     /// As in the history. Null until it has ended.
@@ -69,7 +71,7 @@ pub struct Stage {
     pub seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Caches {
     pub hits: u8,
     pub misses: u8,
@@ -78,6 +80,8 @@ pub struct Caches {
     pub errors: u8,
     pub bytes_downloaded: u64,
     pub bytes_uploaded: u64,
+    /// If the bucket caused an error: `missing`, `denied`, `unreachable` or `other`.
+    pub bucket_fault: Option<String>,
 }
 
 impl JobStory {
@@ -86,7 +90,10 @@ impl JobStory {
     /// How it stands, or how it ended.
     pub fn verdict(&self) -> String {
         match (&self.outcome, &self.in_flight) {
-            (Some(outcome), _) => ending_in_words(outcome).into(),
+            (Some(outcome), Some(_)) => {
+                format!("{}, but GitLab does not have the result yet", ending_in_words(outcome))
+            }
+            (Some(outcome), None) => ending_in_words(outcome).into(),
             (None, Some(job)) if job.doing().is_empty() => word(job.state),
             (None, Some(job)) => format!("{}: {}", word(job.state), job.doing()),
             (None, None) => "in flight".into(),
@@ -103,7 +110,8 @@ impl JobStory {
             let end = attempt.ended_at.zip(attempt.ending.as_ref());
             moments.extend(end.map(|(at, ending)| (at, format!("Attempt {number} {}", ending_in_words(ending)))));
         }
-        moments.extend(self.ended_at.map(|at| (at, format!("Job {}", self.verdict()))));
+        let end = self.ended_at.zip(self.outcome.as_ref());
+        moments.extend(end.map(|(at, outcome)| (at, format!("Job {}", ending_in_words(outcome)))));
         let earlier = [None].into_iter().chain(moments.iter().map(|(at, _)| Some(*at)));
         let gap = |at: DateTime<Utc>, earlier: Option<DateTime<Utc>>| {
             earlier.map(|earlier| format!("+{}", span((at - earlier).num_seconds()))).unwrap_or_default()
@@ -145,11 +153,12 @@ impl Attempt {
 }
 
 impl Caches {
-    pub fn in_words(self) -> String {
+    pub fn in_words(&self) -> String {
         let Self { hits, misses, saves, errors, .. } = self;
         let [down, up] =
             [self.bytes_downloaded, self.bytes_uploaded].map(|bytes| bytesize::ByteSize(bytes).display().si());
-        format!("{hits} hit, {misses} missed, {saves} saved, {errors} failed; {down} downloaded, {up} uploaded")
+        let cause = self.bucket_fault.as_ref().map(|fault| format!(" (bucket: {fault})")).unwrap_or_default();
+        format!("{hits} hit, {misses} missed, {saves} saved, {errors} failed{cause}; {down} downloaded, {up} uploaded")
     }
 }
 

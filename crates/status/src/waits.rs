@@ -38,6 +38,6 @@ impl RecentWaits {
         let parts = parts.iter().filter_map(|(waits, place)| Some(format!("{} {place}", (*waits)?.in_words())));
         Some(Vec::from_iter(parts).join(", "))
             .filter(|text| !text.is_empty())
-            .unwrap_or("no job in the last hour".into())
+            .unwrap_or("no job in the last hour, or since the start".into())
     }
 }

@@ -28,7 +28,7 @@ pub async fn show(Arguments { id, shared }: Arguments) -> anyhow::Result<()> {
 fn print(story: &JobStory) -> io::Result<()> {
     let (zone, mut out) = (story.time_zone.parse().unwrap_or(Tz::UTC), io::stdout());
     say(format!("Job {} ({}): {}", story.id, story.name, story.verdict()))?;
-    let link = story.in_flight.as_ref().and_then(|job| job.url.clone()).map(|url| ("Log", url));
+    let link = story.url.clone().map(|url| ("Log", url));
     story.facts(Utc::now()).into_iter().chain(link).try_for_each(|(label, fact)| say(format!("{label}: {fact}")))?;
     writeln!(out)?;
     let moments = story.timeline().into_iter().map(|(at, gap, what)| [events::moment(at, zone), gap, what]);

@@ -77,6 +77,10 @@ pub async fn pools(client: &Client, mut answer: Value) -> anyhow::Result<()> {
     for pool in &pools {
         say(format!("Median wait in {}: {}", pool.id, pool.recent_waits.in_words()))?;
         pool.hold_besides_intake().iter().try_for_each(|hold| say(format!("{} cannot grow: {hold}", pool.id)))?;
+        let wanted = pool.target.as_ref().filter(|it| !it.counts_slots).map(|target| target.idle_count);
+        if let Some(most) = pool.most_vms.filter(|most| pool.limit.is_none() && wanted > Some(*most)) {
+            say(format!("The config allows {} only {}; set `limit` for more", pool.id, counted(most, "VM")))?;
+        }
         if pool.standard_builders > 0 {
             say(format!("{} has {} for want of Spot", pool.id, counted(pool.standard_builders, "standard VM")))?;
         }

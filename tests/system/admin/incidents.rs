@@ -69,15 +69,15 @@ fn a_missing_bucket_is_an_error_and_a_problem_until_the_name_is_corrected() {
 }
 
 #[test]
-fn jobs_of_several_projects_that_fail_before_their_script_are_a_problem_until_one_starts() {
+fn jobs_that_the_configs_hook_fails_before_their_script_are_a_problem_until_one_starts() {
     let world = World::new();
     let hook = format!("pre_get_sources_script = 'test -e {:?}'\n", world.path("mended"));
     let manager = world.start(&format!("{}{}{hook}", crate::scene::LISTEN, world.runner("shell")));
     let api = Api::of(&world, &manager);
-    let ids = ["web/shop", "web/blog", "web/shop"].map(|project| world.run(world.job_of(project)).id);
+    let ids = ["web/shop"; 3].map(|project| world.run(world.job_of(project)).id);
     api.tells(
         "jobs_not_starting",
-        &["The last 3 jobs failed before their script", &format!("Job {}", ids[2]), "get_sources"],
+        &["The last 3 jobs failed before their script", &format!("Job {}", ids[2]), "pre_get_sources_script"],
     );
     assert_eq!(manager.metric("jobs_failed_before_script_total", ""), 3.0);
     std::fs::write(world.path("mended"), "").unwrap();
@@ -109,7 +109,7 @@ fn standard_vms_are_a_problem_and_a_used_up_on_demand_limit_is_not_advised() {
     let ids = [world.begin(world.held_job("job")), world.enqueue(FakeJob::new(["true"]))];
     api.tells("standard_vms", &["1 of on_demand_limit = 1"]);
     api.tells("no_vm", &["raise on_demand_limit = 1, which is used up"]);
-    assert_eq!(manager.metric("standard_builders", ""), 1.0);
+    assert_eq!((manager.metric("standard_builders", ""), manager.get("/readyz").0), (1.0, 200));
     assert_has(&world.output_of("pools"), &["test has 1 standard VM for want of Spot"]);
     world.google.compute.change(|conditions| conditions.sold_out.clear());
     world.release("job");

@@ -1,12 +1,16 @@
 //! The keys of `[spotrunner]` about history and cost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use spotrunner_cloud::region_of;
 use spotrunner_sizing::Wish;
 use spotrunner_status::{Accounting, PoolSizes, Prices, RegionPrices};
 
 use super::{machine_types, schedule, selections::is_region};
-use crate::{Runner, reader::table::Table};
+use crate::{
+    Runner,
+    reader::{findings::suggestion, table::Table},
+};
 
 const MOST_DAYS: u32 = 3650;
 const LONGEST_CURRENCY: usize = 16;
@@ -27,7 +31,7 @@ pub(crate) fn read(own: &Table<'_>, runners: &[Runner]) -> Accounting {
     Accounting {
         zone,
         pools: runners.iter().filter_map(|runner| Some((runner.id.to_string(), sizes_of(runner)?))).collect(),
-        prices: prices(&own.table("prices")),
+        prices: prices(&own.table("prices"), runners),
         days: bounded("history_days", MOST_DAYS).unwrap_or(usual.days),
         rows: bounded("history_rows", 10 * usual.rows).unwrap_or(usual.rows),
     }
@@ -45,7 +49,7 @@ fn sizes_of(runner: &Runner) -> Option<PoolSizes> {
     })
 }
 
-fn prices(table: &Table<'_>) -> Prices {
+fn prices(table: &Table<'_>, runners: &[Runner]) -> Prices {
     let currency = table.parsed("currency", |text| {
         let is_short = text.chars().count() <= LONGEST_CURRENCY && !text.contains(char::is_control);
         is_short.then(|| text.into()).ok_or(format!(r#"write at most {LONGEST_CURRENCY} characters, such as "EUR""#))
@@ -54,15 +58,24 @@ fn prices(table: &Table<'_>) -> Prices {
         currency: currency.unwrap_or(Prices::default().currency),
         spot: by_machine_type(table, "spot"),
         standard: by_machine_type(table, "standard"),
-        regions: by_region(table),
+        regions: by_region(table, runners),
     }
 }
 
-fn by_region(table: &Table<'_>) -> BTreeMap<String, RegionPrices> {
-    let mut regions = BTreeMap::new();
-    for (name, own) in table.named_tables("regions") {
+fn by_region(table: &Table<'_>, runners: &[Runner]) -> BTreeMap<String, RegionPrices> {
+    let (mut regions, written) = (BTreeMap::new(), table.named_tables("regions"));
+    let placements = runners.iter().flat_map(|runner| &runner.pool).flat_map(|pool| &pool.policy.placements);
+    let used = BTreeSet::from_iter(placements.map(|placement| region_of(&placement.zone)));
+    let is_unpriced = |region: &&str| !written.iter().any(|(name, _)| name.trim().eq_ignore_ascii_case(region));
+    for (name, own) in &written {
         let name = name.trim().to_lowercase();
-        let prices = RegionPrices { spot: by_machine_type(&own, "spot"), standard: by_machine_type(&own, "standard") };
+        // Another manager's config may need it, so only a likely slip is named. Regions differ by their numbers.
+        let area = |region: &str| region.trim_end_matches(char::is_numeric).to_owned();
+        let hint = suggestion(&name, used.iter().copied().filter(is_unpriced).filter(|it| area(it) != area(&name)));
+        if !hint.is_empty() && !used.contains(name.as_str()) {
+            own.place.warn(format!("no pool is in this region, so these prices are never used{hint}"));
+        }
+        let prices = RegionPrices { spot: by_machine_type(own, "spot"), standard: by_machine_type(own, "standard") };
         if !is_region(&name) {
             own.place.error("write a region, such as europe-north1, and not a zone");
         } else if regions.insert(name, prices).is_some() {

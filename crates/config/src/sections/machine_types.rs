@@ -38,6 +38,12 @@ pub(crate) fn fault_of(name: &str) -> Option<String> {
             let is_whole = has_vcpus && memory.parse().is_ok_and(|mib: u32| mib > 0 && mib.is_multiple_of(256));
             (!is_whole).then(|| "a custom type has 1 vCPU or an even number, and a multiple of 256 MiB".into())
         }
+        // Those of GPUs and TPUs are named by their chips.
+        [_, kind, size, ..] if kind.ends_with("gpu") || size.ends_with('t') => None,
+        [series @ ("t2a" | "t2d" | "c2"), "highmem" | "highcpu", ..] => {
+            Some(format!("{series} has only `standard` types"))
+        }
+        ["e2", "highmem", "32"] => Some("e2-highmem has at most 16 vCPUs".into()),
         [series, kind, vcpus, ..] if KINDS.contains(&kind) => {
             let counts = COUNTS.iter().find(|(known, _)| *known == series).map(|(_, counts)| *counts);
             match (vcpus.parse(), counts) {
@@ -50,7 +56,6 @@ pub(crate) fn fault_of(name: &str) -> Option<String> {
                 (Err(_), None) => like(),
             }
         }
-        [_, kind, _, ..] if kind.ends_with("gpu") => None,
         [_, kind, _, ..] => suggestion(kind, KINDS).strip_prefix("; ").map(String::from),
         _ => like(),
     }
@@ -67,7 +72,8 @@ mod tests {
     #[test]
     fn only_what_cannot_exist_is_doubted() {
         let real = "n2-standard-2 e2-micro n1-ultramem-40 c3-standard-192-metal c4a-highcpu-1 c3-standard-4-lssd a2-highgpu-1g \
-            n2-custom-4-8192 custom-1-1024 e2-custom-small-2048 n2d-custom-2-65536-ext n9-standard-6 m3-megamem-64 g2-standard-12";
+            n2-custom-4-8192 custom-1-1024 e2-custom-small-2048 n2d-custom-2-65536-ext n9-standard-6 m3-megamem-64 g2-standard-12 \
+            ct5lp-hightpu-4t ct6e-standard-4t";
         for name in real.split_whitespace() {
             assert_eq!(fault_of(name), None, "{name}");
         }
@@ -75,6 +81,7 @@ mod tests {
             ("n2-standrd-2", "did you mean `standard`?"),
             ("n2-standard-3", "n2 has 2, 4, 8,"),
             ("n2-standard-6", "n2 has 2, 4, 8,"),
+            ("t2d-highmem-4", "only `standard`"),
             ("n4-highmem-3", "an even number"),
             ("n2-standard2", "such as n2-standard-2"),
             ("e2-large", "such as n2-standard-2"),

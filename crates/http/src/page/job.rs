@@ -25,7 +25,7 @@ pub fn render(story: &JobStory) -> Markup {
                 p class=(tone) { (prose(&story.verdict())) }
                 p {
                     a #back href="./" { "All pools" }
-                    @if let Some(url) = story.in_flight.as_ref().and_then(|job| job.url.as_ref()) {
+                    @if let Some(url) = &story.url {
                         " · " a #gitlab href=(url) { "Its log in GitLab" }
                     }
                 }
@@ -47,8 +47,8 @@ pub fn render(story: &JobStory) -> Markup {
     }
 }
 
-pub fn render_fault(id: u64, detail: &str) -> Markup {
-    html! { main { h1 { "Job " (id) } p.bad { "It cannot be shown: " (detail) "." } p { a href="./" { "All pools" } } } }
+pub fn render_fault(detail: &str) -> Markup {
+    html! { main { h1 { "The job cannot be shown" } p.bad { (detail) } p { a href="./" { "All pools" } } } }
 }
 
 fn attempt(attempt: &Attempt) -> Markup {
@@ -66,7 +66,7 @@ fn attempt(attempt: &Attempt) -> Markup {
             h2 { "Attempt " (attempt.number) }
             dl {
                 div { dt { "On" } dd { (attempt.host()) } }
-                @if let Some(caches) = attempt.caches { div { dt { "Caches" } dd { (caches.in_words()) } } }
+                @if let Some(caches) = &attempt.caches { div { dt { "Caches" } dd { (caches.in_words()) } } }
             }
             (table("Stages", ["Stage", "Seconds", "Share"], stages))
         }

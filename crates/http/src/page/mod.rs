@@ -48,7 +48,7 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
 struct Link {
     key: Option<String>,
     /// Shows that job in place of the overview.
-    job: Option<u64>,
+    job: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -71,7 +71,7 @@ async fn show(
         return Ok(sign_in_form(None));
     }
     let page = match job {
-        Some(id) => job_page(&backend, id).await,
+        Some(id) => job_page(&backend, &id).await,
         None => overview_page(&backend).await?,
     };
     Ok((linked.map(pass), page).into_response())
@@ -85,14 +85,23 @@ async fn overview_page(backend: &Backend) -> Result<Response, ErrorResponse> {
     Ok(document(&format!("spotrunner: {}", snapshot.status.verdict()), body))
 }
 
-async fn job_page(backend: &Backend, id: u64) -> Response {
-    match backend.story(id).await {
-        Ok(story) => document(&format!("spotrunner: job {id} {}", story.verdict()), job::render(&story)),
+async fn job_page(backend: &Backend, id: &str) -> Response {
+    let story = match job_id(id) {
+        Some(id) => backend.story(id).await,
+        None => Err(ErrorResponse::new(StatusCode::BAD_REQUEST, "write the job's number, as in ?job=1234")),
+    };
+    match story {
+        Ok(story) => document(&format!("spotrunner: job {} {}", story.id, story.verdict()), job::render(&story)),
         Err(fault) => {
-            let page = document(&format!("spotrunner: job {id}"), job::render_fault(id, &fault.detail));
+            let page = document("spotrunner: no such job", job::render_fault(&fault.detail));
             (fault.status(), Extension(Worded), page).into_response()
         }
     }
+}
+
+/// GitLab shows it with a `#`.
+fn job_id(text: &str) -> Option<u64> {
+    text.trim().trim_start_matches('#').parse().ok()
 }
 
 async fn sign_in(
@@ -101,7 +110,7 @@ async fn sign_in(
     Form(SignIn { token }): Form<SignIn>,
 ) -> Response {
     // Relative, so that it also works under a proxy's prefix.
-    let next = job.map_or("./".into(), |id| format!("./?job={id}"));
+    let next = job.as_deref().and_then(job_id).map_or("./".into(), |id| format!("./?job={id}"));
     match backend.tokens.either(|known| known.is(token.trim())) {
         Some(token) => (pass(token), Redirect::to(&next)).into_response(),
         None => sign_in_form(Some("That is not a token of this manager.")),

@@ -10,7 +10,7 @@ use spotrunner_status::{Diagnosis, Problem, ProblemKind, span};
 use super::View;
 use crate::{
     jobs::Standing,
-    runners::{Bounds, FalseStart, RunnerState},
+    runners::{Blame, Bounds, FalseStart, RunnerState},
 };
 
 const LATE_AFTER: Duration = Duration::from_secs(60);
@@ -137,7 +137,9 @@ fn false_starts(runner: &RunnerState) -> Vec<Problem> {
     if let Some(streak) = runner.streaks.false_starts() {
         let boot = format!("spotrunner doctor --boot={id}");
         let (fix, command) = match runner.config.pool {
-            Some(_) if streak.1.is_unplaced => ("Raise max_wait, or mend what delays the VMs. To time a boot", boot),
+            Some(_) if streak.1.blame == Blame::Wait => {
+                ("Raise max_wait, or mend what delays the VMs. To time a boot", boot)
+            }
             Some(_) => ("Read that job's log. To try a new builder", boot),
             None => ("Read that job's log. To check the config", "spotrunner check".into()),
         };

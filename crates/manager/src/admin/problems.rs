@@ -33,10 +33,11 @@ impl View<'_> {
 
     /// The fault that keeps the runner from taking any job.
     pub(super) fn stall(&self, runner: &RunnerState) -> Option<&'static str> {
-        let works_at_quota = || runner.supply.is_at_a_quota() && self.jobs.census().of(&runner.config.id).counted > 0;
+        let is_capped = || runner.supply.is_at_a_quota() || self.stand_ins(runner) > 0;
+        let works_at_its_cap = || is_capped() && self.jobs.census().of(&runner.config.id).counted > 0;
         match &runner.hold {
             _ if runner.poller.problem.is_some() => Some("GitLab is unreachable or rejects the token"),
-            Some(Hold::NoVm(_)) if works_at_quota() => None,
+            Some(Hold::NoVm(_)) if works_at_its_cap() => None,
             Some(hold) if hold.is_fault() && runner.room == 0 => Some("no VM is available"),
             _ => None,
         }

@@ -27,6 +27,8 @@ pub struct Snapshot {
     pub activity: Arc<VecDeque<Sample>>,
     /// In the order of `jobs`.
     taken: Vec<Arc<TakenJob>>,
+    /// Each pool's GitLab.
+    servers: BTreeMap<String, String>,
     /// Without their next change, whose search is left to the caller's thread.
     pub(crate) pools: Vec<(status::Pool, Option<Arc<Timetable>>)>,
 }
@@ -54,6 +56,12 @@ impl Snapshot {
     pub fn job(&self, id: u64) -> Option<(&status::Job, Progress)> {
         let (job, taken) = self.jobs.iter().zip(&self.taken).rfind(|(job, _)| job.id == id)?;
         Some((job, taken.progress.borrow().clone()))
+    }
+
+    /// For a past job. `project` is its path, if GitLab gave one.
+    pub fn log_url(&self, pool: &str, project: &str, id: u64) -> Option<String> {
+        let server = self.servers.get(pool).filter(|_| project.contains('/'))?;
+        Some(format!("{}/{project}/-/jobs/{id}", server.trim_end_matches('/')))
     }
 
     pub fn timetable(&self, id: &str) -> Option<&Timetable> {
@@ -117,6 +125,7 @@ impl View<'_> {
             builders: self.builders.iter().map(|builder| self.describe_builder(builder)).collect(),
             jobs: jobs.collect(),
             taken: self.jobs.iter().map(|job| job.taken.clone()).collect(),
+            servers: self.runners.iter().map(|it| (it.config.id.to_string(), it.config.server.public_url())).collect(),
             activity: self.activity.samples.clone(),
             pools: pools.collect(),
         }

@@ -21,7 +21,7 @@ use spotrunner_config::Runner;
 use spotrunner_pool::RunnerId;
 use spotrunner_store::JobKey;
 pub use state::RunnerState;
-pub use streaks::{FalseStart, Streaks};
+pub use streaks::{Blame, FalseStart, Streaks};
 pub use timetable::Timetable;
 use tokio::task::AbortHandle;
 

@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use spotrunner_gitlab::LogFault;
-use spotrunner_job::Failure;
 use spotrunner_pool::BuilderName;
 use spotrunner_protocol::{BucketFault, CacheUse};
 use tokio::time::Instant;
@@ -16,13 +15,20 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
 pub struct FalseStart {
     pub job: u64,
     pub project: u64,
-    pub reason: Failure,
+    pub blame: Blame,
     /// Masked.
     pub cause: String,
     /// The job goes on to another builder.
     pub moves: bool,
-    /// It got none within `max_wait`.
-    pub is_unplaced: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Blame {
+    /// It may be the project's own mistake.
+    Unknown,
+    Runner,
+    /// It got no builder within `max_wait`.
+    Wait,
 }
 
 /// Failures in a row, with the last one.
@@ -63,7 +69,7 @@ impl<T> Streak<T> {
 impl Streak<(FalseStart, bool)> {
     /// A misspelt image or a deleted branch fails one project's jobs, on any runner.
     fn note_false_start(&mut self, start: FalseStart) {
-        let is_ours = matches!(start.reason, Failure::System | Failure::ExternalDependency)
+        let is_ours = start.blame != Blame::Unknown
             || self.latest().is_some_and(|(_, (last, is_ours))| *is_ours || last.project != start.project);
         self.note(Some((start, is_ours)));
     }
@@ -115,8 +121,8 @@ impl Streaks {
 mod tests {
     use super::*;
 
-    fn start(project: u64, reason: Failure, moves: bool) -> FalseStart {
-        FalseStart { job: 1, project, reason, cause: String::new(), moves, is_unplaced: false }
+    fn start(project: u64, blame: Blame, moves: bool) -> FalseStart {
+        FalseStart { job: 1, project, blame, cause: String::new(), moves }
     }
 
     #[tokio::test(start_paused = true)]
@@ -140,9 +146,9 @@ mod tests {
     #[tokio::test]
     async fn one_projects_misspelt_image_is_not_the_runners_problem() {
         let mut streaks = Streaks::default();
-        (0..9).for_each(|_| streaks.note_false_start(None, start(1, Failure::ImagePull, false)));
+        (0..9).for_each(|_| streaks.note_false_start(None, start(1, Blame::Unknown, false)));
         assert!(streaks.false_starts().is_none());
-        streaks.note_false_start(None, start(2, Failure::ImagePull, false));
+        streaks.note_false_start(None, start(2, Blame::Unknown, false));
         assert_eq!(streaks.false_starts().unwrap().0, 10);
         streaks.note_start(None);
         assert!(streaks.false_starts().is_none());
@@ -152,7 +158,7 @@ mod tests {
     async fn a_builder_is_named_though_its_jobs_start_elsewhere() {
         let (mut streaks, sick) = (Streaks::default(), BuilderName::from("sick"));
         for _ in 0..3 {
-            streaks.note_false_start(Some(sick.clone()), start(1, Failure::System, true));
+            streaks.note_false_start(Some(sick.clone()), start(1, Blame::Runner, true));
             streaks.note_start(Some(&"sound".into()));
         }
         assert!(streaks.false_starts_by_builder().map(|(name, _)| name).eq([&sick]));

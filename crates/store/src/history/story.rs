@@ -79,14 +79,16 @@ fn show(attempt: AttemptEntry) -> Attempt {
     let (machine, ending) = (attempt.machine.as_ref(), Some(attempt.ending).filter(|word| !word.is_empty()));
     let stage =
         |(stage, millis): &(JobStage, u32)| Stage { name: format!("{stage}"), seconds: f64::from(*millis) / 1000.0 };
-    let caches = |CacheUse { hits, misses, saves, errors, save_errors, bytes_downloaded, bytes_uploaded, .. }| Caches {
-        hits,
-        misses,
-        saves,
-        errors: errors.saturating_add(save_errors),
-        bytes_downloaded,
-        bytes_uploaded,
-    };
+    let caches =
+        |CacheUse { hits, misses, saves, errors, save_errors, bytes_downloaded, bytes_uploaded, fault }| Caches {
+            hits,
+            misses,
+            saves,
+            errors: errors.saturating_add(save_errors),
+            bytes_downloaded,
+            bytes_uploaded,
+            bucket_fault: fault.map(spotrunner_status::word),
+        };
     Attempt {
         number: attempt.number,
         builder: attempt.builder,

@@ -159,7 +159,7 @@ impl<'a> Supervisor<'a> {
                 () = sleep_until(self.deadline), if !is_resuming => break (Failure::Timeout, self.timeout_message()),
                 offered = &mut offered => return self.accept(offered).await,
                 () = sleep_until(patience), if wait.is_bounded() => {
-                    let seconds = max_wait.as_secs();
+                    let seconds = max_wait.as_secs_f64();
                     let cause = format!("no builder became available within max_wait ({seconds} s)");
                     self.tally_unplaced(&cause).await;
                     break (Failure::System, format!("{cause}\n{wait}"));

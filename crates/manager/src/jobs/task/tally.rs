@@ -4,14 +4,14 @@ use spotrunner_job::{Failure, Outcome};
 use spotrunner_link::printable;
 use spotrunner_metrics::GitLabRunner;
 use spotrunner_pool::BuilderName;
-use spotrunner_protocol::{CacheUse, Progress};
+use spotrunner_protocol::{CacheUse, JobStage, Progress};
 use spotrunner_store::JobHost;
 use tracing::{info, warn};
 
 use super::{attempt::Ending, supervisor::Supervisor};
 use crate::{
     event::{AttemptNews, JobNews},
-    runners::FalseStart,
+    runners::{Blame, FalseStart},
 };
 
 /// A builder's figures are not trusted, and one false one must not wrap a counter round.
@@ -32,14 +32,7 @@ impl Supervisor<'_> {
     pub(super) async fn tally_unplaced(&self, cause: &str) {
         let (job, project) = (self.job.ticket.id, self.job.ticket.project_id);
         if !self.journal.record.script_granted {
-            let start = FalseStart {
-                job,
-                project,
-                reason: Failure::System,
-                cause: cause.into(),
-                moves: false,
-                is_unplaced: true,
-            };
+            let start = FalseStart { job, project, blame: Blame::Wait, cause: cause.into(), moves: false };
             self.tally_false_start(start.into()).await;
         }
     }
@@ -61,27 +54,30 @@ impl Supervisor<'_> {
     }
 
     fn false_start(&self, progress: &Progress, ending: &Ending) -> Option<Box<FalseStart>> {
+        // The last stage is the cleaning up.
+        let stages = progress.spent.iter().map(|(stage, _)| *stage);
+        let stage = stages.take_while(|stage| stage.precedes_script()).last().unwrap_or_default();
         let (reason, cause, moves) = match ending {
             _ if self.journal.record.script_granted => return None,
             Ending::Setback(Outcome::Failed { reason, .. }, cause) => (*reason, printable(cause), self.may_move()),
             Ending::Finished(Outcome::Failed { reason, .. }) | Ending::Failed(reason, _) => {
-                let name = reason.gitlab_name(&self.job.ticket.failure_reasons);
-                // The last stage is the cleaning up.
-                let stages = progress.spent.iter().map(|(stage, _)| *stage);
-                let stage = stages.take_while(|stage| stage.precedes_script()).last().unwrap_or_default();
-                (*reason, format!("{name} in {stage}"), false)
+                (*reason, format!("{} in {stage}", reason.gitlab_name(&self.job.ticket.failure_reasons)), false)
             }
             _ => return None,
         };
-        let start = FalseStart {
-            job: self.job.ticket.id,
-            project: self.job.ticket.project_id,
-            reason,
-            cause,
-            moves,
-            is_unplaced: false,
+        let settings = self.last_runner.as_ref().or(self.journal.runner).map(|runner| &runner.job);
+        let has_hook =
+            settings.is_some_and(|it| it.pre_get_sources_script.is_some() || it.post_get_sources_script.is_some());
+        let (blame, cause) = match reason {
+            Failure::Canceled | Failure::Configuration => return None,
+            Failure::System | Failure::ExternalDependency => (Blame::Runner, cause),
+            Failure::Script if stage == JobStage::GetSources && has_hook => (
+                Blame::Runner,
+                format!("{cause}, where the config's pre_get_sources_script or post_get_sources_script runs"),
+            ),
+            _ => (Blame::Unknown, cause),
         };
-        (!matches!(reason, Failure::Canceled | Failure::Configuration)).then(|| start.into())
+        Some(FalseStart { job: self.job.ticket.id, project: self.job.ticket.project_id, blame, cause, moves }.into())
     }
 
     fn tally_caches(&self, used: CacheUse) {

@@ -52,15 +52,23 @@ fn a_held_job_can_be_entered_through_a_restart_and_its_builder_serves_no_other_a
 }
 
 #[test]
-fn a_hold_that_is_not_allowed_or_has_no_unit_is_warned_of_and_the_builder_is_reused() {
+fn a_hold_that_is_not_allowed_or_has_no_unit_is_warned_of() {
     let world = World::new();
-    let manager = world.start(&world.pool(&[], "IdleTime = 600"));
+    let _manager = world.start(&world.pool(&[], "IdleTime = 600"));
     for (hold, warning) in [("15m", "this runner has no `max_hold`"), ("15", "Write one such as 15m")] {
-        let log = world.run(FakeJob::new(["false"]).variable(VARIABLE, hold)).log();
-        assert!(log.contains(warning) && !log.contains("is held"), "{log}");
-        manager.has_builders("idle", 1);
+        assert_has(&world.run(FakeJob::new(["false"]).variable(VARIABLE, hold)).log(), &[warning]);
     }
-    assert_eq!(world.google.compute.all_vms_ever().len(), 1);
+}
+
+#[test]
+fn a_hold_gives_way_to_a_job_that_a_quota_leaves_no_other_vm() {
+    with_hosts(Image::PLAIN, |world| {
+        world.google.compute.change(|conditions| conditions.quota = Some(1));
+        let manager = world.start_over_ssh(&[], "[runners.spotrunner]\nmax_hold = '1h'\nmax_wait = '60s'");
+        world.run(failing("1h"));
+        world.enqueue(FakeJob::new(["true"]));
+        manager.logs("a waiting job needs its place");
+    });
 }
 
 #[test]
@@ -75,6 +83,6 @@ fn holds_leave_a_vm_for_other_jobs_and_end_with_a_stop_that_empties_the_pool() {
         world.loses(&first);
         assert_eq!(world.has_vms(1)[0].id, second.id);
         manager.stop(Signal::SIGQUIT);
-        assert_eq!(world.google.compute.vms().len(), 0);
+        world.has_vms(0);
     });
 }

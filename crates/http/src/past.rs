@@ -7,15 +7,16 @@ use spotrunner_status::{Event, EventFilter, JobStory};
 use crate::{Backend, error_response::ErrorResponse};
 
 impl Backend {
-    /// Events are most wanted when the disk fails, so those in memory will do then.
-    pub(crate) async fn events(&self, filter: EventFilter) -> Vec<Event> {
+    /// Events are most wanted when the disk fails, so those in memory will do then, unless a period is asked for.
+    pub(crate) async fn events(&self, filter: EventFilter) -> Result<Vec<Event>, ErrorResponse> {
         let found = self.health.events.find(&filter);
-        let Some(before) = found.more_before else { return found.events };
+        let Some(before) = found.more_before else { return Ok(found.events) };
         let asked = filter.clone();
         let earlier = self.ledger.report(move |history| history.events(&asked, before)).await;
-        let mut events = [earlier.unwrap_or_default(), found.events].concat();
+        let earlier = if filter.since.is_some() { earlier? } else { earlier.unwrap_or_default() };
+        let mut events = [earlier, found.events].concat();
         filter.cut(&mut events);
-        events
+        Ok(events)
     }
 
     pub(crate) async fn story(&self, id: u64) -> Result<JobStory, ErrorResponse> {
@@ -42,7 +43,7 @@ impl Backend {
                 .and_then(|job| job.url.clone())
                 .or_else(|| snapshot.log_url(&story.pool, &story.project, id)),
             held: snapshot.builders.iter().flat_map(|builder| &builder.held).find(|hold| hold.job == id).copied(),
-            events: self.events(EventFilter { job: Some(id), since, limit, ..EventFilter::default() }).await,
+            events: self.events(EventFilter { job: Some(id), since, limit, ..EventFilter::default() }).await?,
             ..story
         })
     }

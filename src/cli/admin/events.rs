@@ -74,7 +74,8 @@ pub async fn show(Arguments { follow, pool, builder, job, since, limit, shared }
 async fn ask(client: &Client, filter: &EventFilter) -> Result<(u64, Value), Failure> {
     let newest = client.send(Method::GET, &["events"], |request| request.query(&[("limit", 1)])).await?;
     let answer = client.send(Method::GET, &["events"], |request| request.query(filter)).await?;
-    Ok((newest["events"][0]["id"].as_u64().unwrap_or(0), answer))
+    let is_whole = answer["events"].as_array().is_some_and(|events| events.len() < filter.most());
+    Ok((newest["events"][0]["id"].as_u64().filter(|_| is_whole).unwrap_or(0), answer))
 }
 
 pub fn line(event: &Event, zone: Tz) -> String {

@@ -1,12 +1,14 @@
 //! What goes wrong for jobs while every part of the manager works: each is a problem, and clears by itself.
 
+use std::time::Duration;
+
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use spotrunner_sandbox::gitlab::GitLabFault;
 
 use super::Api;
 use crate::{
-    harness::{Endpoint, FakeJob, World, wait_until},
+    harness::{Endpoint, FakeJob, World, wait_until, wait_until_within},
     scene::assert_has,
 };
 
@@ -77,7 +79,7 @@ fn jobs_that_the_configs_hook_fails_before_their_script_are_a_problem_until_one_
     let ids = ["web/shop"; 3].map(|project| world.run(world.job_of(project)).id);
     api.tells(
         "jobs_not_starting",
-        &["The last 3 jobs failed before their script", &format!("Job {}", ids[2]), "pre_get_sources_script"],
+        &["The last 3 jobs did not reach their script", &format!("Job {}", ids[2]), "pre_get_sources_script"],
     );
     assert_eq!(manager.metric("jobs_failed_before_script_total", ""), 3.0);
     std::fs::write(world.path("mended"), "").unwrap();
@@ -92,8 +94,10 @@ fn a_log_that_gitlab_does_not_take_is_a_problem_until_it_does() {
     let api = Api::of(&world, &manager);
     world.gitlab.fail(Endpoint::Trace, GitLabFault::Status(502), usize::MAX);
     let id = world.enqueue(world.held_job("job"));
+    wait_until_within(Duration::from_secs(180), "the log to be late", || {
+        manager.metric("undelivered_jobs", "log") == 1.0
+    });
     api.tells("log_undelivered", &["502", "proxy"]);
-    assert_eq!(manager.metric("undelivered_jobs", "log"), 1.0);
     world.gitlab.heal();
     world.release("job");
     assert_eq!(world.succeeded(id).lines_equal_to("started"), 1);
@@ -149,7 +153,7 @@ fn a_job_that_reuse_keeps_off_an_idle_builder_is_told_so() {
     let manager = world.start(&world.pool(&[], "IdleTime = 600\n[runners.spotrunner]\nreuse = 'same-project'"));
     world.passes_a_job();
     manager.has_builders("idle", 1);
-    world.google.compute.change(|conditions| conditions.boot_time = std::time::Duration::from_secs(600));
+    world.google.compute.change(|conditions| conditions.boot_time = Duration::from_secs(600));
     let id = world.enqueue(world.job_of("web/other"));
     wait_until("the job to be told", || world.gitlab.job(id).log().contains("`reuse` keeps this job off"));
     Api::of(&world, &manager).until("/jobs", |jobs| jobs.to_string().contains("`reuse` keeps this job off"));

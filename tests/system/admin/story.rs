@@ -55,7 +55,8 @@ fn a_job_is_told_while_it_runs_and_after_a_restart_with_each_attempt_and_its_eve
 
     assert_has(&world.output_of(&format!("events --since 1h --job {id}")), &["received", "Job succeeded"]);
     let since = story["ended_at"].as_str().unwrap();
-    assert!(!world.output_of(&format!("events --since {since}")).contains("Job placed"));
+    let later = world.output_of(&format!("events --since {since}"));
+    assert!(later.contains("Starting spotrunner") && !later.contains("Job placed"), "{later}");
     assert_eq!(story["url"], format!("{}/group/project/-/jobs/{id}", world.gitlab.url().trim_end_matches('/')));
     assert_has(&api.call("GET /jobs/999", "").body, &["404", "knows no job 999"]);
 

@@ -95,7 +95,7 @@ async fn events(State(backend): Shared, Query(filter): Query<EventFilter>) -> An
             format!("`job` and `after` may be at most {LARGEST_ID}"),
         ));
     }
-    Ok(Json(Events { events: backend.events(filter).await }))
+    Ok(Json(Events { events: backend.events(filter).await? }))
 }
 
 /// VM-hours and money by pool, project and day, and by what `by` names.

@@ -130,7 +130,7 @@ fn cut_logs(runner: &RunnerState) -> Option<Problem> {
 /// When the whole pool fails, no builder is to blame.
 fn false_starts(runner: &RunnerState) -> Vec<Problem> {
     let problem = |subject: &str, (count, last): (u32, &FalseStart), fix: &str, command: String| {
-        let cause = format!("The last {count} jobs failed before their script. Job {}: {}", last.job, last.cause);
+        let cause = format!("The last {count} jobs did not reach their script here. Job {}: {}", last.job, last.cause);
         ProblemKind::JobsNotStarting.diagnosed(subject, Diagnosis { cause, fix: fix.into(), commands: vec![command] })
     };
     let id = runner.config.id.as_str();

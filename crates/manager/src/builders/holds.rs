@@ -7,9 +7,9 @@ use spotrunner_pool::{BuilderName, Hold, RunnerId, State};
 use spotrunner_store::JobKey;
 use tracing::info;
 
-use super::Builders;
+use super::{Builders, TrackedBuilder};
 use crate::{
-    jobs::{Jobs, Standing},
+    jobs::{Jobs, Standing, TrackedJob},
     overrides::Overrides,
     runners::{RunnerState, Runners},
 };
@@ -23,6 +23,7 @@ struct HeldJob {
     builder: BuilderName,
     key: JobKey,
     until: DateTime<Utc>,
+    has_no_running_neighbour: bool,
 }
 
 impl Builders {
@@ -48,12 +49,13 @@ impl Builders {
             let limit = config.and_then(|pool| pool.policy.limit);
             let most = limit.map_or(MOST_HOLDS, |limit| limit.saturating_sub(1).clamp(1, MOST_HOLDS)) as usize;
             let is_in_the_way = runner.is_some_and(|runner| self.keeps_a_job_waiting(runner, jobs));
-            for (index, HeldJob { builder, key, until }) in holds.iter().enumerate() {
+            let in_the_way = holds.iter().rposition(|held| is_in_the_way && held.has_no_running_neighbour);
+            for (index, HeldJob { builder, key, until, .. }) in holds.iter().enumerate() {
                 let reason = match () {
                     _ if *until <= now => "its time is up",
                     _ if is_emptying || overrides.drained_builders.contains(builder) => "its builder is drained",
                     _ if index >= most => "the pool holds too many jobs",
-                    _ if is_in_the_way && index + 1 == holds.len() => "a waiting job needs its place",
+                    _ if in_the_way == Some(index) => "a waiting job needs its place",
                     _ => continue,
                 };
                 self.end_hold(builder, *key, reason);
@@ -67,7 +69,8 @@ impl Builders {
         for builder in self.iter() {
             for (key, until) in builder.running().filter_map(|it| Some((it.claim.job, it.held_until?))) {
                 if jobs.get(key).is_none_or(|job| matches!(job.standing, Standing::Reporting { .. })) {
-                    let held = HeldJob { builder: builder.record.name.clone(), key, until };
+                    let has_no_running_neighbour = builder.running().all(|it| it.held_until.is_some());
+                    let held = HeldJob { builder: builder.record.name.clone(), key, until, has_no_running_neighbour };
                     pools.entry(builder.record.pool.clone()).or_default().push(held);
                 }
             }
@@ -78,10 +81,18 @@ impl Builders {
 
     fn keeps_a_job_waiting(&self, runner: &RunnerState, jobs: &Jobs) -> bool {
         let id = &runner.config.id;
-        let mut members = self.iter().filter(|builder| builder.record.pool == *id);
-        matches!(runner.hold, Some(Hold::Limit(_)))
-            && jobs.iter().any(|job| job.runner_id == *id && matches!(job.standing, Standing::Waiting(_)))
-            && members.all(|builder| builder.planned_state() == State::Busy)
+        let is_on_its_way = |builder: &TrackedBuilder| match builder.planned_state() {
+            State::Booting | State::Settling => true,
+            _ => builder.state().deletion().is_some_and(|deletion| !deletion.is_failing),
+        };
+        matches!(runner.hold, Some(Hold::Limit(_) | Hold::NoVm(_)))
+            && jobs.iter().any(|job| job.runner_id == *id && self.has_waited_long(job))
+            && !self.iter().any(|builder| builder.record.pool == *id && is_on_its_way(builder))
+    }
+
+    fn has_waited_long(&self, job: &TrackedJob) -> bool {
+        matches!(job.standing, Standing::Waiting(_))
+            && self.services.since(job.taken.receipt.taken_at) > job.taken.receipt.max_wait / 2
     }
 
     fn end_hold(&mut self, name: &BuilderName, job: JobKey, reason: &str) {

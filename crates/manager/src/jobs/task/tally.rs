@@ -70,6 +70,8 @@ impl Supervisor<'_> {
             settings.is_some_and(|it| it.pre_get_sources_script.is_some() || it.post_get_sources_script.is_some());
         let (blame, cause) = match reason {
             Failure::Canceled | Failure::Configuration => return None,
+            // A registry or a server of secrets that the job has named.
+            Failure::ExternalDependency if stage == JobStage::PrepareExecutor => (Blame::Unknown, cause),
             Failure::System | Failure::ExternalDependency => (Blame::Runner, cause),
             Failure::Script if stage == JobStage::GetSources && has_hook => (
                 Blame::Runner,

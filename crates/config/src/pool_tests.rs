@@ -110,7 +110,7 @@ fn what_cannot_take_effect_as_written_is_warned_of() {
         (
             &["google-machine-image=ubuntu-os-cloud/global/images/family/ubuntu-1804-lts"],
             "",
-            "images/family/ubuntu-2404-lts-amd64\"",
+            "or use ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64",
         ),
         (&["google-machine-type=n4-standard-2", "google-disk-type=pd-ssd"], "", "so it gets hyperdisk-balanced"),
         (&["google-provisioned-iops=3000"], "", "no effect on pd-balanced; n1-standard-1 cannot boot from Hyperdisk"),

@@ -117,10 +117,9 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             let written = file.and_then(|mut file| file.write_all(copy.as_bytes()));
             written.with_context(|| format!("cannot write {}", output.display()))?;
         }
-        let span = trace.jobs()[trace.jobs().len() - 1].queued_at - trace.jobs()[0].queued_at;
-        report.after = Some(Spend::of(&finding.outcome, &scenario, span));
+        report.after = Some(Spend::of(&finding.outcome, &scenario, trace.span()));
         if path.is_some() {
-            report.now = Some(Spend::of(&replay(trace.jobs(), setup, conditions)?, &scenario, span));
+            report.now = Some(Spend::of(&replay(trace.jobs(), setup, conditions)?, &scenario, trace.span()));
             let later = &trace.jobs()[finding.chosen.figures.jobs..];
             report.present = Some(replay(later, setup, conditions)?.figures());
         }

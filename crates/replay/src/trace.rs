@@ -61,6 +61,11 @@ impl Trace {
         Ok(Self { jobs, is_dated, notes })
     }
 
+    /// From the first arrival to the last.
+    pub fn span(&self) -> Millis {
+        span(self.jobs())
+    }
+
     pub fn jobs(&self) -> &[TracedJob] {
         &self.jobs
     }

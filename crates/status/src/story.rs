@@ -1,4 +1,5 @@
 use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -86,6 +87,10 @@ pub struct Caches {
 
 impl JobStory {
     pub const MOST_EVENTS: u16 = 200;
+
+    pub fn zone(&self) -> Tz {
+        self.time_zone.parse().unwrap_or(Tz::UTC)
+    }
 
     /// How it stands, or how it ended.
     pub fn verdict(&self) -> String {

@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 
 use chrono::Utc;
-use chrono_tz::Tz;
 use clap::Args;
 use spotrunner_status::JobStory;
 
@@ -26,7 +25,7 @@ pub async fn show(Arguments { id, shared }: Arguments) -> anyhow::Result<()> {
 }
 
 fn print(story: &JobStory) -> io::Result<()> {
-    let (zone, mut out) = (story.time_zone.parse().unwrap_or(Tz::UTC), io::stdout());
+    let (zone, mut out) = (story.zone(), io::stdout());
     say(format!("Job {} ({}): {}", story.id, story.name, story.verdict()))?;
     let link = story.url.clone().map(|url| ("Log", url));
     story.facts(Utc::now()).into_iter().chain(link).try_for_each(|(label, fact)| say(format!("{label}: {fact}")))?;

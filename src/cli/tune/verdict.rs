@@ -19,7 +19,7 @@ impl Report<'_> {
         let too_short = format!(
             "The history is too short to tell: it has {} over {}, and needs {} over {} days",
             counted(jobs.len() as u64, "job"),
-            span((jobs[jobs.len() - 1].queued_at - jobs[0].queued_at) / SECOND),
+            span(self.input.trace.span() / SECOND),
             Advice::NEEDED_JOBS,
             Advice::NEEDED_DAYS,
         );

@@ -1,7 +1,6 @@
 //! One job's page.
 
 use chrono::Utc;
-use chrono_tz::Tz;
 use maud::{Markup, html};
 use spotrunner_status::{Attempt, JobStory};
 
@@ -11,7 +10,7 @@ use super::{
 };
 
 pub fn render(story: &JobStory) -> Markup {
-    let zone = story.time_zone.parse().unwrap_or(Tz::UTC);
+    let zone = story.zone();
     let moments = story.timeline().into_iter().map(|(at, gap, what)| [clock(at, zone), text(gap), text(what)]);
     let tone = match story.outcome.as_deref() {
         None => "quiet",
